@@ -1,0 +1,44 @@
+"""Run stoqjax beside its peers: `python -m benchmarks [SUITE ...]`.
+
+A suite is a module of `benchmarks.suites` with a list `RUNS`.
+"""
+
+import argparse
+import importlib
+import json
+import pkgutil
+import re
+from pathlib import Path
+
+from benchmarks import report, suites
+
+
+def main() -> None:
+    known = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(known)}; default all")
+    parser.add_argument("--only", default="", help="a pattern that 'CASE CONTENDER' must contain")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(known):
+        parser.error(f"unknown suite {unknown.pop()!r}; choose from {', '.join(known)}")
+
+    results: dict[str, list[dict]] = {}
+    for suite in options.suites or known:
+        for run in importlib.import_module(f"benchmarks.suites.{suite}").RUNS:
+            if re.search(options.only, f"{run.case} {run.contender}"):
+                row = {"case": run.case, "contender": run.contender} | run.execute()
+                print(json.dumps(row), flush=True)
+                results.setdefault(suite, []).append(row)
+
+    setup = report.describe_setup()
+    sections = {"setup": [setup]} | results
+    text = "\n".join(f"## {name}\n\n{report.table(rows)}\n" for name, rows in sections.items())
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "results.json").write_text(json.dumps({"setup": setup} | results, indent=1))
+    (options.out / "results.md").write_text(text)
+    print(f"\n{text}\nWritten to {options.out}")
+
+
+if __name__ == "__main__":
+    main()

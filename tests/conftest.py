@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture
+def reference_data():
+    folder = os.environ.get("STOQJAX_REFERENCE_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("STOQJAX_REFERENCE_DATA does not name a folder")
+    return Path(folder)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
