@@ -2,14 +2,22 @@
 
 from stoqjax.errors import InvalidInput, NotConverged, NotStoquastic, StoqjaxError, TooLarge
 from stoqjax.machines import HBM, square, to_hbm
+from stoqjax.quantum import Circuit, Hamiltonian, PositiveOperator, rydberg, tfim, trotter, xxz
 
 __all__ = [
     "HBM",
+    "Circuit",
+    "Hamiltonian",
     "InvalidInput",
     "NotConverged",
     "NotStoquastic",
+    "PositiveOperator",
     "StoqjaxError",
     "TooLarge",
+    "rydberg",
     "square",
+    "tfim",
     "to_hbm",
+    "trotter",
+    "xxz",
 ]

@@ -93,3 +93,41 @@ class Static:
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other._digest == self._digest
+
+
+def segment_sum(values: Array, segments: np.ndarray, count: int) -> Array:
+    """Add the rows of `values` that share an entry of `segments`."""
+    if is_traced(values):
+        return jax.ops.segment_sum(values, segments, count)
+    total = np.zeros((count, *values.shape[1:]), dtype=values.dtype)
+    np.add.at(total, segments, values)
+    return total
+
+
+def unique_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted distinct rows of non-negative integers, and the position of each row among them.
+
+    Rows are folded into single integers, which is many times quicker than `np.unique(axis=0)`.
+    """
+    keys = np.zeros(len(rows), dtype=np.int64)
+    bound = int(rows.max(initial=0)) + 1
+    for column in rows.T:
+        if int(keys.max(initial=0)) >= 2**62 // bound:
+            keys = np.unique(keys, return_inverse=True)[1]
+        keys = keys * bound + column
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return rows[first], inverse
+
+
+def ranks_within(counts: np.ndarray) -> np.ndarray:
+    """`0..counts[0]-1`, then `0..counts[1]-1`, and so on."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def reordering(order: np.ndarray) -> np.ndarray:
+    """Table indices, shape (..., 2**k), that list a table with its bits in a new order.
+
+    New bit `j` is old bit `order[..., j]`.
+    """
+    width = order.shape[-1]
+    return (1 << (width - 1 - order)) @ bit_table(width).T

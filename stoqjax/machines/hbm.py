@@ -160,7 +160,7 @@ def to_hbm(machine: Machine) -> HBM:
 def square(machine: Machine) -> HBM:
     """The machine whose output is `f(x)**2` (Lemma 4): a second copy of every hidden node.
 
-    Hidden node `i` is copied to `i + n_hidden`. A factor on visible nodes alone is doubled in place.
+    Hidden node `i` is copied to `i + n_hidden`. A factor without one is doubled in place.
     """
     hbm = to_hbm(machine)
     groups = []

@@ -1,0 +1,8 @@
+"""Hamiltonians, positive operators and circuits."""
+
+from stoqjax.quantum.circuit import Circuit, PositiveOperator
+from stoqjax.quantum.hamiltonian import Hamiltonian
+from stoqjax.quantum.models import rydberg, tfim, xxz
+from stoqjax.quantum.imaginary_time import trotter
+
+__all__ = ["Circuit", "Hamiltonian", "PositiveOperator", "rydberg", "tfim", "trotter", "xxz"]

@@ -1,0 +1,177 @@
+"""Imaginary-time circuits (Lemma 1) in the compact form: no padding, and half steps merged."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from stoqjax import graphs
+from stoqjax.arrays import Array, is_traced, namespace, positive_number, unique_rows, whole_number
+from stoqjax.errors import TooLarge
+from stoqjax.machines.topology import MAX_NODES
+from stoqjax.quantum.circuit import Circuit, Wiring, control_blocks, flipped_sites, minus_log
+from stoqjax.quantum.hamiltonian import Hamiltonian
+from stoqjax.quantum.signs import stoquastic_form
+
+_TAYLOR_ORDER = 18
+# Traced steps cannot be inspected; this many squarings serve `step * norm` up to 2**24.
+_TRACED_SQUARINGS = 24
+
+
+class Generators(NamedTuple):
+    """Terms of one shape: `blocks` is (term, controls, after, before), flipped sites come first."""
+
+    sites: np.ndarray
+    n_flipped: int
+    blocks: Array
+    layers: np.ndarray
+
+
+class Splitting(NamedTuple):
+    """A stoquastic Hamiltonian as layers of commuting terms. Layer 0 holds the diagonal ones."""
+
+    n_sites: int
+    generators: list[Generators]
+
+    @property
+    def n_layers(self) -> int:
+        return 1 + max((int(bank.layers.max()) for bank in self.generators), default=0)
+
+    def circuit(self, step: Array, n_steps: int, keep_slices: bool = False) -> Circuit:
+        """`n_steps` symmetric steps. The first layer is outermost, and its halves merge.
+
+        With `keep_slices`, only diagonal halves merge, so each step begins on a set of nodes.
+        """
+        # Each bank holds its half steps, then its whole steps.
+        layer_of = np.concatenate(
+            [np.empty(0, int), *(np.tile(bank.layers, 2) for bank in self.generators)]
+        )
+        is_whole = np.concatenate(
+            [np.empty(0, bool), *(np.repeat([False, True], len(b.sites)) for b in self.generators)]
+        )
+        layers = [i for i in range(self.n_layers) if i or keep_slices or np.any(layer_of == 0)]
+        halves = [np.flatnonzero((layer_of == i) & ~is_whole) for i in layers]
+        wholes = [np.flatnonzero((layer_of == i) & is_whole) for i in layers]
+        size = n_steps * len(layer_of) // 2
+        if size > MAX_NODES:
+            raise TooLarge(
+                f"{n_steps:,} steps need over {size:,} operators, past the limit of {MAX_NODES:,}"
+            )
+        if len(layers) < 2 or n_steps == 0:
+            sequence = np.tile(np.flatnonzero(is_whole), n_steps)
+        else:
+            inner = np.concatenate([*halves[1:-1], wholes[-1], *halves[-2:0:-1]])
+            repeated = np.tile(np.concatenate([wholes[0], inner]), n_steps - 1)
+            sequence = np.concatenate([halves[0], inner, repeated, halves[0]])
+
+        xp = namespace(step, [bank.blocks for bank in self.generators])
+        tables = [
+            xp.concatenate([_energies(bank.blocks, step / 2), _energies(bank.blocks, step)])
+            for bank in self.generators
+        ]
+        # Constants go to the offset, so that a shifted term costs the tables no precision.
+        floors = [table.min(axis=1) for table in tables]
+        uses = np.bincount(sequence, minlength=len(layer_of))
+        wiring = Wiring(
+            self.n_sites,
+            tuple(np.tile(bank.sites, (2, 1)) for bank in self.generators),
+            tuple(bank.n_flipped for bank in self.generators),
+            sequence.astype(np.int32),
+        )
+        return Circuit(
+            wiring,
+            tuple(table - floor[:, None] for table, floor in zip(tables, floors, strict=True)),
+            xp.sum(uses * xp.concatenate([np.empty(0), *floors])),
+        )
+
+
+def trotter(hamiltonian: Hamiltonian, step: Array, n_steps: int) -> Circuit:
+    """The second-order circuit for `exp(-step * n_steps * H)`, with signs cured.
+
+    Diagonal terms are outermost. `step` and the Hamiltonian may be traced; `n_steps` is static.
+    """
+    step = step if is_traced(step) else positive_number(step, "step")
+    splitting = split(stoquastic_form(hamiltonian)[0])
+    return splitting.circuit(step, whole_number(n_steps, "n_steps"))
+
+
+def split(stoquastic: Hamiltonian) -> Splitting:
+    banks = []
+    for batch in stoquastic.batches():
+        present = np.flatnonzero(batch.signs.any(axis=1))
+        shapes, shape_of = unique_rows(flipped_sites(batch.signs[present]))
+        for shape, flips in enumerate(shapes):
+            rows = present[shape_of == shape]
+            sites = batch.sites[rows][:, np.argsort(~flips, kind="stable")].astype(np.int32)
+            blocks = control_blocks(batch.matrices[rows], flips)
+            banks.append(Generators(sites, int(flips.sum()), blocks, np.zeros(len(rows), int)))
+    moving = [bank for bank in banks if bank.n_flipped]
+    if moving:
+        layers = _commuting_layers(stoquastic.n_sites, moving)
+        for bank, found in zip(moving, layers, strict=True):
+            bank.layers[:] = 1 + found
+    return Splitting(stoquastic.n_sites, banks)
+
+
+def _commuting_layers(n_sites: int, banks: list[Generators]) -> list[np.ndarray]:
+    """Colour terms so that none flips a site of another in its layer. The largest layer is last."""
+    from scipy import sparse
+
+    def incidence(columns: list[np.ndarray]) -> sparse.csr_array:
+        widths = np.concatenate([np.full(len(rows), rows.shape[1]) for rows in columns])
+        sites = np.concatenate([rows.ravel() for rows in columns])
+        matrix = (np.ones(len(sites), bool), sites, np.concatenate([[0], np.cumsum(widths)]))
+        return sparse.csr_array(matrix, (len(widths), n_sites))
+
+    flipping = incidence([bank.sites[:, : bank.n_flipped] for bank in banks])
+    clashes = flipping @ incidence([bank.sites for bank in banks]).T
+    colours = graphs.colour(clashes.shape[0], np.stack(clashes.nonzero(), axis=1))
+    by_size = np.argsort(np.argsort(np.bincount(colours), kind="stable"))
+    return np.split(by_size[colours], np.cumsum([len(bank.sites) for bank in banks])[:-1])
+
+
+def _energies(blocks: Array, time: Array) -> Array:
+    """Tables of `-log exp(-time * block)`.
+
+    After a shift the exponent has no negative entry, so its Taylor series and the squarings add
+    only positive numbers. Small entries keep their relative accuracy, zeros stay exact, and
+    degenerate eigenvalues do no harm to the gradient.
+    """
+    xp = namespace(blocks, time)
+    exponent = -time * blocks
+    size = blocks.shape[-1]
+    if size == 1:
+        return -exponent[:, :, 0, 0]
+    identity = np.eye(size)[None, None]
+    shift = xp.diagonal(exponent, axis1=2, axis2=3).min(axis=2)[:, :, None, None]
+    exponent = exponent - shift * identity
+    norm = exponent.sum(axis=3).max(axis=2)[:, :, None, None]
+    squarings = xp.ceil(xp.log2(xp.maximum(norm, 1.0)))
+    exponent = exponent / 2**squarings
+
+    def add_term(done: Array, power: Array) -> Array:
+        return identity + exponent @ power / (_TAYLOR_ORDER - done)
+
+    def square(done: Array, scaled: tuple[Array, Array]) -> tuple[Array, Array]:
+        power, log_scale = scaled
+        peak = power.max(axis=(2, 3), keepdims=True)
+        return (
+            xp.where(done < squarings, (power / peak) @ (power / peak), power),
+            xp.where(done < squarings, 2 * (log_scale + xp.log(peak)), log_scale),
+        )
+
+    with jax.default_matmul_precision("highest"):
+        power = _repeat(_TAYLOR_ORDER, add_term, identity + 0 * exponent)
+        most = _TRACED_SQUARINGS if is_traced(norm) else int(squarings.max())
+        power, log_scale = _repeat(most, square, (power, 0 * norm))
+    energies = minus_log(power) - log_scale - shift
+    return energies.transpose(0, 2, 3, 1).reshape(len(blocks), -1)
+
+
+def _repeat(count: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
+    if is_traced(state):
+        return jax.lax.fori_loop(0, count, body, state)
+    for done in range(count):
+        state = body(done, state)
+    return state
