@@ -1,0 +1,183 @@
+"""Restricted and deep Boltzmann machines. Nodes are numbered layer by layer."""
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from stoqjax.arrays import Array, namespace, whole_number
+from stoqjax.errors import InvalidInput
+from stoqjax.machines.hbm import HBM, as_bits
+from stoqjax.machines.pairwise import BoltzmannMachine, finite_array
+from stoqjax.machines.sparse import SparseWeights, entries_of, weight_matrix
+from stoqjax.machines.topology import Topology, check_node_count
+
+# Small enough to start near uniform, large enough to break symmetry.
+INITIAL_WEIGHT_SCALE = 0.01
+
+
+@struct.dataclass
+class DBM:
+    """`E = offset - sum_l biases[l].x_l - sum_l x_l.weights[l].x_(l+1)`; layer 0 is visible."""
+
+    weights: tuple[Array | SparseWeights, ...]
+    biases: tuple[Array, ...]
+    offset: Array
+
+    @classmethod
+    def from_arrays(cls, weights: Iterable[Any], biases: Iterable[Any], offset: Any = 0.0) -> "DBM":
+        """One bias vector a layer, and one matrix, dense or sparse, between each two layers."""
+        matrices = tuple(
+            weight_matrix(matrix, f"the weights above layer {layer}")
+            for layer, matrix in enumerate(weights)
+        )
+        vectors = tuple(
+            finite_array(vector, f"the biases of layer {layer}", ndim=1)
+            for layer, vector in enumerate(biases)
+        )
+        if len(vectors) != len(matrices) + 1:
+            raise InvalidInput(
+                f"{len(matrices)} weight matrices need {len(matrices) + 1} bias vectors, "
+                f"not {len(vectors)}"
+            )
+        for layer, shape in enumerate(pairwise(map(len, vectors))):
+            if matrices[layer].shape != shape:
+                raise InvalidInput(
+                    f"the weights above layer {layer} must have shape {shape} to match the "
+                    f"biases, not {matrices[layer].shape}"
+                )
+        return cls(matrices, vectors, finite_array(offset, "offset", ndim=0))
+
+    @classmethod
+    def init(cls, key: Array, sizes: Iterable[int]) -> "DBM":
+        """Small random weights and zero biases, for layers of these sizes."""
+        counts = tuple(whole_number(size, "a layer's size", minimum=1) for size in sizes)
+        if not counts:
+            raise InvalidInput("sizes must list at least the visible layer")
+        check_node_count(sum(counts))
+        return _random_dbm(key, counts)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(vector.shape[-1] for vector in self.biases)
+
+    @property
+    def n_visible(self) -> int:
+        return self.sizes[0]
+
+    @property
+    def n_hidden(self) -> int:
+        return sum(self.sizes[1:])
+
+    @property
+    def n_nodes(self) -> int:
+        return sum(self.sizes)
+
+    def energy(self, states: Array) -> jax.Array:
+        """The energy of bits of shape (..., n_nodes), visible nodes first."""
+        return _energy(self, as_bits(states, self))
+
+    def to_boltzmann_machine(self) -> BoltzmannMachine:
+        """The same machine as a list of edges."""
+        xp = namespace(self)
+        starts = [0, *accumulate(self.sizes)]
+        edges, values = [np.zeros((0, 2), np.int32)], [np.zeros(0)]
+        for layer, matrix in enumerate(self.weights):
+            rows, columns, entries = entries_of(matrix)
+            edges.append(np.stack([rows + starts[layer], columns + starts[layer + 1]], axis=1))
+            values.append(entries)
+        topology = Topology(self.n_visible, self.n_hidden, (np.concatenate(edges),))
+        biases = xp.concatenate(self.biases)
+        return BoltzmannMachine(topology, None, biases, xp.concatenate(values), self.offset)
+
+    def to_hbm(self) -> HBM:
+        return self.to_boltzmann_machine().to_hbm()
+
+
+@struct.dataclass
+class RBM:
+    """`E = offset - a.x - x.W.h - b.h`, with `weights` W of shape (visible, hidden)."""
+
+    weights: Array | SparseWeights
+    visible_bias: Array
+    hidden_bias: Array
+    offset: Array
+
+    @classmethod
+    def from_arrays(cls, W: Any, a: Any, b: Any, offset: Any = 0.0) -> "RBM":
+        """`W` is dense, or a SciPy sparse matrix, which stays sparse."""
+        return cls._from_layers(DBM.from_arrays([W], [a, b], offset))
+
+    @classmethod
+    def init(cls, key: Array, n_visible: int, n_hidden: int) -> "RBM":
+        """Small random weights and zero biases."""
+        return cls._from_layers(DBM.init(key, (n_visible, n_hidden)))
+
+    @classmethod
+    def _from_layers(cls, dbm: DBM) -> "RBM":
+        return cls(dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset)
+
+    @property
+    def n_visible(self) -> int:
+        return self.visible_bias.shape[-1]
+
+    @property
+    def n_hidden(self) -> int:
+        return self.hidden_bias.shape[-1]
+
+    @property
+    def n_nodes(self) -> int:
+        return self.n_visible + self.n_hidden
+
+    def energy(self, states: Array) -> jax.Array:
+        """The energy of bits of shape (..., n_nodes), visible nodes first."""
+        return self.as_dbm().energy(states)
+
+    def free_energy(self, visible: Array) -> jax.Array:
+        """`-log sum_h exp(-E(x, h))` for bits x of shape (..., n_visible)."""
+        return _free_energy(self, as_visible_bits(visible, self))
+
+    def as_dbm(self) -> DBM:
+        """The same machine as a DBM of two layers."""
+        return DBM((self.weights,), (self.visible_bias, self.hidden_bias), self.offset)
+
+    def to_hbm(self) -> HBM:
+        return self.as_dbm().to_hbm()
+
+
+def as_visible_bits(states: Array, machine: Any) -> Array:
+    """`states` as an array, checked to be bits of the machine's visible nodes."""
+    return as_bits(states, Topology(machine.n_visible, 0, ()))
+
+
+@partial(jax.jit, static_argnums=1)
+def _random_dbm(key: Array, sizes: tuple[int, ...]) -> DBM:
+    weights = tuple(
+        INITIAL_WEIGHT_SCALE * jax.random.normal(jax.random.fold_in(key, layer), shape)
+        for layer, shape in enumerate(pairwise(sizes))
+    )
+    return DBM(weights, tuple(jnp.zeros(size) for size in sizes), jnp.zeros(()))
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _energy(dbm: DBM, states: Array) -> jax.Array:
+    layers = jnp.split(states.astype(float), list(accumulate(dbm.sizes[:-1])), axis=-1)
+    total = dbm.offset - sum(bits @ bias for bits, bias in zip(layers, dbm.biases, strict=True))
+    for (lower, upper), matrix in zip(pairwise(layers), dbm.weights, strict=True):
+        total = total - ((lower @ matrix) * upper).sum(axis=-1)
+    return total
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _free_energy(rbm: RBM, visible: Array) -> jax.Array:
+    bits = visible.astype(float)
+    fields = bits @ rbm.weights
+    fields = fields + jnp.broadcast_to(rbm.hidden_bias, fields.shape)
+    return rbm.offset - bits @ rbm.visible_bias - jax.nn.softplus(fields).sum(axis=-1)

@@ -1,0 +1,167 @@
+"""Machines with one weight for each node and each edge of a sparse graph."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+
+from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
+from stoqjax.errors import InvalidInput
+from stoqjax.machines.hbm import HBM
+from stoqjax.machines.topology import Topology, index_rows
+
+
+@struct.dataclass
+class _OnGraph:
+    """`topology` holds the edges alone. `labels` names the nodes, or is None."""
+
+    topology: Topology = struct.field(pytree_node=False)
+    labels: tuple[Hashable, ...] | None = struct.field(pytree_node=False)
+
+    @property
+    def edges(self) -> np.ndarray:
+        return self.topology.factors[0]
+
+    @property
+    def n_visible(self) -> int:
+        return self.topology.n_visible
+
+    @property
+    def n_hidden(self) -> int:
+        return self.topology.n_hidden
+
+    @property
+    def n_nodes(self) -> int:
+        return self.topology.n_nodes
+
+    def energy(self, states: Array) -> jax.Array:
+        """The energy of bits of shape (..., n_nodes), visible nodes first."""
+        return self.to_hbm().energy(states)
+
+    def to_hbm(self) -> HBM:
+        raise TypeError("build an Ising or a BoltzmannMachine")
+
+    def _expand(self, on_nodes: Array, on_edges: Array, unit: list[float], offset: Array) -> HBM:
+        """The HBM of `sum on_nodes u + sum on_edges u u`, where u is `unit[bit]`."""
+        xp = namespace(self)
+        nodes = np.arange(self.n_nodes)[:, None]
+        groups = [
+            (nodes, xp.outer(on_nodes, np.array(unit))),
+            (self.edges, xp.outer(on_edges, np.kron(unit, unit))),
+        ]
+        return HBM.from_groups(self.n_visible, self.n_hidden, groups, offset)
+
+
+@struct.dataclass
+class Ising(_OnGraph):
+    """`E = offset + sum h s + sum J s s` with spins `s = 2x - 1`, as in dimod."""
+
+    h: Array
+    J: Array
+    offset: Array
+
+    @classmethod
+    def from_arrays(
+        cls,
+        h: Any,
+        edges: Any,
+        J: Any,
+        offset: Any = 0.0,
+        *,
+        n_visible: int | None = None,
+        labels: Iterable[Hashable] | None = None,
+    ) -> "Ising":
+        """`edges` are pairs of positions in `h`. `J` is one number, or one for each edge.
+
+        >>> float(Ising.from_arrays([0, 0], [(0, 1)], -1.0).energy([1, 1]))
+        -1.0
+        """
+        return cls(*_checked(h, edges, J, offset, n_visible, labels, ("h", "J")))
+
+    def to_hbm(self) -> HBM:
+        return self._expand(self.h, self.J, [-1.0, 1.0], self.offset)
+
+
+@struct.dataclass
+class BoltzmannMachine(_OnGraph):
+    """`E = offset - sum biases x - sum weights x x` over bits x."""
+
+    biases: Array
+    weights: Array
+    offset: Array
+
+    @classmethod
+    def from_arrays(
+        cls,
+        biases: Any,
+        edges: Any,
+        weights: Any,
+        offset: Any = 0.0,
+        *,
+        n_visible: int | None = None,
+        labels: Iterable[Hashable] | None = None,
+    ) -> "BoltzmannMachine":
+        """`edges` are pairs of positions in `biases`. `weights` is one number, or one an edge."""
+        names = ("biases", "weights")
+        return cls(*_checked(biases, edges, weights, offset, n_visible, labels, names))
+
+    def to_hbm(self) -> HBM:
+        return self._expand(-self.biases, -self.weights, [0.0, 1.0], self.offset)
+
+
+def finite_array(values: Any, what: str, ndim: int | None = None) -> Array:
+    array = real_array(values, what)
+    if ndim is not None and array.ndim != ndim:
+        kind = ("a number", "a vector", "a matrix")[ndim]
+        raise InvalidInput(f"{what} must be {kind}, but has shape {array.shape}")
+    if not is_traced(array) and not np.isfinite(array).all():
+        raise InvalidInput(f"{what} must be finite; to forbid states, use HBM.from_factors")
+    return array
+
+
+def _checked(
+    on_nodes: Any,
+    edges: Any,
+    on_edges: Any,
+    offset: Any,
+    n_visible: int | None,
+    labels: Iterable[Hashable] | None,
+    names: tuple[str, str],
+) -> tuple[Topology, tuple[Hashable, ...] | None, Array, Array, Array]:
+    on_nodes = finite_array(on_nodes, names[0], ndim=1)
+    n_nodes = len(on_nodes)
+    edges = _edge_array(edges, n_nodes)
+    on_edges = finite_array(on_edges, names[1])
+    if on_edges.shape not in ((), (len(edges),)):
+        raise InvalidInput(
+            f"{names[1]} must be one number or one for each of the {len(edges)} edges, "
+            f"but has shape {on_edges.shape}"
+        )
+    n_visible = n_nodes if n_visible is None else whole_number(n_visible, "n_visible")
+    if n_visible > n_nodes:
+        raise InvalidInput(f"n_visible is {n_visible}, but there are only {n_nodes} nodes")
+    if labels is not None:
+        labels = tuple(labels)
+        if not len(labels) == len(set(labels)) == n_nodes:
+            raise InvalidInput(f"labels must be {n_nodes} distinct names, one for each node")
+    topology = Topology(n_visible, n_nodes - n_visible, (edges,))
+    offset = finite_array(offset, "offset", ndim=0)
+    return topology, labels, on_nodes, on_edges * np.ones(len(edges)), offset
+
+
+def _edge_array(edges: Any, n_nodes: int) -> np.ndarray:
+    if is_traced(edges):
+        raise InvalidInput("edges fix the topology, so they cannot be traced; pass NumPy's array")
+    fault = "edges must be pairs of node positions, of shape (edges, 2)"
+    try:
+        pairs = np.asarray(edges if hasattr(edges, "shape") else list(edges))
+    except (TypeError, ValueError):
+        raise InvalidInput(fault) from None
+    if pairs.size and pairs.shape[1:] != (2,):
+        raise InvalidInput(f"{fault}, not {pairs.shape}")
+    pairs = pairs.reshape(-1, 2)
+    return index_rows(
+        pairs, n_nodes, lambda row: f"edge {row} {tuple(pairs[row].tolist())}", "node"
+    )

@@ -1,0 +1,82 @@
+"""The weights between two layers, when most of them are absent."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from stoqjax.arrays import Array, Static, namespace
+from stoqjax.machines.pairwise import finite_array
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern(Static):
+    """Where a matrix has entries. Repeated positions add up."""
+
+    shape: tuple[int, int]
+    rows: np.ndarray
+    columns: np.ndarray
+
+
+@struct.dataclass
+class SparseWeights:
+    """A matrix with a static pattern, so that `values` alone is traced and trained."""
+
+    pattern: Pattern = struct.field(pytree_node=False)
+    values: Array
+
+    # Makes NumPy hand `array @ weights` to `__rmatmul__`.
+    __array_ufunc__ = None
+
+    @classmethod
+    def from_entries(
+        cls, shape: tuple[int, int], rows: Any, columns: Any, values: Array
+    ) -> "SparseWeights":
+        """Build, unchecked, from the position and value of each entry."""
+        size = (int(shape[0]), int(shape[1]))
+        return cls(Pattern(size, np.asarray(rows, np.int32), np.asarray(columns, np.int32)), values)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pattern.shape
+
+    @property
+    def T(self) -> "SparseWeights":
+        n_rows, n_columns = self.shape
+        rows, columns = self.pattern.rows, self.pattern.columns
+        return self.from_entries((n_columns, n_rows), columns, rows, self.values)
+
+    def toarray(self) -> Array:
+        rows, columns = self.pattern.rows, self.pattern.columns
+        if namespace(self) is jnp:
+            return jnp.zeros(self.shape, self.values.dtype).at[rows, columns].add(self.values)
+        flat = np.ravel_multi_index((rows, columns), self.shape)
+        return np.bincount(flat, self.values, math.prod(self.shape)).reshape(self.shape)
+
+    def __rmatmul__(self, vectors: Array) -> Array:
+        """`vectors @ weights` for vectors of shape (..., rows)."""
+        gathered = jnp.asarray(vectors)[..., self.pattern.rows]
+        terms = gathered * jnp.broadcast_to(self.values, gathered.shape)
+        total = jnp.zeros((*terms.shape[:-1], self.shape[1]), terms.dtype)
+        return total.at[..., self.pattern.columns].add(terms)
+
+
+def weight_matrix(weights: Any, what: str) -> Array | SparseWeights:
+    """A checked dense matrix, or `SparseWeights` for those and for SciPy's sparse matrices."""
+    if hasattr(weights, "tocoo"):
+        entries = weights.tocoo()
+        weights = SparseWeights.from_entries(entries.shape, entries.row, entries.col, entries.data)
+    if isinstance(weights, SparseWeights):
+        return SparseWeights(weights.pattern, finite_array(weights.values, what, ndim=1))
+    return finite_array(weights, what, ndim=2)
+
+
+def entries_of(weights: Array | SparseWeights) -> tuple[np.ndarray, np.ndarray, Array]:
+    """Rows, columns and values of a dense or sparse matrix."""
+    if isinstance(weights, SparseWeights):
+        return weights.pattern.rows, weights.pattern.columns, weights.values
+    rows, columns = np.indices(weights.shape, dtype=np.int32).reshape(2, -1)
+    return rows, columns, namespace(weights).asarray(weights).reshape(-1)
