@@ -1,0 +1,196 @@
+"""Elimination orders. Cheap ones come first, and the search goes on only while it can pay."""
+
+import heapq
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoqjax.exact import search
+
+# In the unit of `tree.step_work`: planning for one node, and the least that a node costs to run.
+PLANNING_PER_NODE = 5_000
+RUNNING_PER_NODE = 3_000
+# An order is cached and used again and again, so it is worth several contractions.
+SEARCH_RATIO = 8
+MAX_SEARCH_WORK = 2e9
+# The searches keep each node's neighbours as the bits of one integer.
+MAX_SEARCHED_NODES = 3_000
+# How far above the wanted width an order may be, for the search to have a chance with it.
+SEARCHABLE_EXCESS = 8
+PROBED_NODES = 1_500
+
+
+class Order(NamedTuple):
+    work: float
+    width: int
+    nodes: list[int]
+
+
+class Graph:
+    """Which of the summed and kept nodes share a factor. They are renumbered, kept nodes last."""
+
+    def __init__(self, matrix: Any, n_summed: int) -> None:
+        self.matrix, self.n_summed = matrix, n_summed
+        self.n_nodes = matrix.shape[0]
+
+    @classmethod
+    def from_scopes(
+        cls, scopes: Sequence[np.ndarray], summed: np.ndarray, kept: np.ndarray, n_nodes: int
+    ) -> "Graph":
+        from scipy.sparse import csr_array
+
+        size = len(summed) + len(kept)
+        label = np.full(n_nodes, -1, np.int32)
+        label[np.concatenate([summed, kept])] = np.arange(size)
+        pairs = [np.zeros((2, 0), np.int32)]
+        for nodes in scopes:
+            ends = np.stack(np.triu_indices(nodes.shape[1], 1))
+            pairs.append(label[nodes].T[ends].reshape(2, -1))
+        ends = np.concatenate(pairs, axis=1)
+        if size < n_nodes:
+            ends = ends[:, (ends >= 0).all(axis=0)]
+        matrix = csr_array((np.ones(ends.shape[1], bool), tuple(ends)), shape=(size, size))
+        return cls(matrix + matrix.T, len(summed))
+
+    def neighbours(self) -> list[list[int]]:
+        starts, indices = self.matrix.indptr.tolist(), self.matrix.indices.tolist()
+        return [indices[starts[node] : starts[node + 1]] for node in range(self.n_nodes)]
+
+    @cached_property
+    def sweep(self) -> np.ndarray:
+        """The summed nodes in reverse Cuthill-McKee order."""
+        from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+        nodes = reverse_cuthill_mckee(self.matrix, symmetric_mode=True)
+        return nodes[nodes < self.n_summed]
+
+    def ranks(self, nodes: Any) -> np.ndarray:
+        rank = np.arange(self.n_nodes, dtype=np.int32)
+        rank[nodes] = np.arange(self.n_summed)
+        return rank
+
+    def evaluate(self, nodes: Any, max_width: int) -> Order | None:
+        """The cost of summing out `nodes` in turn, or None as soon as a table is too wide."""
+        starts, ranks = self.matrix.indptr, self.ranks(nodes)[self.matrix.indices]
+        waiting: dict[int, set[int]] = {}
+        work = width = 0
+        for position, node in enumerate(nodes):
+            scope = {r for r in ranks[starts[node] : starts[node + 1]].tolist() if r > position}
+            scope |= waiting.pop(position, scope)
+            scope.discard(position)
+            width = max(width, len(scope))
+            if width > max_width:
+                return None
+            work += RUNNING_PER_NODE + (1 << len(scope))
+            if scope:
+                waiting.setdefault(min(scope), set()).update(scope)
+        return Order(work, width, np.asarray(nodes).tolist())
+
+
+def cheap_order(graph: Graph, max_width: int) -> Order | None:
+    """The best of a sweep by node number, reverse Cuthill-McKee and minimum degree.
+
+    None if each is wider than `max_width`. A circuit's hidden nodes are numbered in time order.
+    """
+    best = graph.evaluate(np.arange(graph.n_summed), max_width)
+    for find in (_reverse_cuthill_mckee, _minimum_degree_if_promising):
+        if best and _avoidable_work(graph, best) <= PLANNING_PER_NODE / 8 * graph.n_summed:
+            break
+        bound = min(max_width, best.width + 2) if best else max_width
+        nodes = find(graph, bound)
+        order = None if nodes is None else graph.evaluate(nodes, bound)
+        if order and (not best or order.work < best.work):
+            best = order
+    return best
+
+
+def best_order(graph: Graph, max_width: int) -> Order | None:
+    """A cheap order, improved for as long as the contraction would cost more than the search."""
+    if graph.n_nodes > MAX_SEARCHED_NODES:
+        return cheap_order(graph, max_width)
+    bound = max_width + SEARCHABLE_EXCESS
+    start = cheap_order(graph, bound)
+    if start is None:
+        return None
+    found = [start]
+    masks = [sum(1 << other for other in row) for row in graph.neighbours()]
+    candidates = search.improvements(masks, graph.n_summed, lambda: found[-1])
+    spent = 10.0 * PLANNING_PER_NODE * graph.n_nodes
+    while spent < min(SEARCH_RATIO * _avoidable_work(graph, found[-1]), MAX_SEARCH_WORK):
+        work, nodes = next(candidates)
+        order = graph.evaluate(nodes, bound)
+        if order and order.work < found[-1].work:
+            found.append(order)
+        spent += work + PLANNING_PER_NODE * graph.n_nodes
+    return found[-1]
+
+
+def sweep_widths(graph: Graph) -> np.ndarray:
+    """Upper bounds on the width of each step of a sweep, in linear time however wide it is."""
+    rank = graph.ranks(graph.sweep)
+    connected = np.flatnonzero(np.diff(graph.matrix.indptr))
+    enters = rank.copy()
+    if len(connected):
+        first = np.minimum.reduceat(rank[graph.matrix.indices], graph.matrix.indptr[connected])
+        enters[connected] = np.minimum(first, rank[connected])
+    return np.cumsum(np.bincount(enters, minlength=graph.n_nodes) - 1)[: graph.n_summed]
+
+
+def _avoidable_work(graph: Graph, order: Order) -> float:
+    return order.work - RUNNING_PER_NODE * graph.n_summed
+
+
+def _reverse_cuthill_mckee(graph: Graph, max_width: int) -> np.ndarray:
+    return graph.sweep
+
+
+def _minimum_degree_if_promising(graph: Graph, max_width: int) -> list[int] | None:
+    return _minimum_degree(graph, max_width) if _parts_fit(graph, max_width) else None
+
+
+def _minimum_degree(graph: Graph, max_width: int) -> list[int] | None:
+    """This also peels trees, and sums out the larger side of a layered machine."""
+    neighbours = [set(row) for row in graph.neighbours()]
+    heap = [(len(neighbours[node]), node) for node in range(graph.n_summed)]
+    heapq.heapify(heap)
+    done, order = [False] * graph.n_nodes, []
+    while heap:
+        degree, node = heapq.heappop(heap)
+        clique = neighbours[node]
+        if done[node] or degree != len(clique):
+            continue
+        if degree > max_width:
+            return None
+        done[node] = True
+        order.append(node)
+        for other in clique:
+            theirs = neighbours[other]
+            theirs |= clique
+            theirs -= {node, other}
+            if other < graph.n_summed:
+                heapq.heappush(heap, (len(theirs), other))
+    return order
+
+
+def _parts_fit(graph: Graph, max_width: int) -> bool:
+    """Try growing neighbourhoods first, so that a large, wide graph is given up quickly."""
+    from scipy.sparse.csgraph import breadth_first_order
+
+    degrees = np.diff(graph.matrix.indptr)
+    if degrees.sum() > 2 * max_width * graph.n_nodes:
+        return False  # A graph of width w has fewer than w edges a node.
+    size = PROBED_NODES
+    if graph.n_nodes < 2 * size:
+        return True
+    busiest = np.flatnonzero(degrees == degrees.max())
+    nearby = breadth_first_order(
+        graph.matrix, busiest[len(busiest) // 2], return_predecessors=False
+    )
+    while 2 * size <= graph.n_nodes and size < 4 * len(nearby):
+        part = nearby[:size]
+        if _minimum_degree(Graph(graph.matrix[part][:, part], len(part)), max_width) is None:
+            return False
+        size *= 4
+    return True

@@ -1,0 +1,227 @@
+"""Everything about a contraction that depends on the topology alone. Plans are cached."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from stoqjax.arrays import Static
+from stoqjax.errors import TooLarge
+from stoqjax.exact import orders
+from stoqjax.exact.clamping import Clamping
+from stoqjax.exact.leaves import Leaves, tree_factors
+from stoqjax.exact.schedule import Schedule, make_schedule
+from stoqjax.exact.tree import LEAF_ENTRY, SUMMED_BITS, Tree, build_tree, step_work
+from stoqjax.machines.topology import Topology
+
+MAX_MEMORY = 7e9
+MAX_WORK = 1e12
+BYTES_PER_ENTRY = 8
+# Tables are addressed by 32-bit integers.
+MAX_ENTRIES = 2**30
+# The number of entries that a backward pass may keep at least, and per entry of the forward peak.
+STORED_ENTRIES = 2**26
+STORED_PER_PEAK = 8
+BACKWARD_WORK = 3
+DRAW_WORK_PER_NODE = 25
+PLANS_KEPT = 64
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What one log Z takes.
+
+    The largest table has `2**width` entries. `work` counts table entries read or written, plus
+    overheads in that unit. `memory` is in bytes, for float64. Past the memory limit, the sum is
+    split into `slices`, which `work` includes.
+    """
+
+    width: int
+    work: float
+    memory: float
+    slices: int
+    n_summed: int
+
+    def sampling_work(self, n: int) -> float:
+        """The work of `n` independent samples."""
+        return 2 * self.work + DRAW_WORK_PER_NODE * float(n) * self.n_summed * self.slices
+
+
+@dataclass(frozen=True, eq=False)
+class Problem(Static):
+    """A sum over all nodes but the `clamped` ones and the first `n_kept`."""
+
+    topology: Topology
+    clamped: np.ndarray
+    n_kept: int = 0
+
+    @cached_property
+    def summed(self) -> np.ndarray:
+        """Hidden nodes come first, because a circuit's visible nodes are its last in time."""
+        is_summed = np.arange(self.topology.n_nodes) >= self.n_kept
+        is_summed[self.clamped] = False
+        nodes = np.flatnonzero(is_summed)
+        return np.roll(nodes, -np.searchsorted(nodes, self.topology.n_visible))
+
+    def graph(self) -> orders.Graph:
+        kept, n_nodes = np.arange(self.n_kept), self.topology.n_nodes
+        return orders.Graph.from_scopes(self.topology.factors, self.summed, kept, n_nodes)
+
+
+@dataclass(frozen=True)
+class Request:
+    problem: Problem
+    max_memory: float = MAX_MEMORY
+    max_work: float = MAX_WORK
+
+
+class Plan:
+    """The contraction of one slice. Its clamped nodes are the problem's and then the sliced."""
+
+    def __init__(self, problem: Problem, order: np.ndarray, sliced: tuple[int, ...]) -> None:
+        self.n_nodes, self.n_kept = problem.topology.n_nodes, problem.n_kept
+        self.n_summed, self.sliced = len(order), sliced
+        self.clamped = np.concatenate([problem.clamped, np.array(sliced, int)])
+        self.clamping = Clamping(problem.topology, self.clamped)
+        order = order[~np.isin(order, sliced)]
+        scopes = tree_factors(self.clamping.groups, np.append(np.arange(self.n_kept), order))
+        self.tree: Tree = build_tree(scopes, order.tolist(), self.n_nodes)
+        self.shapes = Counter(step.bits for step in self.tree.steps)
+        self.operands = np.array([step[:2] for step in self.tree.steps])
+        self.width = max(map(len, self.tree.layouts))
+        self.leaf_entries = sum(1 << len(leaf.nodes) for leaf in self.tree.leaves)
+        self.forwards = make_schedule(self.tree, False, 0)
+        steps = sum(count * step_work(*bits) for bits, count in self.shapes.items())
+        self.slice_work = steps + LEAF_ENTRY * self.leaf_entries + self.clamping.vector_size
+
+    @cached_property
+    def leaves(self) -> Leaves:
+        return Leaves(self.clamping.groups, self.tree, self.n_nodes)
+
+    @property
+    def multiplications(self) -> float:
+        return sum(count * 2.0 ** sum(bits) for bits, count in self.shapes.items())
+
+    @property
+    def bytes_per_sample(self) -> int:
+        most_summed = max(SUMMED_BITS, *(bits[1] for bits in self.shapes))
+        return self.n_nodes + 4 * BYTES_PER_ENTRY * (1 << most_summed)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    plan: Plan
+    schedule: Schedule
+
+    @cached_property
+    def cost(self) -> Cost:
+        plan, operations = self.plan, self.schedule.operations
+        slices = 1 << len(plan.sliced)
+        passes = sum(BACKWARD_WORK if op.backwards else 1 for op in operations)
+        work = slices * plan.slice_work * passes / len(plan.tree.steps)
+        # A leaf exists as energies, as weights and as probabilities.
+        entries = self.schedule.peak + 3 * plan.leaf_entries
+        return Cost(plan.width, work, float(BYTES_PER_ENTRY * entries), slices, plan.n_summed)
+
+
+def program(request: Request, backwards: bool) -> Program:
+    """A program within the request's limits, or `TooLarge`."""
+    found, cost = _program_or_cost(request, backwards)
+    if found is None:
+        raise TooLarge(
+            f"the best contraction found has width {cost.width}, work {cost.work:.2g} and "
+            f"{cost.memory / 1e9:.2g} GB of memory, and the limits are "
+            f"max_work={request.max_work:.2g} and max_memory={request.max_memory:.2g} bytes. "
+            "Raise them, or use Markov chains through stoqjax.sample"
+        )
+    return found
+
+
+def full_cost(request: Request) -> Cost:
+    return _program_or_cost(request, False)[1]
+
+
+@lru_cache(PLANS_KEPT)
+def quick_cost(problem: Problem, max_width: int) -> Cost:
+    """An estimate from the cheap orders alone, with no search and no tree."""
+    graph = problem.graph()
+    order = orders.cheap_order(graph, max_width)
+    return _estimate(problem, order.width, order.work) if order else _sweep_cost(problem, graph)
+
+
+def _estimate(problem: Problem, width: int, work: float) -> Cost:
+    width = max(width, problem.n_kept)
+    size = 2.0**width if width < 1000 else math.inf
+    return Cost(width, float(work) + size, 2 * BYTES_PER_ENTRY * size, 1, len(problem.summed))
+
+
+def _sweep_cost(problem: Problem, graph: orders.Graph) -> Cost:
+    widths = orders.sweep_widths(graph)
+    width = int(widths.max(initial=0))
+    return _estimate(problem, width, np.exp2(widths).sum() if width < 900 else math.inf)
+
+
+@lru_cache(PLANS_KEPT)
+def _order(problem: Problem, max_width: int) -> tuple[np.ndarray | None, Cost]:
+    graph = problem.graph()
+    order = orders.best_order(graph, max_width) if problem.n_kept <= max_width else None
+    if order is None:
+        return None, _sweep_cost(problem, graph)
+    return problem.summed[order.nodes], _estimate(problem, order.width, order.work)
+
+
+@lru_cache(PLANS_KEPT)
+def _plan(problem: Problem, max_width: int, sliced: tuple[int, ...]) -> Plan:
+    order, _ = _order(problem, max_width)
+    assert order is not None
+    return Plan(problem, order, sliced)
+
+
+@lru_cache(PLANS_KEPT)
+def _program_or_cost(request: Request, backwards: bool) -> tuple[Program | None, Cost]:
+    problem = request.problem
+    max_width = int(math.log2(max(request.max_work, MAX_WORK)))
+    order, estimate = _order(problem, max_width)
+    if order is None or estimate.width > max_width:
+        return None, estimate
+    memory = min(request.max_memory, BYTES_PER_ENTRY * MAX_ENTRIES)
+    sliced: tuple[int, ...] = ()
+    while True:
+        plan = _plan(problem, max_width, sliced)
+        found = _scheduled(plan, backwards, memory)
+        if found.cost.work > request.max_work:
+            return None, found.cost
+        if found.cost.memory <= memory:
+            return found, found.cost
+        more = _nodes_to_slice(plan, found.cost.memory / memory)
+        if not more:
+            return None, found.cost
+        sliced += more
+
+
+def _scheduled(plan: Plan, backwards: bool, memory: float) -> Program:
+    if not backwards:
+        return Program(plan, plan.forwards)
+    stored = max(STORED_ENTRIES, STORED_PER_PEAK * plan.forwards.peak)
+    stored = min(stored, memory / BYTES_PER_ENTRY / 2)
+    return Program(plan, make_schedule(plan.tree, True, stored))
+
+
+def _nodes_to_slice(plan: Plan, excess: float) -> tuple[int, ...]:
+    """Greedily, the nodes that are in the most of the largest tables, until those have shrunk."""
+    width = plan.width - max(1, int(math.log2(excess)) // 2)
+    wide = [set(nodes) for nodes in plan.tree.layouts if len(nodes) > max(width, 0)]
+    chosen = []
+    while wide:
+        weights: dict[int, int] = Counter()
+        for nodes in wide:
+            for node in nodes:
+                weights[node] += (node >= plan.n_kept) << len(nodes)
+        node = max(weights, key=weights.__getitem__)
+        if not weights[node]:
+            return ()
+        chosen.append(node)
+        wide = [nodes - {node} for nodes in wide if len(nodes - {node}) > max(width, 0)]
+    return tuple(chosen)

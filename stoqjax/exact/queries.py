@@ -1,0 +1,228 @@
+"""Exact answers about one machine.
+
+Every function takes `clamp={node: bit}` to condition on some nodes. The bits may be traced. It also
+takes the limits `max_memory` (bytes) and `max_work` (see `Cost`), and raises `TooLarge` past them.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stoqjax.arrays import Array, is_traced, namespace, positive_number, whole_number
+from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.exact import derivatives
+from stoqjax.exact.clamping import energy_vector, split_vector
+from stoqjax.exact.derivatives import as_result, possible
+from stoqjax.exact.engine import Task, contract, map_rows, row_group
+from stoqjax.exact.plan import MAX_MEMORY, MAX_WORK, Cost, Problem, Request
+from stoqjax.exact.plan import full_cost, program, quick_cost
+from stoqjax.machines import HBM, RBM, Machine, to_hbm
+from stoqjax.machines.layered import as_visible_bits
+from stoqjax.machines.topology import index_rows
+
+Clamp = Mapping[int, Any] | None
+
+# Samples are drawn in groups that take about this much memory.
+SAMPLE_GROUP_BYTES = 2.5e8
+
+
+class _Query(NamedTuple):
+    hbm: HBM
+    request: Request
+    values: Array
+
+    @property
+    def inputs(self) -> tuple[Array, Array]:
+        return energy_vector(self.hbm), self.values
+
+    def reposed(self, clamped: np.ndarray, n_kept: int = 0) -> Request:
+        problem = Problem(self.hbm.topology, clamped, n_kept)
+        return Request(problem, self.request.max_memory, self.request.max_work)
+
+
+def _query(
+    machine: Machine, clamp: Clamp, max_memory: float = MAX_MEMORY, max_work: float = MAX_WORK
+) -> _Query:
+    hbm = to_hbm(machine)
+    clamp = {} if clamp is None else clamp
+    if not isinstance(clamp, Mapping):
+        raise InvalidInput(f"clamp must map nodes to bits, not be a {type(clamp).__name__}")
+    nodes = index_rows([list(clamp)], hbm.n_nodes, lambda _: "clamp", "node")[0]
+    bits = list(clamp.values())
+    values = namespace(bits).asarray(bits)
+    if values.ndim != 1 or not (is_traced(values) or np.isin(values, (0, 1)).all()):
+        raise InvalidInput("clamp must give each node one bit, 0 or 1")
+    order = np.argsort(nodes)
+    limits = positive_number(max_memory, "max_memory"), positive_number(max_work, "max_work")
+    request = Request(Problem(hbm.topology, nodes[order]), *limits)
+    return _Query(hbm, request, values[order].astype(np.int8))
+
+
+def cost(
+    machine: Machine, *, clamp: Clamp = None, max_width: int | None = None, **limits: float
+) -> Cost:
+    """The width, work and memory of `log_z`, without running it and however large they are.
+
+    With `max_width`, the answer is a quick estimate from the cheap orders alone. Each is dropped as
+    soon as it is wider, and if all are, the cost is that of a plain sweep: an upper bound.
+    """
+    request = _query(machine, clamp, **limits).request
+    if max_width is None:
+        return full_cost(request)
+    return quick_cost(request.problem, whole_number(max_width, "max_width"))
+
+
+def log_z(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
+    """The logarithm of the sum of `exp(-energy)` over all states that agree with `clamp`.
+
+    >>> round(float(log_z(HBM.from_factors(3, 0, []))), 4)
+    2.0794
+    """
+    query = _query(machine, clamp, **limits)
+    inputs = query.inputs
+    if is_traced(inputs):
+        return derivatives.log_z(query.request, *inputs)
+    return as_result(possible(query.request, Task("table"), *inputs)[0])
+
+
+def _beliefs(query: _Query) -> list[Array]:
+    beliefs = derivatives.log_z_and_beliefs(query.request, *query.inputs)[1]
+    return split_vector(query.hbm.topology, namespace(beliefs).asarray(beliefs))
+
+
+def marginals(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
+    """P(node = 1) for every node, visible nodes first."""
+    return as_result(_beliefs(_query(machine, clamp, **limits))[-1][:, 1])
+
+
+def factor_marginals(
+    machine: Machine, *, clamp: Clamp = None, **limits: float
+) -> tuple[jax.Array, ...]:
+    """The distribution of each factor's nodes, laid out like `to_hbm(machine).tables`."""
+    return tuple(map(as_result, _beliefs(_query(machine, clamp, **limits))[:-1]))
+
+
+def probabilities(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
+    """The `2**n_visible` probabilities of the visible states, node 0 most significant."""
+    query = _query(machine, clamp, **limits)
+    hbm, clamped = query.hbm, query.request.problem.clamped
+    # Clamped visible nodes stay in the table, with their other value forbidden.
+    count = int(np.searchsorted(clamped, hbm.n_visible))
+    xp = namespace(query.values)
+    wanted = xp.append(query.values[:count], -1)[_places(clamped[:count], hbm.n_nodes)]
+    node_tables = xp.where(wanted[:, None] == np.array([[1, 0]]), np.inf, 0.0)
+    request = query.reposed(clamped[count:], hbm.n_visible)
+    return derivatives.table(request, energy_vector(hbm, node_tables), query.values[count:])
+
+
+def _places(nodes: np.ndarray, n_nodes: int) -> np.ndarray:
+    places = np.full(n_nodes, len(nodes))
+    places[nodes] = np.arange(len(nodes))
+    return places
+
+
+def log_weight(
+    machine: Machine, states: Array, *, clamp: Clamp = None, **limits: float
+) -> jax.Array:
+    """log f(x), the sum over hidden nodes, for visible states of shape (..., n_visible)."""
+    if isinstance(machine, RBM) and not clamp:
+        return -machine.free_energy(states)
+    query = _query(machine, clamp, **limits)
+    return as_result(_log_weights(query, states))
+
+
+def _log_weights(query: _Query, states: Array) -> Array:
+    hbm, clamped = query.hbm, query.request.problem.clamped
+    states = as_visible_bits(states, hbm)
+    shape, n_rows = states.shape[:-1], int(np.prod(states.shape[:-1]))
+    if not n_rows:
+        return np.zeros(shape)
+    vector = energy_vector(hbm)
+    xp = namespace(vector, states, query.values)
+    rows = xp.asarray(states).reshape(n_rows, hbm.n_visible).astype(np.int8)
+    count = int(np.searchsorted(clamped, hbm.n_visible))
+    agrees = (rows[:, clamped[:count]] == query.values[None, :count]).all(axis=1)
+    rows = xp.concatenate([rows, xp.tile(query.values[count:], (n_rows, 1))], axis=1)
+    request = query.reposed(np.append(np.arange(hbm.n_visible), clamped[count:]))
+    if xp is np:
+        packed = np.packbits(np.pad(rows, ((0, 0), (0, 1))), axis=1)
+        keys = packed.view(f"V{packed.shape[1]}")[:, 0]
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        # Rounding the count up keeps new data from compiling again.
+        padded = np.resize(first, _round_up(len(first)))
+        weights = contract(request, Task("table"), vector, rows[padded])[0][inverse]
+    else:
+        weights = _traced_log_weights(request, vector, rows)
+    return namespace(weights).where(agrees, weights, -np.inf).reshape(shape)
+
+
+def _round_up(count: int) -> int:
+    step = 1 << max(count.bit_length() - 2, 0)
+    return count + -count % step
+
+
+@partial(jax.jit, static_argnums=0)
+def _traced_log_weights(request: Request, vector: Array, rows: Array) -> jax.Array:
+    one_row = jax.checkpoint(lambda row: derivatives.log_z(request, vector, row))
+    return map_rows(one_row, rows, row_group(program(request, backwards=False)))
+
+
+def log_prob(machine: Machine, states: Array, *, clamp: Clamp = None, **limits: float) -> jax.Array:
+    """The log-probability of visible states of shape (..., n_visible); -inf if forbidden."""
+    query = _query(machine, clamp, **limits)
+    if is_traced(query.hbm, query.values):
+        normaliser = derivatives.log_z(query.request, *query.inputs)
+    else:
+        normaliser = possible(query.request, Task("table"), *query.inputs)[0]
+    if not isinstance(machine, RBM) or clamp:
+        return as_result(_log_weights(query, states) - normaliser)
+    if is_traced(normaliser, states):
+        return -machine.free_energy(states) - normaliser
+    # Both terms can be far larger than their difference.
+    with jax.enable_x64(True):
+        free_energy = np.asarray(machine.free_energy(states))
+    return as_result(-free_energy - normaliser)
+
+
+def sample(
+    key: Array,
+    machine: Machine,
+    n: int,
+    *,
+    clamp: Clamp = None,
+    hidden: bool = False,
+    **limits: float,
+) -> jax.Array:
+    """`n` independent samples, as int8 bits of shape (n, n_visible), or of all nodes if `hidden`."""
+    query, n = _query(machine, clamp, **limits), whole_number(n, "n")
+    n_shown = query.hbm.n_nodes if hidden else query.hbm.n_visible
+    found = program(query.request, backwards=True)
+    work = found.cost.sampling_work(n)
+    if n * n_shown > max(query.request.max_memory, MAX_MEMORY) or work > query.request.max_work:
+        raise TooLarge(
+            f"{n:,} samples take {n * n_shown:.2g} bytes and work {work:.2g}, past max_memory or "
+            "max_work. Raise those limits, or draw fewer at a time"
+        )
+    vector, values = _constant(query.inputs)
+    n_groups = max(1, min(n, int(np.ceil(n * found.plan.bytes_per_sample / SAMPLE_GROUP_BYTES))))
+    if n_groups > 1:
+        key = jax.random.split(key, n_groups)
+        values = namespace(values).tile(values, (n_groups, 1))
+    task = Task("draw", max(-(-n // n_groups), 1), n_shown)
+    bits = possible(query.request, task, vector, values, key)[1]
+    return as_result(bits.reshape(n_groups * task.n, n_shown)[:n])
+
+
+def most_likely(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
+    """A state of all nodes, visible first, with the lowest energy."""
+    query = _query(machine, clamp, **limits)
+    task = Task("best", 1, query.hbm.n_nodes)
+    return as_result(possible(query.request, task, *_constant(query.inputs))[1][0])
+
+
+def _constant(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+    return jax.lax.stop_gradient(inputs) if is_traced(inputs) else inputs

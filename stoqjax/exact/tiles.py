@@ -1,0 +1,233 @@
+"""A program as data for a few loops, so that compile time does not follow its length.
+
+All tensors live in one flat arena. Every step is cut into tiles of one of a few shapes; a tile
+gathers its operands, multiplies them and writes a contiguous piece of the result. Where a step is
+smaller than its tile, the spare bits are padding, which `None` stands for in a layout.
+"""
+
+from collections import Counter, defaultdict
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from stoqjax.arrays import bit_table
+from stoqjax.exact.plan import PLANS_KEPT, Plan, Program
+from stoqjax.exact.tree import STEP_OVERHEAD, step_work
+
+MAX_SHAPES = 5
+TILE_OVERHEAD = 1_500
+# A further shape must save this share of the work, and this much work, to be worth compiling.
+MIN_SAVING, MIN_SAVED_WORK = 0.12, 3e5
+# A CPU's tile should fit its cache. An accelerator's should keep all its cores busy.
+CPU_TILE_BITS, ACCELERATOR_TILE_BITS = 15, 22
+
+Slots = tuple[int | None, ...]
+
+
+class Shape(NamedTuple):
+    batch: int
+    summed: int
+    rows: int
+    columns: int
+
+    def outer_bits(self, step: "Shape") -> int:
+        """Rows and columns that do not fit join the batch, and what is left numbers the tiles."""
+        spill = max(step.rows - self.rows, 0) + max(step.columns - self.columns, 0)
+        return max(step.batch + spill - self.batch, 0)
+
+    def work(self, step: "Shape") -> float:
+        if step.summed > self.summed:
+            return np.inf
+        return (step_work(*self) - STEP_OVERHEAD + TILE_OVERHEAD) * 2.0 ** self.outer_bits(step)
+
+
+def _choose_shapes(counts: Counter, tile_bits: int) -> list[Shape]:
+    steps, repeats = [Shape(*bits) for bits in counts], np.array(list(counts.values()))
+    candidates = set()
+    for batch, summed, rows, columns in steps:
+        columns = min(columns, max(tile_bits // 2, summed))
+        rows = min(rows, max(tile_bits - max(summed, columns), columns))
+        batch = min(batch, max(tile_bits - rows - max(summed, columns), 0))
+        candidates |= {Shape(b, summed, r, columns) for b in (0, batch) for r in (rows // 2, rows)}
+    shapes = sorted(candidates)
+    work = np.array([[shape.work(step) for step in steps] for shape in shapes]) * repeats
+    chosen: list[Shape] = []
+    best = np.full(len(steps), np.inf)
+    while len(chosen) < MAX_SHAPES:
+        totals = np.minimum(work, best).sum(axis=1)
+        index = int(totals.argmin())
+        if best.sum() - totals[index] < max(MIN_SAVING * totals[index], MIN_SAVED_WORK):
+            break
+        chosen.append(shapes[index])
+        best = np.minimum(best, work[index])
+    return chosen
+
+
+def _padded(nodes: Slots, bits: int) -> Slots:
+    return (None,) * (bits - len(nodes)) + nodes
+
+
+def _split(nodes: Slots, bits: int) -> tuple[Slots, Slots]:
+    cut = max(len(nodes) - bits, 0)
+    return nodes[:cut], _padded(nodes[cut:], bits)
+
+
+def strides_of(layout: Slots) -> dict[int | None, int]:
+    return {node: 1 << bit for bit, node in enumerate(layout[::-1]) if node is not None}
+
+
+def rows_of(rows: list, fill: int = 0) -> np.ndarray:
+    """Ragged rows as a matrix, padded on the left."""
+    width = max(map(len, rows), default=0) or 1
+    return np.array([[fill] * (width - len(row)) + list(row) for row in rows], np.int32)
+
+
+class Offsets:
+    """The distinct ways to read a tile, each as offsets for its high bits and for its low bits."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[tuple[int, ...], int] = {}
+
+    def number(self, slots: Slots, strides: dict[int | None, int]) -> int:
+        key = tuple([strides.get(node, 0) for node in slots])
+        return self.numbers.setdefault(key, len(self.numbers))
+
+    def tables(self) -> tuple[np.ndarray, np.ndarray]:
+        strides = np.array(list(self.numbers), int)
+        high, low = np.split(strides, [strides.shape[1] // 2], axis=1)
+        return _all_offsets(high), _all_offsets(low)
+
+
+def _all_offsets(strides: np.ndarray) -> np.ndarray:
+    return (strides @ bit_table(strides.shape[1]).T).astype(np.int32)
+
+
+class Tiling:
+    """Each step's tile shape and addressing. Arrays have one row a step."""
+
+    def __init__(self, plan: Plan, tile_bits: int) -> None:
+        tree = plan.tree
+        self.shapes = _choose_shapes(plan.shapes, tile_bits)
+        kind_of = {
+            bits: int(np.argmin([shape.work(Shape(*bits)) for shape in self.shapes]))
+            for bits in plan.shapes
+        }
+        self.kinds = np.array([kind_of[step.bits] for step in tree.steps])
+        self.offsets = [(Offsets(), Offsets()) for _ in self.shapes]
+        self.layouts: list[Slots] = [leaf.nodes for leaf in tree.leaves]
+        records, outer_left, outer_right = [], [], []
+        for step, kind in zip(tree.steps, self.kinds.tolist(), strict=True):
+            shape = self.shapes[kind]
+            left, right = strides_of(self.layouts[step.left]), strides_of(self.layouts[step.right])
+            more_rows, rows = _split(
+                tuple(sorted(step.rows, key=left.__getitem__))[::-1], shape.rows
+            )
+            more_columns, columns = _split(step.columns, shape.columns)
+            spare = sorted(step.batch + more_columns + more_rows, key=lambda n: -left.get(n, 0))
+            outer, batch = _split(tuple(spare), shape.batch)
+            summed = _padded(step.summed, shape.summed)
+            records.append(
+                (
+                    step.left,
+                    step.right,
+                    1 << len(outer),
+                    1 << len(step.summed),
+                    self.offsets[kind][0].number(batch + summed + rows, left),
+                    self.offsets[kind][1].number(batch + columns + summed, right),
+                )
+            )
+            outer_left.append([left.get(node, 0) for node in outer])
+            outer_right.append([right.get(node, 0) for node in outer])
+            self.layouts.append(outer + batch + columns + rows)
+        self.records = np.array(records, np.int32)
+        self.outer_strides = np.stack([rows_of(outer_left), rows_of(outer_right)], axis=1)
+
+    def strides(self, tensor: int, nodes: Slots) -> list[int]:
+        strides = strides_of(self.layouts[tensor])
+        return [strides.get(node, 0) for node in nodes]
+
+
+class _Arena:
+    """Addresses for blocks of power-of-two sizes. Small ones are kept out of the large ones' way."""
+
+    def __init__(self, start: int, largest: int) -> None:
+        self.unit = max(largest // 32, 1)
+        self.taken = bytearray()
+        self.small_end = start
+        self.free_small: dict[int, list[int]] = defaultdict(list)
+
+    def allocate(self, size: int) -> int:
+        """Large blocks get negative addresses, until `resolve` knows where the small ones end."""
+        if size < self.unit:
+            if self.free_small[size]:
+                return self.free_small[size].pop()
+            self.small_end += size
+            return self.small_end - size
+        units = size // self.unit
+        gap, start = bytes(units), 0
+        self.taken += bytes(-len(self.taken) % units)
+        while (start := self.taken.find(gap, start)) > 0 and start % units:
+            start += -start % units
+        start = len(self.taken) if start < 0 else start
+        self.taken[start : start + units] = b"\1" * units
+        return -1 - start
+
+    def free(self, address: int, size: int) -> None:
+        if address >= 0:
+            self.free_small[size].append(address)
+        else:
+            self.taken[-1 - address : size // self.unit - 1 - address] = bytes(size // self.unit)
+
+    def resolve(self, addresses: np.ndarray) -> np.ndarray:
+        return np.where(addresses < 0, self.small_end - (1 + addresses) * self.unit, addresses)
+
+    @property
+    def size(self) -> int:
+        return self.small_end + len(self.taken) * self.unit
+
+
+class Tape:
+    """Where each operation finds its left operand, right operand and result.
+
+    Probabilities have the same layout as their tensor, in a second arena. Both begin with the leaves.
+    """
+
+    def __init__(self, program: Program, tiling: Tiling) -> None:
+        plan, operations = program.plan, program.schedule.operations
+        n_leaves = len(plan.tree.leaves)
+        sizes = [1 << len(layout) for layout in tiling.layouts]
+        start, table_at = 0, {}
+        for block in plan.leaves.blocks:
+            for leaf in block.leaves.tolist():
+                table_at[leaf], start = start, start + block.size
+        belief_at = dict(table_at)
+        tables, beliefs = _Arena(start, max(sizes)), _Arena(start, max(sizes))
+        root_belief = belief_at[len(sizes) - 1] = beliefs.allocate(sizes[-1])
+        addresses = []
+        for is_back, index, frees in operations:
+            tensors = (*plan.tree.steps[index][:2], n_leaves + index)
+            out = tensors[2]
+            if is_back:
+                belief_at |= {t: beliefs.allocate(sizes[t]) for t in tensors[:2] if t >= n_leaves}
+                beliefs.free(belief_at[out], sizes[out])
+            else:
+                table_at[out] = tables.allocate(sizes[out])
+            addresses.append([[at.get(t, 0) for t in tensors] for at in (table_at, belief_at)])
+            for tensor in frees:
+                tables.free(table_at[tensor], sizes[tensor])
+        both = np.array(addresses)
+        self.tiling = tiling
+        self.steps = np.array([operation.step for operation in operations], np.int32)
+        self.is_back = np.array([operation.backwards for operation in operations])
+        self.tables, self.beliefs = tables.resolve(both[:, 0]), beliefs.resolve(both[:, 1])
+        self.table_entries, self.belief_entries = tables.size, beliefs.size
+        self.root_belief = int(beliefs.resolve(np.array(root_belief)))
+
+
+@lru_cache(PLANS_KEPT)
+def make_tape(program: Program, tile_bits: int) -> Tape:
+    return Tape(program, _tiling(program.plan, tile_bits))
+
+
+_tiling = lru_cache(PLANS_KEPT)(Tiling)
