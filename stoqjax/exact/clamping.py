@@ -4,7 +4,7 @@ The vector holds the offset, every table, and then a table of two entries for ea
 normally zero: they are there so that the probabilities of the entries include the node marginals.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from stoqjax.machines.topology import Topology
 def energy_vector(hbm: HBM, node_tables: Array | None = None) -> Array:
     xp = namespace(hbm, node_tables)
     last = np.zeros(2 * hbm.n_nodes) if node_tables is None else node_tables
-    return xp.concatenate([xp.asarray(part).reshape(-1) for part in (hbm.offset, *hbm.tables, last)])
+    return xp.concatenate(
+        [xp.asarray(part).reshape(-1) for part in (hbm.offset, *hbm.tables, last)]
+    )
 
 
 def split_vector(topology: Topology, vector: Array) -> list[Array]:
@@ -72,7 +74,7 @@ class Clamping:
                     )
                 )
 
-    def entries(self, xp: Any, values: Array) -> Array:
+    def entries(self, values: Array) -> Array:
         """Positions in the energy vector of all the groups' entries, given the clamped bits."""
         parts = []
         for group in self.groups:
@@ -81,4 +83,4 @@ class Clamping:
                 shifts = (values[group.clamps] * group.strides).sum(axis=1, dtype=np.int32)
                 entries = entries + shifts[:, None]
             parts.append(entries.reshape(-1))
-        return xp.concatenate(parts)
+        return namespace(parts).concatenate(parts)

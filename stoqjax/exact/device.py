@@ -14,7 +14,7 @@ from stoqjax.errors import TooLarge
 from stoqjax.exact import tiles
 from stoqjax.exact.plan import Program
 from stoqjax.exact.semirings import Logarithms, Weights
-from stoqjax.exact.tree import SUMMED_BITS
+from stoqjax.exact.tree import SUMMED_BITS, strides_of
 
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -23,7 +23,7 @@ class _State(NamedTuple):
     tables: Array
     peaks: Array
     floors: Array
-    # The arena of probabilities or the sampled bits, when going backwards.
+    # The arena of messages or the sampled bits, when going backwards.
     carried: Array = None
 
 
@@ -108,16 +108,15 @@ class _Operation:
 
 
 class DeviceRun:
-    """Constructing it runs forwards. At most one of `beliefs` and `draw` may follow."""
+    """Constructing it runs forwards. At most one of `pull_back` and `draw` may follow."""
 
     def __init__(
         self, program: Program, semiring: Logarithms, blocks: list[Array], floors: Array
     ) -> None:
         self.plan, self.semiring = program.plan, semiring
         on_cpu = jax.default_backend() == "cpu"
-        tile_bits = tiles.CPU_TILE_BITS if on_cpu else tiles.ACCELERATOR_TILE_BITS
-        self.tape = tape = tiles.make_tape(program, tile_bits)
-        if max(tape.table_entries, tape.belief_entries) >= 2**31:
+        self.tape = tape = tiles.make_tape(program, on_cpu, isinstance(semiring, Weights))
+        if max(tape.table_entries, tape.message_entries) >= 2**31:
             raise TooLarge("the tables are past the limit of 2**31 entries; lower max_memory")
         self.n_steps = len(self.plan.tree.steps)
         self.kinds = tape.tiling.kinds[tape.steps]
@@ -129,7 +128,7 @@ class DeviceRun:
         self.state = _run(0, self.kinds[: self.n_steps], self.forwards, state)
         self.peaks, self.floors = self.state.peaks, self.state.floors
         kept = tiles.Offsets()
-        kept.number(tuple(range(self.plan.n_kept)), tiles.strides_of(tape.tiling.layouts[-1]))
+        kept.number(tuple(range(self.plan.n_kept)), strides_of(tape.tiling.layouts[-1]))
         high, low = kept.tables()
         self.root_offsets = (jnp.asarray(high).T + low).reshape(-1)
         self.result = _take(self.state.tables, tape.tables[self.n_steps - 1, 2] + self.root_offsets)
@@ -161,34 +160,36 @@ class DeviceRun:
         kinds = np.where(self.tape.is_back, first_kind + kinds, self.kinds)[self.n_steps :]
         return _run(self.n_steps, kinds, handlers, self.state._replace(carried=carried)).carried
 
-    def beliefs(self, seed: Array) -> list[Array]:
-        """Carry the probabilities of the result's entries back to each block of leaves."""
+    def pull_back(self, seed: Array) -> list[Array]:
+        """Carry a message from the result's entries back to each block of leaves."""
 
         def split(kind: int, number: Array, state: _State) -> Array:
             operation, starts = (
                 _Operation(self, kind, number, state),
-                _row(self.tape.beliefs, number),
+                _row(self.tape.messages, number),
             )
 
-            def one_tile(tile: Array, beliefs: Array) -> Array:
-                parts = self.semiring.split(
+            def one_tile(tile: Array, messages: Array) -> Array:
+                to_left, to_right = self.semiring.split(
                     *operation.operands(state.tables, tile),
                     operation.result(state.tables, operation.tables, tile),
-                    operation.result(beliefs, starts, tile),
+                    operation.result(messages, starts, tile),
+                    operation.peaks,
                 )
+                parts = to_left, jnp.where(operation.is_summed, to_right, 0.0)
                 for index, part in zip(operation.indices(starts, tile), parts, strict=True):
-                    beliefs = beliefs.at[index.ravel()].add(part.ravel(), **IN_BOUNDS)
+                    messages = messages.at[index.ravel()].add(part.ravel(), **IN_BOUNDS)
                 # Whatever takes this place next is added to it.
-                zeros = jnp.zeros(operation.size, beliefs.dtype)
-                return _put(beliefs, zeros, starts[2] + tile * operation.size)
+                zeros = jnp.zeros(operation.size, messages.dtype)
+                return _put(messages, zeros, starts[2] + tile * operation.size)
 
             return lax.fori_loop(np.int32(0), operation.n_tiles, one_tile, state.carried)
 
-        beliefs = jnp.zeros(self.tape.belief_entries, seed.dtype)
-        beliefs = beliefs.at[self.tape.root_belief + self.root_offsets].set(seed, **IN_BOUNDS)
-        beliefs = self._backwards(self.tape.tiling.kinds, split, beliefs)
+        messages = jnp.zeros(self.tape.message_entries, seed.dtype)
+        messages = messages.at[self.tape.root_message + self.root_offsets].set(seed, **IN_BOUNDS)
+        messages = self._backwards(self.tape.tiling.kinds, split, messages)
         blocks = self.plan.leaves.blocks
-        parts = jnp.split(beliefs, np.cumsum([len(block.leaves) * block.size for block in blocks]))
+        parts = jnp.split(messages, np.cumsum([len(block.leaves) * block.size for block in blocks]))
         return [part.reshape(-1, block.size) for part, block in zip(parts, blocks, strict=False)]
 
     def draw(self, bits: Array, uniforms: Callable[[Array], Array]) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from stoqjax.arrays import Array, is_traced, namespace, real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.exact.derivatives import as_result
+from stoqjax.exact.engine import is_staging
 from stoqjax.exact.queries import probabilities
 
 # A vector may have been normalised in float32, or printed with few digits.
@@ -45,7 +46,7 @@ def _vectors(p: Any, q: Any, options: dict[str, Any]) -> tuple[Any, Array, Array
 
 def _vector(source: Any, options: dict[str, Any]) -> Array:
     if hasattr(source, "to_hbm"):
-        if is_traced(source, options, jax.device_put(False)):
+        if is_traced(source, options) or is_staging():
             return probabilities(source, **options)
         # Nearly equal distributions differ in digits that float32 does not have.
         with jax.enable_x64(True):

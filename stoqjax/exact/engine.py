@@ -21,7 +21,7 @@ from stoqjax.exact.plan import DRAW_WORK_PER_NODE, Program, Request, program
 from stoqjax.exact.semirings import Logarithms, Maxima, Weights
 
 # Concrete weights are contracted in NumPy up to this work, which is about that of compiling.
-HOST_WORK = 5e8
+HOST_WORK = 5e9
 RUN_OVERHEAD = 150_000
 LOGARITHM_WORK = 6
 # Rows are vectorised in groups of about this much memory.
@@ -56,21 +56,26 @@ def contract(
     """
     found = program(request, backwards=task.kind != "table")
     inputs = vector, values, argument
-    # Inside `jit` even concrete inputs have to be staged, since the result will be traced.
-    if is_traced(inputs, jax.device_put(False)):
+    if is_traced(inputs) or (task.kind == "draw" and is_staging()):
         return _traced(found, task, *inputs)
-    vector = np.asarray(vector, float)
+    vector, n_rows = np.asarray(vector, float), len(values) if values.ndim == 2 else 1
     for arithmetic in [Maxima] if task.kind == "best" else [Weights, Logarithms]:
-        n_rows = len(values) if values.ndim == 2 else 1
         if n_rows * _host_work(found, task, arithmetic, request) <= HOST_WORK:
-            with np.errstate(over="ignore", invalid="ignore", under="ignore", divide="ignore"):
+            with np.errstate(all="ignore"):
                 outcome = _rows(found, task, arithmetic(np), vector, np.asarray(values), argument)
+        elif is_staging():
+            return _traced(found, task, *inputs)
         else:
             with jax.enable_x64(True):
                 outcome = _compiled(found, task, arithmetic(jnp), vector, values, argument)
         if np.all(np.asarray(outcome.is_safe)):
             break
     return np.asarray(outcome.log_z), np.asarray(outcome.value)
+
+
+def is_staging() -> bool:
+    """Whether this is inside `jit`, where JAX gives tracers even for concrete inputs."""
+    return is_traced(jax.device_put(False))
 
 
 def _host_work(found: Program, task: Task, arithmetic: type, request: Request) -> float:
@@ -186,7 +191,7 @@ def _one_slice(
     stream: Array,
 ) -> Outcome:
     xp, plan = semiring.xp, found.plan
-    entries = plan.clamping.entries(xp, values)
+    entries = plan.clamping.entries(values)
     log_blocks, log_z = plan.leaves.log_weights(xp, vector[entries])
     floors = xp.ones(len(plan.tree.layouts), vector.dtype)
     if isinstance(semiring, Weights):
@@ -194,18 +199,22 @@ def _one_slice(
         floors = xp.concatenate([floors, np.ones(len(plan.tree.steps), vector.dtype)])
     blocks = [semiring.from_log(block) for block in log_blocks]
     run: Any = (HostRun if xp is np else DeviceRun)(found, semiring, blocks, floors)
-    is_safe = np.True_
+    peaks, is_safe = xp.asarray(run.peaks), np.True_
     if isinstance(semiring, Weights):
-        is_safe = semiring.is_safe(run.peaks, run.floors, plan.operands)
-    weights = semiring.relative_weights(run.result, run.peaks[-1])
+        is_safe = semiring.is_safe(peaks, xp.asarray(run.floors), plan.operands)
+    weights = semiring.relative_weights(run.result, peaks[-1])
     total = xp.maximum(weights.sum(), 0.5)
-    log_z = log_z + semiring.to_log(run.peaks).sum() + xp.log(total)
+    log_z = log_z + semiring.to_log(peaks).sum() + xp.log(total)
     probabilities = weights / total
     if task.kind == "table":
         return Outcome(log_z, probabilities, is_safe)
     if task.kind == "beliefs":
-        seed = probabilities if argument is None else probabilities * xp.asarray(argument)
-        free = plan.leaves.entry_probabilities(xp, run.beliefs(seed), seed.sum())
+        observable = 1.0 if argument is None else xp.asarray(argument)
+        seed = semiring.seed(probabilities, total, peaks[-1]) * observable
+        beliefs = list(map(semiring.probabilities, blocks, run.pull_back(seed)))
+        free = plan.leaves.entry_probabilities(xp, beliefs, (probabilities * observable).sum())
+        if isinstance(semiring, Weights):
+            is_safe = is_safe & xp.isfinite(free).all()
         return Outcome(log_z, add_at(xp, len(vector), entries, free), is_safe)
 
     bits = xp.zeros((plan.n_nodes + 1, task.n), np.int8)

@@ -1,75 +1,70 @@
 """Runs a program in NumPy and float64, for contractions that take less time than compiling."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from stoqjax.arrays import Array, bit_table
+from stoqjax.arrays import Array
 from stoqjax.exact.plan import PLANS_KEPT, Plan, Program
 from stoqjax.exact.semirings import Logarithms, Weights
-from stoqjax.exact.tree import Nodes, Step
+from stoqjax.exact.tree import Step, strides_of
+from stoqjax.exact.views import POOLED_ENTRIES, Pool, View, offsets_of
+
+# A table is measured and rescaled only when the bounds on its entries pass this, or its inverse.
+DRIFT = 1e50
 
 
-class _View:
-    """A flat table seen as an array with one axis for each group of nodes."""
+@dataclass(frozen=True)
+class _PooledWeights(Weights):
+    pool: Pool
 
-    def __init__(self, layout: Nodes, groups: tuple[Nodes, ...]) -> None:
-        nodes = [node for group in groups for node in group]
-        self.shape = tuple([1 << len(group) for group in groups])
-        self.is_plain = tuple(nodes) == layout
-        if not self.is_plain:
-            padded = layout + tuple([node for node in nodes if node not in layout])
-            self.stored = (2,) * len(layout) + (1,) * (len(padded) - len(layout))
-            self.axes = [padded.index(node) for node in nodes]
-            self.missing = tuple(range(len(layout), len(padded)))
-
-    def read(self, table: np.ndarray) -> np.ndarray:
-        if not self.is_plain:
-            table = table.reshape(self.stored).transpose(self.axes)
-            if self.missing:
-                table = np.broadcast_to(table, (2,) * table.ndim)
-        return table.reshape(self.shape)
-
-    def write(self, viewed: np.ndarray) -> np.ndarray:
-        """The transpose of `read`."""
-        if not self.is_plain:
-            viewed = viewed.reshape((2,) * len(self.axes)).transpose(np.argsort(self.axes))
-            if self.missing:
-                viewed = viewed.sum(axis=self.missing)
-        return viewed.reshape(-1)
+    def contract(self, left: Array, right: Array, like: Array = None) -> Array:
+        product = np.multiply if left.shape[1] == 1 else np.matmul
+        shape = len(left), right.shape[1], left.shape[2]
+        size = shape[0] * shape[1] * shape[2]
+        if size < POOLED_ENTRIES:
+            return product(right, left)
+        strides = None if like is None else like.strides
+        out = np.ndarray(shape, float, self.pool.empty(size), strides=strides)
+        return product(right, left, out=out)
 
 
 @lru_cache(PLANS_KEPT)
-def _views(plan: Plan) -> list[tuple[_View, _View]]:
+def _views(plan: Plan) -> list[tuple[View, View]]:
     layouts = plan.tree.layouts
     return [
         (
-            _View(layouts[step.left], (step.batch, step.summed, step.rows)),
-            _View(layouts[step.right], (step.batch, step.columns, step.summed)),
+            View(layouts[step.left], (step.batch, step.summed, step.rows)),
+            View(layouts[step.right], (step.batch, step.columns, step.summed)),
         )
         for step in plan.tree.steps
     ]
 
 
 class HostRun:
-    """Constructing it runs forwards. At most one of `beliefs` and `draw` may follow."""
+    """Constructing it runs forwards. At most one of `pull_back` and `draw` may follow."""
 
     def __init__(
         self, program: Program, semiring: Logarithms, blocks: list[Array], floors: Array
     ) -> None:
-        self.plan, self.semiring = program.plan, semiring
+        self.plan, self.pool = program.plan, Pool()
+        self.semiring = _PooledWeights(np, self.pool) if isinstance(semiring, Weights) else semiring
         tree = self.plan.tree
-        self.views, self.n_leaves = _views(self.plan), len(tree.leaves)
-        self.tables = self._rows(blocks)
-        self.peaks, self.floors = np.full(len(tree.layouts), semiring.one), floors
-        operations = program.schedule.operations
-        self.operations = operations[: len(tree.steps)]
-        self._run(lambda _: None)
-        self.operations = operations[len(tree.steps) :]
+        self.steps, self.views, self.n_leaves = tree.steps, _views(self.plan), len(tree.leaves)
         self.root = len(tree.layouts) - 1
-        self.root_view = _View(tree.layouts[-1], (tuple(range(self.plan.n_kept)),))
-        self.result = self.root_view.read(self.tables[self.root])
+        self.tables = self._rows(blocks)
+        # Going back in weights needs a table only as its consumer read it, so that replaces it.
+        self.keeps_views = isinstance(semiring, Weights)
+        self.peaks, self.floors = [semiring.one] * len(tree.layouts), floors.tolist()
+        self.ceilings = [1.0] * len(tree.layouts)
+        self.back = program.schedule.operations[len(tree.steps) :]
+        for _, index, frees in program.schedule.operations[: len(tree.steps)]:
+            self._forwards(index)
+            self._free(frees)
+        self.root_view = View(tree.layouts[-1], ((), (), tuple(range(self.plan.n_kept))))
+        self.result = self.root_view.read(self.tables[self.root], self.pool).ravel()
 
     def _rows(self, blocks: list[Array]) -> dict[int, np.ndarray]:
         layouts = self.plan.tree.layouts
@@ -79,61 +74,82 @@ class HostRun:
             for leaf, row in zip(block.leaves.tolist(), matrix, strict=True)
         }
 
-    def _run(self, backwards: Callable[[int], None]) -> None:
-        for is_back, index, frees in self.operations:
+    def _free(self, tensors: tuple[int, ...]) -> None:
+        for tensor in tensors:
+            del self.tables[tensor]
+
+    def _run_back(self, backwards: Callable[[int], None]) -> None:
+        for is_back, index, frees in self.back:
             (backwards if is_back else self._forwards)(index)
-            for tensor in frees:
-                del self.tables[tensor]
+            self._free(frees)
 
     def _operands(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        step, (left, right) = self.plan.tree.steps[index], self.views[index]
-        peaks = self.peaks[step.left], self.peaks[step.right]
-        scaled = self.semiring.divide(self.tables[step.right], *peaks)
-        return left.read(self.tables[step.left]), right.read(scaled)
+        first, second = self.steps[index][:2]
+        left, right = self.tables[first], self.tables[second]
+        if left.ndim == 1:
+            left = self.views[index][0].read(left, self.pool)
+        if right.ndim == 1:
+            right = self.views[index][1].read(right, self.pool)
+        if self.keeps_views:
+            self.tables[first], self.tables[second] = left, right
+        if not self.peaks[first] == self.peaks[second] == self.semiring.one:
+            right = self.semiring.divide(right, self.peaks[first], self.peaks[second])
+        return left, right
 
     def _forwards(self, index: int) -> None:
-        tensor = self.n_leaves + index
-        table = self.tables[tensor] = self.semiring.contract(*self._operands(index)).reshape(-1)
-        self.peaks[tensor] = table.max()
+        tensor, (left, right) = self.n_leaves + index, self._operands(index)
+        table = self.tables[tensor] = self.semiring.contract(left, right).ravel()
         if isinstance(self.semiring, Weights):
-            self.floors[tensor] = self.semiring.floor(table)
+            floor, ceiling = 1.0, left.shape[1]
+            for operand in self.steps[index][:2]:
+                peak = self.peaks[operand] or 1.0
+                floor *= self.floors[operand] / peak
+                ceiling *= self.ceilings[operand] / peak
+            if floor * DRIFT > 1 and ceiling < DRIFT and tensor != self.root:
+                self.floors[tensor], self.ceilings[tensor] = floor, ceiling
+                return
+            self.floors[tensor] = float(self.semiring.floor(table))
+        self.peaks[tensor] = self.ceilings[tensor] = float(table.max())
 
-    def beliefs(self, seed: np.ndarray) -> list[Array]:
-        """Carry the probabilities of the result's entries back to each block of leaves."""
+    def pull_back(self, seed: np.ndarray) -> list[Array]:
+        """Carry a message from the result's entries back to each block of leaves."""
         blocks = [np.zeros((len(block.leaves), block.size)) for block in self.plan.leaves.blocks]
-        rows, beliefs = self._rows(blocks), {self.root: self.root_view.write(seed)}
+        rows = self._rows(blocks)
+        messages = {self.root: self.root_view.write(seed[None, None], self.pool)}
 
         def backwards(index: int) -> None:
-            step, tensor = self.plan.tree.steps[index], self.n_leaves + index
+            (first, second), tensor = self.steps[index][:2], self.n_leaves + index
             left, right = self._operands(index)
-            shape = (len(left), right.shape[1], left.shape[2])
-            out, belief = self.tables[tensor].reshape(shape), beliefs.pop(tensor).reshape(shape)
-            parts = self.semiring.split(left, right, out, belief)
-            for operand, view, part in zip(step[:2], self.views[index], parts, strict=True):
+            message = messages.pop(tensor).reshape(len(left), right.shape[1], left.shape[2])
+            peaks = self.peaks[first], self.peaks[second]
+            parts = self.semiring.split(left, right, self.tables[tensor], message, peaks)
+            for operand, view, part in zip((first, second), self.views[index], parts, strict=True):
                 if operand in rows:
-                    rows[operand][:] = view.write(part)
+                    rows[operand][:] = view.write(part, self.pool)
                 else:
-                    beliefs[operand] = view.write(part)
+                    messages[operand] = view.write(part, self.pool)
 
-        self._run(backwards)
+        self._run_back(backwards)
         return blocks
 
     def draw(self, bits: np.ndarray, uniforms: Callable[[int], Array]) -> np.ndarray:
         """Fill in the summed nodes' rows of `bits[node, sample]`."""
 
-        def entries(step: Step, tensor: int) -> np.ndarray:
-            stride = {node: 1 << i for i, node in enumerate(self.plan.tree.layouts[tensor][::-1])}
-            offsets = bit_table(len(step.summed)) @ [stride.get(n, 0) for n in step.summed]
+        def entries(step: Step, tensor: int, view: View) -> np.ndarray:
+            table, stride = self.tables[tensor], strides_of(view.layout)
+            if table.ndim > 1:
+                table, stride = table.transpose(view.axes).ravel(), strides_of(view.nodes)
+            offsets = offsets_of([stride.get(node, 0) for node in step.summed])
             start = np.zeros(bits.shape[1], np.int32)
-            for node in stride.keys() - step.summed:
+            for node in stride.keys() - set(step.summed):
                 start += bits[node] * np.int32(stride[node])
-            return self.tables[tensor].take(offsets[:, None] + start)
+            return table.take(offsets[:, None] + start, mode="wrap")
 
         def backwards(index: int) -> None:
-            step = self.plan.tree.steps[index]
+            step, (left, right) = self.steps[index], self.views[index]
             if step.summed:
-                left, right = entries(step, step.left), entries(step, step.right)
-                bits[list(step.summed)] = self.semiring.choose(left, right, uniforms(index))
+                operands = entries(step, step.left, left), entries(step, step.right, right)
+                bits[list(step.summed)] = self.semiring.choose(*operands, uniforms(index))
 
-        self._run(backwards)
+        self._run_back(backwards)
         return bits

@@ -46,16 +46,14 @@ class Block(NamedTuple):
         if self.subcubes is None:
             return values.reshape(-1, self.size)
 
-        def spread(values: Array) -> Array:
-            count = len(self.leaves)
-            coefficients = add_at(xp, count * len(self.subcubes), self.targets, values)
-            return coefficients.reshape(count, len(self.subcubes)) @ self.subcubes
-
-        forbidden = values == np.inf
-        if xp is np and not forbidden.any():
-            return spread(values)
-        finite = spread(xp.where(forbidden, 0.0, values))
-        return xp.where(spread(forbidden.astype(values.dtype)) > 0, np.inf, finite)
+        # 0 times inf is NaN, so forbidden entries are counted in a second copy of the leaves.
+        forbidden, count = values == np.inf, len(self.leaves)
+        copies = 1 if xp is np and not forbidden.any() else 2
+        size = count * len(self.subcubes)
+        targets = self.targets + np.int32(size) * forbidden
+        coefficients = add_at(xp, copies * size, targets, xp.where(forbidden, 1.0, values))
+        sums = coefficients.reshape(copies * count, len(self.subcubes)) @ self.subcubes
+        return sums if copies == 1 else xp.where(sums[count:] > 0, np.inf, sums[:count])
 
     def source_probabilities(self, beliefs: Array) -> Array:
         if self.subcubes is None:
@@ -149,5 +147,5 @@ def _summed_blocks(
         masks, values = np.divmod(distinct[:, None], 1 << LEAF_BITS)
         subcubes = ((np.arange(size) & masks) == values).astype(float)
         targets = np.searchsorted(leaves, owners[chosen]) * len(distinct) + column
-        blocks.append(Block(leaves, size, sources[chosen], targets, subcubes))
+        blocks.append(Block(leaves, size, sources[chosen].astype(np.int32), targets.astype(np.int32), subcubes))
     return blocks

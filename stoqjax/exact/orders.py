@@ -1,4 +1,4 @@
-"""Elimination orders. Cheap ones come first, and the search goes on only while it can pay."""
+"""Cheap elimination orders, each given up as soon as it is too wide."""
 
 import heapq
 from collections.abc import Sequence
@@ -7,18 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoqjax.exact import search
-
-# In the unit of `tree.step_work`: planning for one node, and the least that a node costs to run.
-PLANNING_PER_NODE = 5_000
+# In the unit of `tree.step_work`: a node's least cost, and an excess not worth another order.
 RUNNING_PER_NODE = 3_000
-# An order is cached and used again and again, so it is worth several contractions.
-SEARCH_RATIO = 8
-MAX_SEARCH_WORK = 2e9
-# The searches keep each node's neighbours as the bits of one integer.
-MAX_SEARCHED_NODES = 3_000
-# How far above the wanted width an order may be, for the search to have a chance with it.
-SEARCHABLE_EXCESS = 8
+NEGLIGIBLE_PER_NODE = 600
+# The smallest neighbourhood that is tried before a whole graph.
 PROBED_NODES = 1_500
 
 
@@ -96,7 +88,7 @@ def cheap_order(graph: Graph, max_width: int) -> Order | None:
     """
     best = graph.evaluate(np.arange(graph.n_summed), max_width)
     for find in (_reverse_cuthill_mckee, _minimum_degree_if_promising):
-        if best and _avoidable_work(graph, best) <= PLANNING_PER_NODE / 8 * graph.n_summed:
+        if best and best.work <= (RUNNING_PER_NODE + NEGLIGIBLE_PER_NODE) * graph.n_summed:
             break
         bound = min(max_width, best.width + 2) if best else max_width
         nodes = find(graph, bound)
@@ -104,27 +96,6 @@ def cheap_order(graph: Graph, max_width: int) -> Order | None:
         if order and (not best or order.work < best.work):
             best = order
     return best
-
-
-def best_order(graph: Graph, max_width: int) -> Order | None:
-    """A cheap order, improved for as long as the contraction would cost more than the search."""
-    if graph.n_nodes > MAX_SEARCHED_NODES:
-        return cheap_order(graph, max_width)
-    bound = max_width + SEARCHABLE_EXCESS
-    start = cheap_order(graph, bound)
-    if start is None:
-        return None
-    found = [start]
-    masks = [sum(1 << other for other in row) for row in graph.neighbours()]
-    candidates = search.improvements(masks, graph.n_summed, lambda: found[-1])
-    spent = 10.0 * PLANNING_PER_NODE * graph.n_nodes
-    while spent < min(SEARCH_RATIO * _avoidable_work(graph, found[-1]), MAX_SEARCH_WORK):
-        work, nodes = next(candidates)
-        order = graph.evaluate(nodes, bound)
-        if order and order.work < found[-1].work:
-            found.append(order)
-        spent += work + PLANNING_PER_NODE * graph.n_nodes
-    return found[-1]
 
 
 def sweep_widths(graph: Graph) -> np.ndarray:
@@ -136,10 +107,6 @@ def sweep_widths(graph: Graph) -> np.ndarray:
         first = np.minimum.reduceat(rank[graph.matrix.indices], graph.matrix.indptr[connected])
         enters[connected] = np.minimum(first, rank[connected])
     return np.cumsum(np.bincount(enters, minlength=graph.n_nodes) - 1)[: graph.n_summed]
-
-
-def _avoidable_work(graph: Graph, order: Order) -> float:
-    return order.work - RUNNING_PER_NODE * graph.n_summed
 
 
 def _reverse_cuthill_mckee(graph: Graph, max_width: int) -> np.ndarray:

@@ -11,9 +11,11 @@ from stoqjax.arrays import Static
 from stoqjax.errors import TooLarge
 from stoqjax.exact import orders
 from stoqjax.exact.clamping import Clamping
+from stoqjax.exact.fusion import build_tree
 from stoqjax.exact.leaves import Leaves, tree_factors
 from stoqjax.exact.schedule import Schedule, make_schedule
-from stoqjax.exact.tree import LEAF_ENTRY, SUMMED_BITS, Tree, build_tree, step_work
+from stoqjax.exact.search import best_tree
+from stoqjax.exact.tree import SUMMED_BITS, Nodes, Tree
 from stoqjax.machines.topology import Topology
 
 MAX_MEMORY = 7e9
@@ -77,36 +79,52 @@ class Request:
     max_work: float = MAX_WORK
 
 
-class Plan:
-    """The contraction of one slice. Its clamped nodes are the problem's and then the sliced."""
+class _Slice:
+    """A problem with some more nodes clamped. They are listed after the problem's own."""
 
-    def __init__(self, problem: Problem, order: np.ndarray, sliced: tuple[int, ...]) -> None:
-        self.n_nodes, self.n_kept = problem.topology.n_nodes, problem.n_kept
-        self.n_summed, self.sliced = len(order), sliced
+    def __init__(self, problem: Problem, sliced: tuple[int, ...]) -> None:
+        self.problem, self.sliced = problem, sliced
         self.clamped = np.concatenate([problem.clamped, np.array(sliced, int)])
-        self.clamping = Clamping(problem.topology, self.clamped)
-        order = order[~np.isin(order, sliced)]
-        scopes = tree_factors(self.clamping.groups, np.append(np.arange(self.n_kept), order))
-        self.tree: Tree = build_tree(scopes, order.tolist(), self.n_nodes)
-        self.shapes = Counter(step.bits for step in self.tree.steps)
-        self.operands = np.array([step[:2] for step in self.tree.steps])
-        self.width = max(map(len, self.tree.layouts))
-        self.leaf_entries = sum(1 << len(leaf.nodes) for leaf in self.tree.leaves)
-        self.forwards = make_schedule(self.tree, False, 0)
-        steps = sum(count * step_work(*bits) for bits, count in self.shapes.items())
-        self.slice_work = steps + LEAF_ENTRY * self.leaf_entries + self.clamping.vector_size
+
+    @cached_property
+    def clamping(self) -> Clamping:
+        return Clamping(self.problem.topology, self.clamped)
+
+    @cached_property
+    def _scopes(self) -> list[Nodes]:
+        free = np.setdiff1d(np.arange(self.problem.topology.n_nodes), self.clamped)
+        return tree_factors(self.clamping.groups, free)
+
+    def tree(self, order: list[int]) -> Tree:
+        return build_tree(self._scopes, order, self.problem.topology.n_nodes)
+
+
+class Plan:
+    """The contraction of one slice."""
+
+    def __init__(self, part: _Slice, tree: Tree) -> None:
+        self.problem, self.tree = part.problem, tree
+        self.n_nodes, self.n_kept = self.problem.topology.n_nodes, self.problem.n_kept
+        self.sliced, self.clamped, self.clamping = part.sliced, part.clamped, part.clamping
+        self.operands = np.array([step[:2] for step in tree.steps])
+        self.forwards = make_schedule(tree, False, 0)
+
+    def sliced_further(self, nodes: tuple[int, ...]) -> "Plan":
+        part = _Slice(self.problem, self.sliced + nodes)
+        order = [node for step in self.tree.steps for node in step.summed if node not in nodes]
+        return Plan(part, part.tree(order))
 
     @cached_property
     def leaves(self) -> Leaves:
         return Leaves(self.clamping.groups, self.tree, self.n_nodes)
 
-    @property
+    @cached_property
     def multiplications(self) -> float:
-        return sum(count * 2.0 ** sum(bits) for bits, count in self.shapes.items())
+        return sum(count * 2.0 ** sum(bits) for bits, count in self.tree.shapes.items())
 
-    @property
+    @cached_property
     def bytes_per_sample(self) -> int:
-        most_summed = max(SUMMED_BITS, *(bits[1] for bits in self.shapes))
+        most_summed = max(SUMMED_BITS, *(bits[1] for bits in self.tree.shapes))
         return self.n_nodes + 4 * BYTES_PER_ENTRY * (1 << most_summed)
 
 
@@ -120,10 +138,11 @@ class Program:
         plan, operations = self.plan, self.schedule.operations
         slices = 1 << len(plan.sliced)
         passes = sum(BACKWARD_WORK if op.backwards else 1 for op in operations)
-        work = slices * plan.slice_work * passes / len(plan.tree.steps)
+        work = slices * (plan.tree.work * passes / len(plan.tree.steps) + plan.clamping.vector_size)
         # A leaf exists as energies, as weights and as probabilities.
-        entries = self.schedule.peak + 3 * plan.leaf_entries
-        return Cost(plan.width, work, float(BYTES_PER_ENTRY * entries), slices, plan.n_summed)
+        entries = self.schedule.peak + 3 * plan.tree.leaf_entries
+        memory = float(BYTES_PER_ENTRY * entries)
+        return Cost(plan.tree.width, work, memory, slices, len(plan.problem.summed))
 
 
 def program(request: Request, backwards: bool) -> Program:
@@ -164,41 +183,30 @@ def _sweep_cost(problem: Problem, graph: orders.Graph) -> Cost:
 
 
 @lru_cache(PLANS_KEPT)
-def _order(problem: Problem, max_width: int) -> tuple[np.ndarray | None, Cost]:
-    graph = problem.graph()
-    order = orders.best_order(graph, max_width) if problem.n_kept <= max_width else None
-    if order is None:
-        return None, _sweep_cost(problem, graph)
-    return problem.summed[order.nodes], _estimate(problem, order.width, order.work)
-
-
-@lru_cache(PLANS_KEPT)
-def _plan(problem: Problem, max_width: int, sliced: tuple[int, ...]) -> Plan:
-    order, _ = _order(problem, max_width)
-    assert order is not None
-    return Plan(problem, order, sliced)
+def _plan_or_cost(problem: Problem, max_width: int) -> Plan | Cost:
+    graph, whole = problem.graph(), _Slice(problem, ())
+    if problem.n_kept <= max_width:
+        tree = best_tree(graph, lambda order: whole.tree(problem.summed[order].tolist()), max_width)
+        if tree:
+            return Plan(whole, tree)
+    return _sweep_cost(problem, graph)
 
 
 @lru_cache(PLANS_KEPT)
 def _program_or_cost(request: Request, backwards: bool) -> tuple[Program | None, Cost]:
-    problem = request.problem
-    max_width = int(math.log2(max(request.max_work, MAX_WORK)))
-    order, estimate = _order(problem, max_width)
-    if order is None or estimate.width > max_width:
-        return None, estimate
+    plan = _plan_or_cost(request.problem, int(math.log2(max(request.max_work, MAX_WORK))))
+    if isinstance(plan, Cost):
+        return None, plan
     memory = min(request.max_memory, BYTES_PER_ENTRY * MAX_ENTRIES)
-    sliced: tuple[int, ...] = ()
-    while True:
-        plan = _plan(problem, max_width, sliced)
-        found = _scheduled(plan, backwards, memory)
-        if found.cost.work > request.max_work:
-            return None, found.cost
+    found = whole = _scheduled(plan, backwards, memory)
+    while found.cost.work <= request.max_work:
         if found.cost.memory <= memory:
             return found, found.cost
-        more = _nodes_to_slice(plan, found.cost.memory / memory)
+        more = _nodes_to_slice(found.plan, found.cost.memory / memory)
         if not more:
-            return None, found.cost
-        sliced += more
+            break
+        found = _scheduled(found.plan.sliced_further(more), backwards, memory)
+    return None, whole.cost
 
 
 def _scheduled(plan: Plan, backwards: bool, memory: float) -> Program:
@@ -211,7 +219,7 @@ def _scheduled(plan: Plan, backwards: bool, memory: float) -> Program:
 
 def _nodes_to_slice(plan: Plan, excess: float) -> tuple[int, ...]:
     """Greedily, the nodes that are in the most of the largest tables, until those have shrunk."""
-    width = plan.width - max(1, int(math.log2(excess)) // 2)
+    width = plan.tree.width - max(1, int(math.log2(excess)) // 2)
     wide = [set(nodes) for nodes in plan.tree.layouts if len(nodes) > max(width, 0)]
     chosen = []
     while wide:

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from stoqjax.arrays import Array, is_traced, namespace, positive_number, whole_number
@@ -17,9 +16,17 @@ from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.exact import derivatives
 from stoqjax.exact.clamping import energy_vector, split_vector
 from stoqjax.exact.derivatives import as_result, possible
-from stoqjax.exact.engine import Task, contract, map_rows, row_group
-from stoqjax.exact.plan import MAX_MEMORY, MAX_WORK, Cost, Problem, Request
-from stoqjax.exact.plan import full_cost, program, quick_cost
+from stoqjax.exact.engine import Task, contract, is_staging, map_rows, row_group
+from stoqjax.exact.plan import (
+    MAX_MEMORY,
+    MAX_WORK,
+    Cost,
+    Problem,
+    Request,
+    full_cost,
+    program,
+    quick_cost,
+)
 from stoqjax.machines import HBM, RBM, Machine, to_hbm
 from stoqjax.machines.layered import as_visible_bits
 from stoqjax.machines.topology import index_rows
@@ -180,7 +187,7 @@ def log_prob(machine: Machine, states: Array, *, clamp: Clamp = None, **limits: 
         normaliser = possible(query.request, Task("table"), *query.inputs)[0]
     if not isinstance(machine, RBM) or clamp:
         return as_result(_log_weights(query, states) - normaliser)
-    if is_traced(normaliser, states):
+    if is_traced(normaliser, states) or is_staging():
         return -machine.free_energy(states) - normaliser
     # Both terms can be far larger than their difference.
     with jax.enable_x64(True):

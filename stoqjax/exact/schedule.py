@@ -52,7 +52,7 @@ def make_schedule(tree: Tree, backwards: bool, stored_entries: float) -> Schedul
     for is_back, index, frees in operations:
         step, out = tree.steps[index], n_leaves + index
         if is_back:
-            # A tensor's probabilities live from its consumer's backward step to its own.
+            # A tensor's message lives from its consumer's backward step to its own.
             held += sum(sizes[t] for t in (step.left, step.right) if t >= n_leaves)
             peak = max(peak, held)
             held -= sizes[out]

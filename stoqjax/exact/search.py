@@ -1,44 +1,86 @@
-"""Searches for a better elimination order. A set of nodes is the bits of one integer.
+"""The search for a cheap contraction tree. It goes on only while it can pay for itself.
 
-Each search reports its own work, in the unit of `tree.step_work`, so that the caller can stop by a
-count and never by the clock.
+Its own work is counted in the unit of `tree.step_work`, so it never looks at the clock. A set of
+nodes is the bits of one integer.
 """
 
 import heapq
-import math
 import random
-from collections.abc import Callable, Iterator
-from itertools import count
-from typing import Any
+from collections.abc import Callable
 
-ROTATION_WORK = 1_000
-FILL_WORK = 250
-COTENGRA_WORK = 1e9
+from stoqjax.exact.annealing import anneal
+from stoqjax.exact.orders import Graph, Order, cheap_order
+from stoqjax.exact.tree import STEP_OVERHEAD, Tree, members
+
+MAX_SEARCHED_NODES = 3_000
+# How far above the wanted width an order may be, for the search to have a chance with it.
+SEARCHABLE_EXCESS = 8
+# A plan is cached and used again and again. So the search may cost as much as many contractions
+# while nobody would notice it, and as a few beyond that. Pairs of (contractions, most work).
+BUDGETS = ((150, 2.5e8), (3, 2.5e9))
+# The work of scoring one neighbour, of one rotation, and of building the tree for one node.
+FILL_WORK, ROTATION_WORK, BUILDING_WORK = 500, 2_000, 50_000
+ORDERS_PER_ROUND = 3
+SHORT_SWEEPS, LONG_SWEEPS = 40, 250
+# cotengra's search is tried on contractions that cost at least this.
+COTENGRA_WORK = 1e10
 COTENGRA_TRIALS = 4
 
 
-def improvements(
-    masks: list[int], n_summed: int, best: Callable[[], Any]
-) -> Iterator[tuple[float, list[int]]]:
-    """Endless candidates as (work, order). `best()` is the best `Order` so far."""
-    generator = random.Random(0)
-    for attempt in count():
-        work, order = minimum_fill(masks, n_summed, generator)
-        yield work, order
-        sweeps = 20 << min(attempt, 5)
-        start = order if attempt % 2 else best().nodes
-        yield ROTATION_WORK * sweeps * n_summed, anneal(masks, start, sweeps, generator)
-        if attempt == 2 and best().work > 10 * COTENGRA_WORK:
-            yield COTENGRA_WORK, cotengra_order(masks, n_summed)
+def best_tree(graph: Graph, build: Callable[[list[int]], Tree], max_width: int) -> Tree | None:
+    """The cheapest tree found, or None if all are far too wide. `build` takes an order."""
+    is_small = graph.n_nodes <= MAX_SEARCHED_NODES
+    bound = max_width + SEARCHABLE_EXCESS * is_small
+    cheap = cheap_order(graph, bound)
+    if cheap is None:
+        return None
+    best = build(cheap.nodes)
+    if not is_small or _budget(best) < 10 * BUILDING_WORK * graph.n_nodes:
+        return best
+    return _Search(graph, build, bound).improve(cheap, best)
 
 
-def _members(mask: int) -> list[int]:
-    nodes = []
-    while mask:
-        node = mask.bit_length() - 1
-        nodes.append(node)
-        mask ^= 1 << node
-    return nodes
+def _budget(tree: Tree) -> float:
+    avoidable = tree.work - 2 * STEP_OVERHEAD * len(tree.steps)
+    return max(min(ratio * avoidable, most) for ratio, most in BUDGETS)
+
+
+class _Search:
+    def __init__(self, graph: Graph, build: Callable[[list[int]], Tree], bound: int) -> None:
+        self.graph, self.build, self.bound = graph, build, bound
+        self.masks = [sum(1 << other for other in row) for row in graph.neighbours()]
+        self.generator, self.spent = random.Random(0), 0.0
+
+    def improve(self, cheap: Order, best: Tree) -> Tree:
+        best = self._annealed(best, SHORT_SWEEPS)
+        greedy = self._greedy()
+        # Sweeps beat greedy orders by far on lattices, and then more searching gains little.
+        if greedy.work > 2.5 * cheap.work and best.work < COTENGRA_WORK:
+            return best
+        tried_cotengra = False
+        while self.spent < _budget(best):
+            greedy = min(greedy, *(self._greedy() for _ in range(ORDERS_PER_ROUND - 1)))
+            if best.work > COTENGRA_WORK and not tried_cotengra:
+                greedy = min(greedy, self._scored(cotengra_order(self.masks, self.graph.n_summed)))
+                tried_cotengra = True
+            self.spent += BUILDING_WORK * self.graph.n_nodes
+            tree = self._annealed(self.build(greedy.nodes), SHORT_SWEEPS) if greedy.nodes else best
+            tree = self._annealed(tree if tree.work < 2 * best.work else best, LONG_SWEEPS)
+            best = tree if tree.work < best.work else best
+            greedy = self._greedy()
+        return best
+
+    def _annealed(self, tree: Tree, sweeps: int) -> Tree:
+        self.spent += (ROTATION_WORK * sweeps + BUILDING_WORK) * len(tree.steps)
+        return anneal(tree, sweeps, self.generator)
+
+    def _greedy(self) -> Order:
+        work, nodes = minimum_fill(self.masks, self.graph.n_summed, self.generator)
+        self.spent += work
+        return self._scored(nodes)
+
+    def _scored(self, nodes: list[int]) -> Order:
+        return self.graph.evaluate(nodes, self.bound) or Order(float("inf"), self.bound, [])
 
 
 def minimum_fill(
@@ -56,7 +98,7 @@ def minimum_fill(
         missing = degree * (degree - 1)
         # A node this wide comes late in any order that can be run, so its fill is not needed yet.
         if degree <= 40:
-            missing -= sum([(masks[other] & mask).bit_count() for other in _members(mask)])
+            missing -= sum([(masks[other] & mask).bit_count() for other in members(mask)])
             work += FILL_WORK * degree
         work += 4 * FILL_WORK
         scores[node] = value = missing + generator.random()
@@ -71,86 +113,20 @@ def minimum_fill(
         scores[node] = None
         order.append(node)
         clique = masks[node]
-        members = _members(clique)
-        for other in members:
+        neighbours = members(clique)
+        for other in neighbours:
             masks[other] = (masks[other] | clique) & ~(1 << other | 1 << node)
-        for other in members:
+        for other in neighbours:
             if other < n_summed:
                 score(other)
     return work, order
-
-
-def anneal(masks: list[int], order: list[int], sweeps: int, generator: random.Random) -> list[int]:
-    """Simulated annealing on the elimination tree, by swapping a node with its parent.
-
-    A swap changes the size of one table only, so it takes a few operations on masks.
-    """
-    parents, children, scopes = _elimination_tree(masks, order)
-    uniform = generator.random
-    for sweep in range(sweeps):
-        temperature = 0.6 * (1 - sweep / sweeps) ** 2
-        sizes = [scopes[node].bit_count() for node in order]
-        # Small tables cost little beside the largest, so they are left free to rearrange.
-        base = sum([2.0**size for size in sizes]) / len(order) / 4
-        for node in order:
-            parent = parents[node]
-            if parent < 0:
-                continue
-            parent_bit = 1 << parent
-            scope = masks[parent] & (scopes[parent] | 1 << node)
-            for child in children[parent]:
-                if child != node:
-                    scope |= scopes[child]
-            for child in children[node]:
-                if scopes[child] & parent_bit:
-                    scope |= scopes[child]
-            scope &= ~parent_bit
-            new, old = scope.bit_count(), scopes[node].bit_count()
-            if new >= old:
-                rise = math.log((base + 2.0**new) / (base + 2.0**old))
-                if uniform() > 0.8 * math.exp(-rise / temperature):
-                    continue
-            moved = [child for child in children[node] if scopes[child] & parent_bit]
-            children[parent].remove(node)
-            for child in moved:
-                children[node].remove(child)
-                parents[child] = parent
-            children[parent] += moved
-            children[node].append(parent)
-            above = parents[node] = parents[parent]
-            parents[parent] = node
-            if above >= 0:
-                children[above][children[above].index(parent)] = node
-            scopes[node], scopes[parent] = scopes[parent], scope
-    downwards = [node for node in order if parents[node] < 0]
-    for node in downwards:
-        downwards += children[node]
-    return downwards[::-1]
-
-
-def _elimination_tree(
-    masks: list[int], order: list[int]
-) -> tuple[list[int], list[list[int]], list[int]]:
-    """Each node's parent or -1, its children, and the nodes of the table that it leaves."""
-    rank = {node: position for position, node in enumerate(order)}
-    parents, scopes, done = [-1] * len(masks), list(masks), 0
-    children: list[list[int]] = [[] for _ in masks]
-    for node in order:
-        done |= 1 << node
-        scopes[node] &= ~done
-        later = [rank[other] for other in _members(scopes[node]) if other in rank]
-        if later:
-            parent = parents[node] = order[min(later)]
-            children[parent].append(node)
-            scopes[parent] |= scopes[node]
-    return parents, children, scopes
 
 
 def cotengra_order(masks: list[int], n_summed: int) -> list[int]:
     """The order in which cotengra's best random greedy path is done with each node."""
     from cotengra.pathfinders.path_basic import optimize_random_greedy_track_flops
 
-    edges = [(a, b) for a, mask in enumerate(masks) for b in _members(mask) if a < b]
+    edges = [(a, b) for a, mask in enumerate(masks) for b in members(mask) if a < b]
     inputs = edges + [(node,) for node in range(len(masks))]
     # This is the pure Python search, so the optional accelerator cannot change the result.
     path, _ = optimize_random_greedy_track_flops(
@@ -166,7 +142,7 @@ def cotengra_order(masks: list[int], n_summed: int) -> list[int]:
     for position, operands in enumerate(path):
         union = 0
         for operand in operands:
-            for node in _members(union & tensors[operand]):
+            for node in members(union & tensors[operand]):
                 last_join[node] = position
             union |= tensors[operand]
         tensors.append(union)

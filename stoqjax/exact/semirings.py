@@ -7,7 +7,6 @@ peak, its largest entry, and a step divides by the peaks of both operands, so no
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 
 from stoqjax.arrays import Array
@@ -43,11 +42,22 @@ class Logarithms:
         largest = self._finite(terms.max(axis=2))
         return _log(self.xp, self.xp.exp(terms - largest[:, :, None]).sum(axis=2)) + largest
 
-    def split(self, left: Array, right: Array, out: Array, belief: Array) -> tuple[Array, Array]:
-        """The probabilities of the operands' entries, from those of the result's."""
-        terms = left[:, None] + right[..., None] - self._finite(out)[:, :, None]
-        joint = self.xp.exp(terms) * belief[:, :, None]
+    def seed(self, probabilities: Array, total: Array, peak: Array) -> Array:
+        """The first backward message. In logarithms, messages are the entries' probabilities."""
+        return probabilities
+
+    def split(
+        self, left: Array, right: Array, out: Array, message: Array, peaks: tuple[Array, Array]
+    ) -> tuple[Array, Array]:
+        """The messages to both operands, from the message to their product."""
+        out = self._finite(out).reshape(message.shape)
+        joint = (
+            self.xp.exp(left[:, None] + right[..., None] - out[:, :, None]) * message[:, :, None]
+        )
         return joint.sum(axis=1), joint.sum(axis=3)
+
+    def probabilities(self, entries: Array, message: Array) -> Array:
+        return message
 
     def odds(self, left: Array, right: Array) -> Array:
         """Weights along axis 0, each column up to a constant."""
@@ -105,18 +115,25 @@ class Weights(Logarithms):
     def relative_weights(self, entries: Array, peak: Array) -> Array:
         return self.divide(entries, peak, 1.0)
 
-    def contract(self, left: Array, right: Array) -> Array:
+    def contract(self, left: Array, right: Array, like: Array = None) -> Array:
+        """`like` is an array whose order in memory would suit the result."""
         return right * left if left.shape[1] == 1 else right @ left
 
-    def split(self, left: Array, right: Array, out: Array, belief: Array) -> tuple[Array, Array]:
-        if self.xp is np:
-            ratio = np.maximum(out, np.finfo(out.dtype).tiny)
-            np.divide(belief, ratio, out=ratio)
-        else:
-            ratio = _ratio(belief, self.xp.where(out > 0, out, 1.0))
-        to_left = self.contract(ratio, right.swapaxes(1, 2))
-        to_left *= left
-        return to_left, self.contract(left.swapaxes(1, 2), ratio) * right
+    def seed(self, probabilities: Array, total: Array, peak: Array) -> Array:
+        """In weights, messages are the derivatives of log Z.
+
+        Those of forbidden entries can overflow, which shows as NaN in the probabilities.
+        """
+        return self.divide((probabilities > 0) / total, peak, 1.0)
+
+    def split(
+        self, left: Array, right: Array, out: Array, message: Array, peaks: tuple[Array, Array]
+    ) -> tuple[Array, Array]:
+        to_left = self.contract(message, right.swapaxes(1, 2), like=left)
+        return to_left, self.divide(self.contract(left.swapaxes(1, 2), message), *peaks)
+
+    def probabilities(self, entries: Array, message: Array) -> Array:
+        return entries * message
 
     def odds(self, left: Array, right: Array) -> Array:
         return left * right
@@ -141,15 +158,3 @@ class Weights(Logarithms):
 def _log(xp: Any, weights: Array) -> Array:
     """A logarithm whose derivative stays finite at weight 0."""
     return xp.where(weights > 0, xp.log(xp.where(weights > 0, weights, 1.0)), -np.inf)
-
-
-@jax.custom_jvp
-def _ratio(top: Array, bottom: Array) -> Array:
-    return top / bottom
-
-
-@_ratio.defjvp
-def _ratio_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """JAX's own rule squares the denominator, which underflows long before the weights do."""
-    ratio = primals[0] / primals[1]
-    return ratio, (tangents[0] - ratio * tangents[1]) / primals[1]

@@ -13,14 +13,15 @@ import numpy as np
 
 from stoqjax.arrays import bit_table
 from stoqjax.exact.plan import PLANS_KEPT, Plan, Program
-from stoqjax.exact.tree import STEP_OVERHEAD, step_work
+from stoqjax.exact.tree import STEP_OVERHEAD, SUMMED_BITS, step_work, strides_of
 
-MAX_SHAPES = 5
+# Logarithms are the rare fallback, so they get fewer tile shapes to compile.
+MAX_SHAPES, MAX_LOGARITHM_SHAPES = 4, 2
 TILE_OVERHEAD = 1_500
 # A further shape must save this share of the work, and this much work, to be worth compiling.
-MIN_SAVING, MIN_SAVED_WORK = 0.12, 3e5
+MIN_SAVING, MIN_SAVED_WORK = 0.15, 6e5
 # A CPU's tile should fit its cache. An accelerator's should keep all its cores busy.
-CPU_TILE_BITS, ACCELERATOR_TILE_BITS = 15, 22
+CPU_TILE_BITS, ACCELERATOR_TILE_BITS = 17, 22
 
 Slots = tuple[int | None, ...]
 
@@ -42,7 +43,7 @@ class Shape(NamedTuple):
         return (step_work(*self) - STEP_OVERHEAD + TILE_OVERHEAD) * 2.0 ** self.outer_bits(step)
 
 
-def _choose_shapes(counts: Counter, tile_bits: int) -> list[Shape]:
+def _choose_shapes(counts: Counter, tile_bits: int, max_shapes: int) -> list[Shape]:
     steps, repeats = [Shape(*bits) for bits in counts], np.array(list(counts.values()))
     candidates = set()
     for batch, summed, rows, columns in steps:
@@ -54,7 +55,7 @@ def _choose_shapes(counts: Counter, tile_bits: int) -> list[Shape]:
     work = np.array([[shape.work(step) for step in steps] for shape in shapes]) * repeats
     chosen: list[Shape] = []
     best = np.full(len(steps), np.inf)
-    while len(chosen) < MAX_SHAPES:
+    while len(chosen) < max_shapes:
         totals = np.minimum(work, best).sum(axis=1)
         index = int(totals.argmin())
         if best.sum() - totals[index] < max(MIN_SAVING * totals[index], MIN_SAVED_WORK):
@@ -71,10 +72,6 @@ def _padded(nodes: Slots, bits: int) -> Slots:
 def _split(nodes: Slots, bits: int) -> tuple[Slots, Slots]:
     cut = max(len(nodes) - bits, 0)
     return nodes[:cut], _padded(nodes[cut:], bits)
-
-
-def strides_of(layout: Slots) -> dict[int | None, int]:
-    return {node: 1 << bit for bit, node in enumerate(layout[::-1]) if node is not None}
 
 
 def rows_of(rows: list, fill: int = 0) -> np.ndarray:
@@ -106,12 +103,12 @@ def _all_offsets(strides: np.ndarray) -> np.ndarray:
 class Tiling:
     """Each step's tile shape and addressing. Arrays have one row a step."""
 
-    def __init__(self, plan: Plan, tile_bits: int) -> None:
+    def __init__(self, plan: Plan, tile_bits: int, max_shapes: int) -> None:
         tree = plan.tree
-        self.shapes = _choose_shapes(plan.shapes, tile_bits)
+        self.shapes = _choose_shapes(tree.shapes, tile_bits, max_shapes)
         kind_of = {
             bits: int(np.argmin([shape.work(Shape(*bits)) for shape in self.shapes]))
-            for bits in plan.shapes
+            for bits in tree.shapes
         }
         self.kinds = np.array([kind_of[step.bits] for step in tree.steps])
         self.offsets = [(Offsets(), Offsets()) for _ in self.shapes]
@@ -190,7 +187,7 @@ class _Arena:
 class Tape:
     """Where each operation finds its left operand, right operand and result.
 
-    Probabilities have the same layout as their tensor, in a second arena. Both begin with the leaves.
+    Messages have the same layout as their tensor, in a second arena. Both begin with the leaves.
     """
 
     def __init__(self, program: Program, tiling: Tiling) -> None:
@@ -201,33 +198,37 @@ class Tape:
         for block in plan.leaves.blocks:
             for leaf in block.leaves.tolist():
                 table_at[leaf], start = start, start + block.size
-        belief_at = dict(table_at)
-        tables, beliefs = _Arena(start, max(sizes)), _Arena(start, max(sizes))
-        root_belief = belief_at[len(sizes) - 1] = beliefs.allocate(sizes[-1])
+        message_at = dict(table_at)
+        tables, messages = _Arena(start, max(sizes)), _Arena(start, max(sizes))
+        root_message = message_at[len(sizes) - 1] = messages.allocate(sizes[-1])
         addresses = []
         for is_back, index, frees in operations:
             tensors = (*plan.tree.steps[index][:2], n_leaves + index)
             out = tensors[2]
             if is_back:
-                belief_at |= {t: beliefs.allocate(sizes[t]) for t in tensors[:2] if t >= n_leaves}
-                beliefs.free(belief_at[out], sizes[out])
+                message_at |= {t: messages.allocate(sizes[t]) for t in tensors[:2] if t >= n_leaves}
+                messages.free(message_at[out], sizes[out])
             else:
                 table_at[out] = tables.allocate(sizes[out])
-            addresses.append([[at.get(t, 0) for t in tensors] for at in (table_at, belief_at)])
+            addresses.append([[at.get(t, 0) for t in tensors] for at in (table_at, message_at)])
             for tensor in frees:
                 tables.free(table_at[tensor], sizes[tensor])
         both = np.array(addresses)
         self.tiling = tiling
         self.steps = np.array([operation.step for operation in operations], np.int32)
         self.is_back = np.array([operation.backwards for operation in operations])
-        self.tables, self.beliefs = tables.resolve(both[:, 0]), beliefs.resolve(both[:, 1])
-        self.table_entries, self.belief_entries = tables.size, beliefs.size
-        self.root_belief = int(beliefs.resolve(np.array(root_belief)))
+        self.tables, self.messages = tables.resolve(both[:, 0]), messages.resolve(both[:, 1])
+        self.table_entries, self.message_entries = tables.size, messages.size
+        self.root_message = int(messages.resolve(np.array(root_message)))
 
 
 @lru_cache(PLANS_KEPT)
-def make_tape(program: Program, tile_bits: int) -> Tape:
-    return Tape(program, _tiling(program.plan, tile_bits))
+def make_tape(program: Program, on_cpu: bool, in_weights: bool) -> Tape:
+    tile_bits = CPU_TILE_BITS if on_cpu else ACCELERATOR_TILE_BITS
+    if in_weights:
+        return Tape(program, _tiling(program.plan, tile_bits, MAX_SHAPES))
+    # A tile in logarithms holds every term of its sums at once.
+    return Tape(program, _tiling(program.plan, tile_bits - SUMMED_BITS, MAX_LOGARITHM_SHAPES))
 
 
 _tiling = lru_cache(PLANS_KEPT)(Tiling)
