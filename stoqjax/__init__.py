@@ -1,19 +1,29 @@
 """Stoquastic ground states as classical Boltzmann machines, in JAX."""
 
+from stoqjax import exact
 from stoqjax.errors import InvalidInput, NotConverged, NotStoquastic, StoqjaxError, TooLarge
-from stoqjax.machines import HBM, square, to_hbm
+from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, square, to_hbm
 from stoqjax.quantum import Circuit, Hamiltonian, PositiveOperator, rydberg, tfim, trotter, xxz
+from stoqjax.sampling import run_chains
+from stoqjax.stats import Estimate
 
 __all__ = [
+    "DBM",
     "HBM",
+    "RBM",
+    "BoltzmannMachine",
     "Circuit",
+    "Estimate",
     "Hamiltonian",
     "InvalidInput",
+    "Ising",
     "NotConverged",
     "NotStoquastic",
     "PositiveOperator",
     "StoqjaxError",
     "TooLarge",
+    "exact",
+    "run_chains",
     "rydberg",
     "square",
     "tfim",

@@ -67,3 +67,15 @@ def _greedy_colours(graph: Any) -> np.ndarray:
         waiting[released] -= times
         ready = released[waiting[released] == 0]
     return colours
+
+
+def occurrence_ranks(labels: np.ndarray, bound: int) -> np.ndarray:
+    """For each label, how often it occurred earlier. SciPy's counting sort makes this linear."""
+    from scipy import sparse
+
+    count = len(labels)
+    places = np.arange(count, dtype=np.int32)
+    grouped = sparse.csr_array((np.ones(count, bool), (labels, places)), (bound, count))
+    ranks = np.empty(count, np.int32)
+    ranks[grouped.indices] = places - np.repeat(grouped.indptr[:-1], np.diff(grouped.indptr))
+    return ranks

@@ -156,7 +156,7 @@ class Hamiltonian:
         ]
 
     def batches(self) -> list[Terms]:
-        """The terms of each locality. Signs are read afresh, as `tree.map` may have changed them."""
+        """The terms of each locality. Signs are read afresh, in case `tree.map` changed them."""
         batches = []
         layout = self.layout
         for sites, matrices, signs in zip(layout.sites, self.matrices, layout.signs, strict=True):

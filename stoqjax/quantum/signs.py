@@ -103,7 +103,7 @@ def _regroup(batches: list[Terms], clashing: dict[tuple[int, ...], list[_Part]])
 
 
 def _solve_signs(parts: dict[tuple[int, ...], list[_Part]], batches: list[Terms]) -> list[int]:
-    """Sparse elimination over GF(2): a part changes sign when it flips an odd number of the sites."""
+    """Sparse elimination over GF(2): a part changes sign if it flips an odd number of them."""
     equations: dict[int, tuple[frozenset[int], bool]] = {}
     for flipped, group in parts.items():
         sign = _joint_sign(group)

@@ -48,7 +48,7 @@ def check_size(count: int, locality: int, name: str) -> None:
 
 
 def entry_signs(matrices: np.ndarray) -> np.ndarray:
-    """For each term and mask m, whether the entries (x, x ^ m) are NEGATIVE, POSITIVE, MIXED or 0."""
+    """Per term and mask m, whether the entries (x, x ^ m) are NEGATIVE, POSITIVE, MIXED or 0."""
     states = np.arange(matrices.shape[-1])
     by_mask = matrices[:, states[:, None], states[:, None] ^ states]
     signs = NEGATIVE * (by_mask < 0).any(axis=1) + POSITIVE * (by_mask > 0).any(axis=1)

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+import stoqjax as sx
+from stoqjax.stats import History, Moments
+
+
+def history_of(draws, size=50):
+    """`draws` has shape (draws, chains)."""
+    history = History()
+    for batch in np.split(draws[:, None], len(draws) // size):
+        history.append(Moments(len(batch), batch.mean(axis=0), len(batch) * batch.var(axis=0)))
+    return history
+
+
+def test_an_autoregressive_process_has_its_known_sample_size():
+    noise = np.random.default_rng(0).normal(size=(5000, 400))
+    for t in range(1, len(noise)):
+        noise[t] += 0.8 * noise[t - 1]
+    history = history_of(noise)
+    summary = history.summary(warm_up=500)
+    assert len(history.batches) <= 32
+    assert summary.mean == pytest.approx(noise[-summary.draws :].mean())
+    assert summary.autocorrelation == pytest.approx(1.8 / 0.2, rel=0.2)
+    assert summary.r_hat < 1.01
+
+
+def test_drifting_chains_have_a_high_r_hat():
+    draws = np.random.default_rng(0).normal(size=(200, 8)) + np.linspace(0, 3, 200)[:, None]
+    assert history_of(draws).summary(0).r_hat > 1.1
+
+
+def test_frozen_chains_have_no_effective_samples_unless_they_agree():
+    stuck = history_of(np.tile([1.0, -1.0], (200, 2))).summary(0)
+    assert (stuck.ess, stuck.r_hat) == (0, np.inf)
+    assert history_of(np.ones((200, 4))).summary(0).r_hat == 1
+
+
+def test_estimates_print_to_two_digits_of_their_error():
+    assert str(sx.Estimate(-457.04186, 0.2345)) == "-457.04 +- 0.23"
+    assert str(sx.Estimate(1234.5, 120.0)) == "1234 +- 120"
+    assert str(sx.Estimate(1.5, 0.0)) == "1.5 +- 0"
