@@ -1,6 +1,6 @@
 """Stoquastic ground states as classical Boltzmann machines, in JAX."""
 
-from stoqjax import exact
+from stoqjax import exact, io
 from stoqjax.errors import InvalidInput, NotConverged, NotStoquastic, StoqjaxError, TooLarge
 from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, square, to_hbm
 from stoqjax.quantum import Circuit, Hamiltonian, PositiveOperator, rydberg, tfim, trotter, xxz
@@ -23,6 +23,7 @@ __all__ = [
     "StoqjaxError",
     "TooLarge",
     "exact",
+    "io",
     "run_chains",
     "rydberg",
     "square",

@@ -30,7 +30,7 @@ from stoqjax.quantum.terms import (
 
 MAX_SPARSE_SITES = 26
 
-_PAULIS = {
+_PAULIS: dict[str, Array] = {
     "I": np.eye(2),
     "X": np.array([[0, 1], [1, 0]]),
     "Y": np.array([[0, -1j], [1j, 0]]),
@@ -212,7 +212,7 @@ def pauli_terms(
     """One Pauli string on each row of `sites`."""
     acting = [position for position, letter in enumerate(letters) if letter != "I"]
     check_size(len(sites), len(acting), name(0) if len(sites) else "")
-    matrix = reduce(np.kron, [_PAULIS[letters[i]] for i in acting], np.ones((1, 1)))
+    matrix: Array = reduce(np.kron, [_PAULIS[letters[i]] for i in acting], np.ones((1, 1)))
     if not np.any(matrix.imag):
         matrix = matrix.real
     elif is_traced(coefficients):

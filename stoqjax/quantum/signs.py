@@ -48,7 +48,7 @@ def stoquastic_form(hamiltonian: Hamiltonian) -> tuple[Hamiltonian, np.ndarray]:
         xp.where(np.eye(b.matrices.shape[1], dtype=bool)[None], b.matrices, -xp.abs(b.matrices))
         for b in batches
     ]
-    return hamiltonian.replace(matrices=tuple(matrices)), np.array(sorted(conjugated), dtype=int)
+    return Hamiltonian(hamiltonian.layout, tuple(matrices)), np.array(sorted(conjugated), dtype=int)
 
 
 def conjugate(operator: Hamiltonian, sites: np.ndarray) -> Hamiltonian:
@@ -57,17 +57,19 @@ def conjugate(operator: Hamiltonian, sites: np.ndarray) -> Hamiltonian:
     for batch in operator.batches():
         signs = 1 - 2 * (np.isin(batch.sites, sites) @ bit_table(batch.sites.shape[1]).T % 2)
         matrices.append(batch.matrices * signs[:, :, None] * signs[:, None, :])
-    return operator.replace(matrices=tuple(matrices))
+    return Hamiltonian(operator.layout, tuple(matrices))
 
 
 def _parts_by_flipped_sites(batches: list[Terms]) -> dict[tuple[int, ...], list[_Part]]:
     parts = defaultdict(list)
     for index, batch in enumerate(batches):
         flips = bit_table(batch.sites.shape[1]).astype(bool)
-        for mask in np.flatnonzero(batch.signs[:, 1:].any(axis=0)) + 1:
+        for mask in (np.flatnonzero(batch.signs[:, 1:].any(axis=0)) + 1).tolist():
             rows = np.flatnonzero(batch.signs[:, mask])
             flipped, signs = batch.sites[rows][:, flips[mask]], batch.signs[rows, mask]
-            for row, sites, sign in zip(rows, flipped.tolist(), signs.tolist(), strict=True):
+            for row, sites, sign in zip(
+                rows.tolist(), flipped.tolist(), signs.tolist(), strict=True
+            ):
                 parts[tuple(sites)].append(_Part(index, row, mask, sign))
     return parts
 
@@ -83,11 +85,11 @@ def _regroup(batches: list[Terms], clashing: dict[tuple[int, ...], list[_Part]])
     moved = []
     for flipped, group in clashing.items():
         supports = [batches[part.batch].sites[part.row] for part in group]
-        union = np.unique(np.concatenate(supports))
+        union: np.ndarray = np.unique(np.concatenate(supports))
         check_size(1, len(union), f"the sum of the terms that flip sites {flipped}")
         bits, states = bit_table(len(union)), np.arange(1 << len(union))
         mask = int(np.sum(1 << (len(union) - 1 - np.searchsorted(union, flipped))))
-        placement = (states[:, None] ^ states == mask)[None]
+        placement: np.ndarray = (states[:, None] ^ states == mask)[None]
         signs = NEGATIVE * (states == mask)[None]
         for part, support in zip(group, supports, strict=True):
             local = bits[:, np.searchsorted(union, support)] @ (1 << np.arange(len(support))[::-1])

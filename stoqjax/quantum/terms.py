@@ -52,7 +52,7 @@ def entry_signs(matrices: np.ndarray) -> np.ndarray:
     states = np.arange(matrices.shape[-1])
     by_mask = matrices[:, states[:, None], states[:, None] ^ states]
     signs = NEGATIVE * (by_mask < 0).any(axis=1) + POSITIVE * (by_mask > 0).any(axis=1)
-    return signs.astype(np.int8)
+    return np.asarray(signs, np.int8)
 
 
 def merge_terms(batches: list[Terms]) -> Terms:

@@ -10,8 +10,8 @@ from stoqjax.arrays import Array
 from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.sampling.kernels import Kernel, State
 from stoqjax.sampling.random import Stream
-from stoqjax.sampling.shares import Program, share_out
-from stoqjax.sampling.tiles import loop, on_cpu, working_precision
+from stoqjax.sampling.shares import Program, Spread
+from stoqjax.sampling.tiles import loop, on_cpu, pad_rows, working_precision
 from stoqjax.stats import History, Moments, Summary
 
 _FIRST_DRAWS = 48
@@ -100,11 +100,9 @@ class Run:
         self.seed, self.budget = seed, budget
         self.n_chains, self.updates_per_draw = start.shape[1], start.size
         self.history, self.warm_up = History(), 0
-        self.shares = []
-        for chains in share_out(self.n_chains, np.inf):
-            bits = np.zeros((kernel.capacity, len(chains)), np.int8)
-            bits[: len(start)] = start[:, chains % self.n_chains]
-            self.shares.append((chains, State(bits, working_precision(np.ones(len(chains))))))
+        self.spread = Spread(self.n_chains)
+        beta = working_precision(np.ones(self.n_chains))
+        self.shares = self.spread.scatter(State(pad_rows(start, kernel.capacity), beta))
 
     @property
     def draws(self) -> int:
@@ -124,7 +122,7 @@ class Run:
             )
             shares, *moments = zip(*advance(chunk, self.shares), strict=True)
             self.shares = list(shares)
-            mean, squares = (np.hstack(parts, dtype=float)[:, : self.n_chains] for parts in moments)
+            mean, squares = (self.spread.gather(parts).astype(float) for parts in moments)
             if not np.isfinite(squares).all():
                 raise InvalidInput("an observable is NaN or infinite on a sampled state")
             self.history.append(Moments(size, mean, squares))

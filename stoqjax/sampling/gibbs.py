@@ -103,7 +103,7 @@ def bind_tapes(plan: SweepPlan, tables: list[Array]) -> tuple[Tape, ...]:
     conditionals = {kind: _conditionals(kind, views, tables) for kind, views in plan.views.items()}
     tapes = []
     for tape in plan.tapes:
-        rows: tuple[list, list, np.ndarray] = [], [], np.empty((tape.n_segments * tape.length, 0))
+        rows: Any = [], [], np.empty((tape.n_segments * tape.length, 0))
         for kind, sources, others in tape.incidences:
             entries = conditionals[kind]
             weights = namespace(entries).take(entries, sources, axis=0).transpose(0, 1, 2, 4, 5, 3)

@@ -9,7 +9,7 @@ from stoqjax.arrays import Array, is_traced, whole_number
 from stoqjax.machines import Machine, to_hbm
 from stoqjax.sampling.kernels import Plan, State, plan_kernel
 from stoqjax.sampling.random import Stream, fork, seed_of
-from stoqjax.sampling.shares import Program, share_out
+from stoqjax.sampling.shares import Program, Spread
 from stoqjax.sampling.tiles import column, loop, take
 
 
@@ -25,13 +25,14 @@ def run_chains(
     plan = kernel if isinstance(kernel, Plan) else plan_kernel(hbm, kernel)
     shared = plan.bind(hbm), plan.sweep.slots, seed, fork(seed, 0), np.int32(sweeps)
     if is_traced(shared):
-        return _run.function(shared, np.arange(chains, dtype=np.uint32))[0]
-    results = _run(shared, list(share_out(chains, sweeps * hbm.n_nodes)))
-    return results[0][0] if len(results) == 1 else np.concatenate([r[0] for r in results])[:chains]
+        return _run.function(shared, (np.arange(chains, dtype=np.uint32), None))[0].T
+    spread = Spread(chains, sweeps * hbm.n_nodes)
+    return spread.gather(_run(shared, spread.scatter(None)))[0].T
 
 
 @Program
-def _run(shared: Any, chains: Array) -> tuple[Array, Array]:
+def _run(shared: Any, share: Any) -> tuple[Array, Array]:
+    chains, _ = share
     kernel, slots, seed, start_seed, sweeps = shared
     bits = Stream(start_seed, chains).coins(column(0, kernel.capacity))
     state = State(bits, jnp.ones(len(chains)))
@@ -40,4 +41,4 @@ def _run(shared: Any, chains: Array) -> tuple[Array, Array]:
         lambda sweep, carry: kernel.step(Stream(seed, chains), sweep, *carry),
         (state, kernel.scratch(state)),
     )
-    return take(state.bits, slots).T, chains
+    return take(state.bits, slots), chains

@@ -4,7 +4,7 @@ XLA's own threads do little for these kernels, so on a CPU each core gets chains
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -31,11 +31,27 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def share_out(n_chains: int, updates_per_chain: float) -> np.ndarray:
-    """Chain numbers, one row per share. The last row may run past `n_chains`."""
-    count = min(cores(), n_chains // LANES, n_chains * updates_per_chain / _UPDATES_PER_THREAD)
-    count = max(int(count), 1) if on_cpu() else 1
-    return np.arange(count * -(-n_chains // count), dtype=np.uint32).reshape(count, -1)
+class Spread:
+    """How chains are shared out. Every array that it handles has the chains on its last axis."""
+
+    def __init__(self, n_chains: int, updates_per_chain: float = np.inf) -> None:
+        most = min(cores(), n_chains // LANES, n_chains * updates_per_chain / _UPDATES_PER_THREAD)
+        count = max(int(most), 1) if on_cpu() else 1
+        self.n_chains = n_chains
+        # Shares are equal, so the last may hold spare chains.
+        self._numbers = np.arange(count * -(-n_chains // count), dtype=np.uint32).reshape(count, -1)
+
+    def scatter(self, tree: Any) -> list[tuple[np.ndarray, Any]]:
+        """For each share, the numbers of its chains and its part of the arrays."""
+
+        def part(chains: np.ndarray) -> Any:
+            return jax.tree.map(lambda array: np.take(array, chains, axis=-1, mode="wrap"), tree)
+
+        return [(chains, part(chains)) for chains in self._numbers]
+
+    def gather(self, parts: Sequence[Any]) -> Any:
+        """One tree of host arrays from the shares' trees."""
+        return jax.tree.map(lambda *a: np.concatenate(a, axis=-1)[..., : self.n_chains], *parts)
 
 
 class Program:

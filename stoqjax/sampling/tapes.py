@@ -5,6 +5,7 @@ Blocks (single nodes or paths) of like length and degree share a *tape*. A tape 
 along them. The state keeps nodes in this order, in *slots*, so an update writes whole rows.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -98,7 +99,8 @@ def plan_sweep(
     first_slot, stride = np.zeros((2, n_paths), np.int32)
     first_slot[path[clamped]] = np.arange(len(clamped))
     tape_of = np.full(n_paths, -1, np.int16)
-    tapes, n_slots = [], len(clamped)
+    tapes: list[TapePlan] = []
+    n_slots = len(clamped)
     for blocks in _buckets(np.flatnonzero(free), paths.lengths, degrees, weights):
         blocks = blocks[np.argsort(colours[blocks], kind="stable")]
         counts, length = np.bincount(colours[blocks]), int(paths.lengths[blocks].max())
@@ -167,7 +169,7 @@ def _buckets(
 
     allowed = _TAPE_COST + _TAPE_SHARE * sum(cost(*bucket[1:]) for bucket in buckets)
     while len(buckets) > 1:
-        wastes = [waste(a, b) for a, b in zip(buckets, buckets[1:], strict=False)]
+        wastes = [waste(a, b) for a, b in pairwise(buckets)]
         at = int(np.argmin(wastes))
         if wastes[at] > allowed:
             break

@@ -49,7 +49,7 @@ class Tiles:
         return loop(self.count, lambda index, carry: body(index, self[index], carry), carry)
 
     def with_capacity(self, capacity: int) -> "Tiles":
-        return self.replace(arrays=jax.tree.map(lambda a: pad_rows(a, capacity), self.arrays))
+        return Tiles(jax.tree.map(lambda array: pad_rows(array, capacity), self.arrays), self.count)
 
 
 def on_cpu() -> bool:
