@@ -23,10 +23,11 @@ def as_result(array: Array) -> jax.Array:
 
 
 def possible(request: Request, task: Task, *inputs: Array) -> tuple[Array, Array]:
-    """`contract`, for a machine that must allow some state. Traced, floats are NaN otherwise."""
+    """`contract`, for a machine that must allow some state. Traced, it gives NaN or -1 if not."""
     log_z, value = contract(request, task, *inputs)
     if is_traced(log_z):
-        return log_z, value if value.dtype == np.int8 else jnp.where(log_z > -np.inf, value, np.nan)
+        missing = -1 if value.dtype == np.int8 else np.nan
+        return log_z, jnp.where(jnp.all(log_z > -np.inf), value, missing)
     if np.isnan(log_z).any() or np.any(log_z == np.inf):
         raise InvalidInput("the machine has an energy that is NaN or -inf")
     if np.any(log_z == -np.inf):

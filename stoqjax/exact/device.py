@@ -1,6 +1,6 @@
 """Runs a program as XLA loops over a tape of tiles, on any device and under any transformation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ def _put(vector: Array, values: Array, start: Array) -> Array:
     return lax.dynamic_update_slice(vector, values.ravel(), (start,), allow_negative_indices=False)
 
 
-def _run(first: int, kinds: np.ndarray, handlers: dict[int, Handler], state: _State) -> _State:
+def _run(first: int, kinds: np.ndarray, handlers: Mapping[int, Handler], state: _State) -> _State:
     """Apply each operation's handler in turn.
 
     A `switch` would copy the arena. Instead every round has one loop for each kind, often empty.
@@ -198,7 +198,10 @@ class DeviceRun:
         known = tiles.rows_of([step.nodes for step in steps])
         summed = tiles.rows_of([step.summed for step in steps], fill=len(bits) - 1)
         strides = [
-            [tiles.rows_of([tiling.strides(s[side], nodes(s)) for s in steps]) for side in (0, 1)]
+            [
+                tiles.rows_of([tiling.strides(s[:2][side], nodes(s)) for s in steps])
+                for side in (0, 1)
+            ]
             for nodes in (lambda step: step.nodes, lambda step: step.summed)
         ]
         counts = np.array([len(step.summed) for step in steps])

@@ -17,13 +17,17 @@ from stoqjax.exact.device import DeviceRun
 from stoqjax.exact.draws import uniforms
 from stoqjax.exact.host import HostRun
 from stoqjax.exact.leaves import add_at
-from stoqjax.exact.plan import DRAW_WORK_PER_NODE, Program, Request, program
+from stoqjax.exact.plan import Program, Request, program
 from stoqjax.exact.semirings import Logarithms, Maxima, Weights
+from stoqjax.exact.tree import STEP_OVERHEAD
 
-# Concrete weights are contracted in NumPy up to this work, which is about that of compiling.
-HOST_WORK = 5e9
-RUN_OVERHEAD = 150_000
-LOGARITHM_WORK = 6
+# Concrete weights are contracted in NumPy, unless XLA would save more than this much work.
+HOST_WORK = 3e8
+RUN_OVERHEAD = 300_000
+# On a CPU, XLA has no overhead a step, but pays this much more for gathering its operands.
+CPU_GATHER_SHARE = 0.3
+# NumPy permutes by copying, which the memory estimate leaves out.
+HOST_MEMORY_RATIO = 2.5
 # Rows are vectorised in groups of about this much memory.
 ROW_GROUP_BYTES = 4e6
 
@@ -60,7 +64,7 @@ def contract(
         return _traced(found, task, *inputs)
     vector, n_rows = np.asarray(vector, float), len(values) if values.ndim == 2 else 1
     for arithmetic in [Maxima] if task.kind == "best" else [Weights, Logarithms]:
-        if n_rows * _host_work(found, task, arithmetic, request) <= HOST_WORK:
+        if n_rows * _saved_by_compiling(found, task, arithmetic, request) <= HOST_WORK:
             with np.errstate(all="ignore"):
                 outcome = _rows(found, task, arithmetic(np), vector, np.asarray(values), argument)
         elif is_staging():
@@ -78,15 +82,17 @@ def is_staging() -> bool:
     return is_traced(jax.device_put(False))
 
 
-def _host_work(found: Program, task: Task, arithmetic: type, request: Request) -> float:
+def _saved_by_compiling(found: Program, task: Task, arithmetic: type, request: Request) -> float:
+    """How much more work one row takes in NumPy than in XLA."""
     cost = found.cost
-    # NumPy transposes by copying, which the memory estimate leaves out.
-    if 2 * cost.memory > request.max_memory:
+    if HOST_MEMORY_RATIO * cost.memory > request.max_memory:
         return np.inf
-    work = RUN_OVERHEAD + (task.kind == "draw") * DRAW_WORK_PER_NODE * task.n * cost.n_summed
-    if arithmetic is not Weights:
-        work += LOGARITHM_WORK * found.plan.multiplications
-    return cost.work + cost.slices * work
+    overhead: float = cost.slices * (RUN_OVERHEAD + STEP_OVERHEAD * len(found.schedule.operations))
+    if arithmetic is Maxima:
+        overhead += cost.slices * found.plan.multiplications
+    if jax.default_backend() == "cpu":
+        return overhead - CPU_GATHER_SHARE * max(cost.work - overhead, 0)
+    return overhead + (cost.sampling_work(task.n) if task.kind == "draw" else cost.work)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoqjax.arrays import Array, bit_table
+from stoqjax.arrays import Array, bit_table, namespace
 from stoqjax.exact.clamping import FreeFactors
 from stoqjax.exact.tree import LEAF_BITS, SMALL_ARITY, Nodes, Tree
 
@@ -52,13 +52,16 @@ class Block(NamedTuple):
         size = count * len(self.subcubes)
         targets = self.targets + np.int32(size) * forbidden
         coefficients = add_at(xp, copies * size, targets, xp.where(forbidden, 1.0, values))
-        sums = coefficients.reshape(copies * count, len(self.subcubes)) @ self.subcubes
+        sums = coefficients.reshape(copies * count, len(self.subcubes)) @ self._indicators(values)
         return sums if copies == 1 else xp.where(sums[count:] > 0, np.inf, sums[:count])
+
+    def _indicators(self, like: Array) -> Array:
+        return namespace(like).asarray(self.subcubes, like.dtype)
 
     def source_probabilities(self, beliefs: Array) -> Array:
         if self.subcubes is None:
             return beliefs.reshape(-1)
-        return (beliefs @ self.subcubes.T).reshape(-1)[self.targets]
+        return (beliefs @ self._indicators(beliefs).T).reshape(-1)[self.targets]
 
 
 class Leaves:
@@ -147,5 +150,9 @@ def _summed_blocks(
         masks, values = np.divmod(distinct[:, None], 1 << LEAF_BITS)
         subcubes = ((np.arange(size) & masks) == values).astype(float)
         targets = np.searchsorted(leaves, owners[chosen]) * len(distinct) + column
-        blocks.append(Block(leaves, size, sources[chosen].astype(np.int32), targets.astype(np.int32), subcubes))
+        blocks.append(
+            Block(
+                leaves, size, sources[chosen].astype(np.int32), targets.astype(np.int32), subcubes
+            )
+        )
     return blocks

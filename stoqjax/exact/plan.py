@@ -84,7 +84,7 @@ class _Slice:
 
     def __init__(self, problem: Problem, sliced: tuple[int, ...]) -> None:
         self.problem, self.sliced = problem, sliced
-        self.clamped = np.concatenate([problem.clamped, np.array(sliced, int)])
+        self.clamped = np.append(problem.clamped, sliced).astype(np.int32)
 
     @cached_property
     def clamping(self) -> Clamping:
@@ -100,13 +100,16 @@ class _Slice:
 
 
 class Plan:
-    """The contraction of one slice."""
+    """The contraction of one slice.
+
+    Its index arrays are int32: JAX remembers the type it gave an array, and x64 may have changed.
+    """
 
     def __init__(self, part: _Slice, tree: Tree) -> None:
         self.problem, self.tree = part.problem, tree
         self.n_nodes, self.n_kept = self.problem.topology.n_nodes, self.problem.n_kept
         self.sliced, self.clamped, self.clamping = part.sliced, part.clamped, part.clamping
-        self.operands = np.array([step[:2] for step in tree.steps])
+        self.operands = np.array([step[:2] for step in tree.steps], np.int32)
         self.forwards = make_schedule(tree, False, 0)
 
     def sliced_further(self, nodes: tuple[int, ...]) -> "Plan":
@@ -213,8 +216,11 @@ def _scheduled(plan: Plan, backwards: bool, memory: float) -> Program:
     if not backwards:
         return Program(plan, plan.forwards)
     stored = max(STORED_ENTRIES, STORED_PER_PEAK * plan.forwards.peak)
-    stored = min(stored, memory / BYTES_PER_ENTRY / 2)
-    return Program(plan, make_schedule(plan.tree, True, stored))
+    while True:
+        found = Program(plan, make_schedule(plan.tree, True, stored))
+        if found.cost.memory <= memory or stored < plan.forwards.peak:
+            return found
+        stored = min(stored, found.schedule.peak) // 2
 
 
 def _nodes_to_slice(plan: Plan, excess: float) -> tuple[int, ...]:

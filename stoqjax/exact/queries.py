@@ -204,7 +204,7 @@ def sample(
     hidden: bool = False,
     **limits: float,
 ) -> jax.Array:
-    """`n` independent samples, as int8 bits of shape (n, n_visible), or of all nodes if `hidden`."""
+    """Independent samples as int8 bits of shape (n, n_visible), or of all nodes if `hidden`."""
     query, n = _query(machine, clamp, **limits), whole_number(n, "n")
     n_shown = query.hbm.n_nodes if hidden else query.hbm.n_visible
     found = program(query.request, backwards=True)

@@ -49,7 +49,7 @@ def make_schedule(tree: Tree, backwards: bool, stored_entries: float) -> Schedul
     operations.reverse()
 
     held = peak = 0
-    for is_back, index, frees in operations:
+    for is_back, index, freed in operations:
         step, out = tree.steps[index], n_leaves + index
         if is_back:
             # A tensor's message lives from its consumer's backward step to its own.
@@ -59,5 +59,5 @@ def make_schedule(tree: Tree, backwards: bool, stored_entries: float) -> Schedul
         else:
             held += sizes[out]
             peak = max(peak, held)
-        held -= sum(sizes[t] for t in frees)
+        held -= sum(sizes[t] for t in freed)
     return Schedule(operations, peak)

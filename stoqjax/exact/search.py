@@ -22,8 +22,8 @@ BUDGETS = ((150, 2.5e8), (3, 2.5e9))
 FILL_WORK, ROTATION_WORK, BUILDING_WORK = 500, 2_000, 50_000
 ORDERS_PER_ROUND = 3
 SHORT_SWEEPS, LONG_SWEEPS = 40, 250
-# cotengra's search is tried on contractions that cost at least this.
-COTENGRA_WORK = 1e10
+# cotengra's search takes seconds at this many edges, so it is kept for dearer contractions.
+COTENGRA_EDGES, COTENGRA_WORK = 800, 1e10
 COTENGRA_TRIALS = 4
 
 
@@ -57,12 +57,12 @@ class _Search:
         # Sweeps beat greedy orders by far on lattices, and then more searching gains little.
         if greedy.work > 2.5 * cheap.work and best.work < COTENGRA_WORK:
             return best
-        tried_cotengra = False
+        may_ask_cotengra = self.graph.matrix.nnz <= 2 * COTENGRA_EDGES
         while self.spent < _budget(best):
             greedy = min(greedy, *(self._greedy() for _ in range(ORDERS_PER_ROUND - 1)))
-            if best.work > COTENGRA_WORK and not tried_cotengra:
+            if may_ask_cotengra and best.work > COTENGRA_WORK:
                 greedy = min(greedy, self._scored(cotengra_order(self.masks, self.graph.n_summed)))
-                tried_cotengra = True
+                may_ask_cotengra = False
             self.spent += BUILDING_WORK * self.graph.n_nodes
             tree = self._annealed(self.build(greedy.nodes), SHORT_SWEEPS) if greedy.nodes else best
             tree = self._annealed(tree if tree.work < 2 * best.work else best, LONG_SWEEPS)
@@ -127,7 +127,7 @@ def cotengra_order(masks: list[int], n_summed: int) -> list[int]:
     from cotengra.pathfinders.path_basic import optimize_random_greedy_track_flops
 
     edges = [(a, b) for a, mask in enumerate(masks) for b in members(mask) if a < b]
-    inputs = edges + [(node,) for node in range(len(masks))]
+    inputs = edges + [(node,) for node, mask in enumerate(masks) if not mask]
     # This is the pure Python search, so the optional accelerator cannot change the result.
     path, _ = optimize_random_greedy_track_flops(
         inputs,

@@ -1,23 +1,35 @@
 """The arithmetic of one step, on NumPy or JAX arrays.
 
-Operands are `left[batch, summed, rows]` and `right[batch, columns, summed]`. Every tensor has a
-peak, its largest entry, and a step divides by the peaks of both operands, so nothing overflows.
+Operands are `left[batch, summed, rows]` and `right[batch, columns, summed]`. A tensor's peak is its
+largest entry, and a step divides by the peaks of both operands, so nothing overflows.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 
 from stoqjax.arrays import Array
 
-# Room for the growth of a sum beyond its largest term.
+# Room for rescaling a product, and for the growth of its derivatives.
 UNDERFLOW_MARGIN = 2.0**20
+# NumPy holds the terms of a sum in pieces of about this many entries.
+PIECE_ENTRIES = 2**17
+
+Pair = tuple[Array, Array]
+
+
+def _smallest_safe(dtype: Any) -> float:
+    """A sum this large keeps its precision, even if a thousand of its terms have underflowed."""
+    return 1024 * float(np.finfo(dtype).tiny) / float(np.finfo(dtype).eps)
 
 
 @dataclass(frozen=True)
 class Logarithms:
-    """Entries are log-weights. Right for any energies, at one exponential a multiplication."""
+    """Entries are log-weights, and backward messages are their probabilities. Always right."""
 
     xp: Any
     zero: ClassVar[float] = -np.inf
@@ -36,25 +48,48 @@ class Logarithms:
         return self.xp.exp(entries - self._finite(peak))
 
     def contract(self, left: Array, right: Array) -> Array:
-        terms = left[:, None] + right[..., None]
+        """A matrix product of rescaled rows and columns, or term by term if that underflows."""
         if left.shape[1] == 1:
-            return terms[:, :, 0]
-        largest = self._finite(terms.max(axis=2))
-        return _log(self.xp, self.xp.exp(terms - largest[:, :, None]).sum(axis=2)) + largest
+            return left + right
+        logs, (left_shift, right_shift) = self._shifted(left, right)
+        sums = self.xp.exp(logs[1]) @ self.xp.exp(logs[0])
+
+        def by_terms() -> Array:
+            largest = self._finite(self._largest(left, right))
+            pieces = (self.xp.exp(t - largest[:, :, None]) for t in self._terms(left, right))
+            return self._log(sum(piece.sum(axis=2) for piece in pieces)) + largest
+
+        def by_product() -> Array:
+            return self._log(sums) + left_shift + right_shift
+
+        return self._if_accurate(self._log(sums.min()), logs, by_product, by_terms)
 
     def seed(self, probabilities: Array, total: Array, peak: Array) -> Array:
-        """The first backward message. In logarithms, messages are the entries' probabilities."""
+        """The first backward message, for a result whose relative weights sum to `total`."""
         return probabilities
 
-    def split(
-        self, left: Array, right: Array, out: Array, message: Array, peaks: tuple[Array, Array]
-    ) -> tuple[Array, Array]:
+    def split(self, left: Array, right: Array, out: Array, message: Array, peaks: Pair) -> Pair:
         """The messages to both operands, from the message to their product."""
-        out = self._finite(out).reshape(message.shape)
-        joint = (
-            self.xp.exp(left[:, None] + right[..., None] - out[:, :, None]) * message[:, :, None]
-        )
-        return joint.sum(axis=1), joint.sum(axis=3)
+        xp, out = self.xp, out.reshape(message.shape)
+        if left.shape[1] == 1:
+            return message.sum(axis=1, keepdims=True), message.sum(axis=2, keepdims=True)
+        logs, (left_shift, right_shift) = self._shifted(left, right)
+        log_sums = out - left_shift - right_shift
+
+        def by_terms() -> Pair:
+            log_out, to_left, to_right = self._finite(out)[:, :, None], [], []
+            for terms in self._terms(left, right):
+                joint = xp.exp(terms - log_out) * message[:, :, None]
+                to_left.append(joint.sum(axis=1))
+                to_right.append(joint.sum(axis=3))
+            return xp.concatenate(to_left, axis=1), xp.concatenate(to_right, axis=2)
+
+        def by_product() -> Pair:
+            ratio = message * xp.exp(-self._finite(log_sums))
+            first, second = xp.exp(logs[0]), xp.exp(logs[1])
+            return first * (second.swapaxes(1, 2) @ ratio), second * (ratio @ first.swapaxes(1, 2))
+
+        return self._if_accurate(log_sums.min(), logs, by_product, by_terms)
 
     def probabilities(self, entries: Array, message: Array) -> Array:
         return message
@@ -82,13 +117,46 @@ class Logarithms:
     def _finite(self, entries: Array) -> Array:
         return self.xp.where(entries > -np.inf, entries, 0.0)
 
+    def _log(self, weights: Array) -> Array:
+        """A logarithm whose derivative stays finite at weight 0."""
+        if self.xp is np:
+            return np.log(weights)
+        where = self.xp.where
+        return where(weights > 0, self.xp.log(where(weights > 0, weights, 1.0)), -np.inf)
+
+    def _shifted(self, left: Array, right: Array) -> tuple[Pair, Pair]:
+        left_shift = self._finite(left.max(axis=1, keepdims=True))
+        right_shift = self._finite(right.max(axis=2, keepdims=True))
+        return (left - left_shift, right - right_shift), (left_shift, right_shift)
+
+    def _if_accurate(self, least: Array, logs: Pair, then: Callable, otherwise: Callable) -> Any:
+        """Whether the `least` log-sum is safe, or else no term at all can have underflowed."""
+        limit = float(np.log(_smallest_safe(logs[0].dtype)))
+        if self.xp is np and least >= limit:
+            return then()
+        is_accurate = (least >= limit) | (sum(self._finite(part).min() for part in logs) >= limit)
+        if self.xp is np:
+            return then() if is_accurate else otherwise()
+        return jax.lax.cond(is_accurate, then, otherwise)
+
+    def _terms(self, left: Array, right: Array) -> Iterator[Array]:
+        """All terms as `[batch, columns, summed, rows]`, in pieces along the summed axis."""
+        count = piece = left.shape[1]
+        if self.xp is np:
+            piece = max(count * PIECE_ENTRIES // (left.size * right.shape[1]), 1)
+        for start in range(0, count, piece):
+            yield left[:, None, start : start + piece] + right[:, :, start : start + piece, None]
+
+    def _largest(self, left: Array, right: Array) -> Array:
+        return reduce(self.xp.maximum, (terms.max(axis=2) for terms in self._terms(left, right)))
+
 
 @dataclass(frozen=True)
 class Maxima(Logarithms):
     """Log-weights with the largest term in place of each sum, for a most likely state."""
 
     def contract(self, left: Array, right: Array) -> Array:
-        return (left[:, None] + right[..., None]).max(axis=2)
+        return self._largest(left, right)
 
     def odds(self, left: Array, right: Array) -> Array:
         terms = left + right
@@ -97,7 +165,10 @@ class Maxima(Logarithms):
 
 @dataclass(frozen=True)
 class Weights(Logarithms):
-    """Entries are weights, and steps are matrix products. Right only if `is_safe`."""
+    """Entries are weights, and messages are the derivatives of log Z. Right only if `is_safe`.
+
+    The message of a forbidden entry can overflow, which shows as NaN in the probabilities.
+    """
 
     zero: ClassVar[float] = 0.0
     one: ClassVar[float] = 1.0
@@ -106,7 +177,7 @@ class Weights(Logarithms):
         return self.xp.exp(log_weights)
 
     def to_log(self, entries: Array) -> Array:
-        return _log(self.xp, entries)
+        return self._log(entries)
 
     def divide(self, entries: Array, peak: Array, other_peak: Array) -> Array:
         scale = peak * other_peak
@@ -120,15 +191,9 @@ class Weights(Logarithms):
         return right * left if left.shape[1] == 1 else right @ left
 
     def seed(self, probabilities: Array, total: Array, peak: Array) -> Array:
-        """In weights, messages are the derivatives of log Z.
+        return self.divide((probabilities > 0) * (1 / total), peak, 1.0)
 
-        Those of forbidden entries can overflow, which shows as NaN in the probabilities.
-        """
-        return self.divide((probabilities > 0) / total, peak, 1.0)
-
-    def split(
-        self, left: Array, right: Array, out: Array, message: Array, peaks: tuple[Array, Array]
-    ) -> tuple[Array, Array]:
+    def split(self, left: Array, right: Array, out: Array, message: Array, peaks: Pair) -> Pair:
         to_left = self.contract(message, right.swapaxes(1, 2), like=left)
         return to_left, self.divide(self.contract(left.swapaxes(1, 2), message), *peaks)
 
@@ -146,15 +211,9 @@ class Weights(Logarithms):
 
     def leaf_floors(self, log_weights: Array) -> Array:
         """Taken before exponentiating, which would make a tiny weight look forbidden."""
-        return self.xp.exp(self.xp.where(log_weights > -np.inf, log_weights, 0.0).min(axis=1))
+        return self.xp.exp(self._finite(log_weights).min(axis=1))
 
     def is_safe(self, peaks: Array, floors: Array, operands: np.ndarray) -> Array:
         """Whether no product of two positive entries can have underflowed, in any step."""
-        spans = floors / self.xp.where(peaks > 0, self.xp.maximum(peaks, 1.0), 1.0)
-        spans = self.xp.minimum(spans, 1.0)
+        spans = self.xp.minimum(floors / self.xp.maximum(peaks, 1.0), 1.0)
         return (spans[operands].prod(axis=1) >= UNDERFLOW_MARGIN * np.finfo(peaks.dtype).tiny).all()
-
-
-def _log(xp: Any, weights: Array) -> Array:
-    """A logarithm whose derivative stays finite at weight 0."""
-    return xp.where(weights > 0, xp.log(xp.where(weights > 0, weights, 1.0)), -np.inf)

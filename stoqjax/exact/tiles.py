@@ -13,13 +13,14 @@ import numpy as np
 
 from stoqjax.arrays import bit_table
 from stoqjax.exact.plan import PLANS_KEPT, Plan, Program
-from stoqjax.exact.tree import STEP_OVERHEAD, SUMMED_BITS, step_work, strides_of
+from stoqjax.exact.tree import STEP_OVERHEAD, step_work, strides_of
 
-# Logarithms are the rare fallback, so they get fewer tile shapes to compile.
-MAX_SHAPES, MAX_LOGARITHM_SHAPES = 4, 2
+MAX_SHAPES = 4
 TILE_OVERHEAD = 1_500
-# A further shape must save this share of the work, and this much work, to be worth compiling.
-MIN_SAVING, MIN_SAVED_WORK = 0.15, 6e5
+# To be worth compiling, a further shape must save this share of the work, and this much of it.
+# The bar is higher in logarithms, which are compiled beside the weights but rarely run.
+MIN_SAVING = 0.15
+MIN_SAVED_WORK, MIN_SAVED_IN_LOGARITHMS = 1.2e6, 2e7
 # A CPU's tile should fit its cache. An accelerator's should keep all its cores busy.
 CPU_TILE_BITS, ACCELERATOR_TILE_BITS = 17, 22
 
@@ -43,7 +44,7 @@ class Shape(NamedTuple):
         return (step_work(*self) - STEP_OVERHEAD + TILE_OVERHEAD) * 2.0 ** self.outer_bits(step)
 
 
-def _choose_shapes(counts: Counter, tile_bits: int, max_shapes: int) -> list[Shape]:
+def _choose_shapes(counts: Counter, tile_bits: int, min_saved: float) -> list[Shape]:
     steps, repeats = [Shape(*bits) for bits in counts], np.array(list(counts.values()))
     candidates = set()
     for batch, summed, rows, columns in steps:
@@ -53,16 +54,21 @@ def _choose_shapes(counts: Counter, tile_bits: int, max_shapes: int) -> list[Sha
         candidates |= {Shape(b, summed, r, columns) for b in (0, batch) for r in (rows // 2, rows)}
     shapes = sorted(candidates)
     work = np.array([[shape.work(step) for step in steps] for shape in shapes]) * repeats
-    chosen: list[Shape] = []
-    best = np.full(len(steps), np.inf)
-    while len(chosen) < max_shapes:
-        totals = np.minimum(work, best).sum(axis=1)
-        index = int(totals.argmin())
-        if best.sum() - totals[index] < max(MIN_SAVING * totals[index], MIN_SAVED_WORK):
+
+    def extended(chosen: list[int]) -> tuple[float, list[int]]:
+        totals = np.minimum(work, work[chosen].min(axis=0, initial=np.inf)).sum(axis=1)
+        return totals.min(), [*chosen, int(totals.argmin())]
+
+    total, chosen = extended([])
+    while len(chosen) < MAX_SHAPES:
+        new_total, more = extended(chosen)
+        # An earlier choice may have been a compromise, so each is made again beside the new one.
+        for _ in more:
+            new_total, more = extended(more[1:])
+        if total - new_total < max(MIN_SAVING * new_total, min_saved):
             break
-        chosen.append(shapes[index])
-        best = np.minimum(best, work[index])
-    return chosen
+        total, chosen = new_total, more
+    return [shapes[index] for index in chosen]
 
 
 def _padded(nodes: Slots, bits: int) -> Slots:
@@ -103,9 +109,9 @@ def _all_offsets(strides: np.ndarray) -> np.ndarray:
 class Tiling:
     """Each step's tile shape and addressing. Arrays have one row a step."""
 
-    def __init__(self, plan: Plan, tile_bits: int, max_shapes: int) -> None:
+    def __init__(self, plan: Plan, tile_bits: int, min_saved: float) -> None:
         tree = plan.tree
-        self.shapes = _choose_shapes(tree.shapes, tile_bits, max_shapes)
+        self.shapes = _choose_shapes(tree.shapes, tile_bits, min_saved)
         kind_of = {
             bits: int(np.argmin([shape.work(Shape(*bits)) for shape in self.shapes]))
             for bits in tree.shapes
@@ -146,7 +152,7 @@ class Tiling:
 
 
 class _Arena:
-    """Addresses for blocks of power-of-two sizes. Small ones are kept out of the large ones' way."""
+    """Addresses for blocks of power-of-two sizes. Small ones are kept apart from large ones."""
 
     def __init__(self, start: int, largest: int) -> None:
         self.unit = max(largest // 32, 1)
@@ -226,9 +232,9 @@ class Tape:
 def make_tape(program: Program, on_cpu: bool, in_weights: bool) -> Tape:
     tile_bits = CPU_TILE_BITS if on_cpu else ACCELERATOR_TILE_BITS
     if in_weights:
-        return Tape(program, _tiling(program.plan, tile_bits, MAX_SHAPES))
-    # A tile in logarithms holds every term of its sums at once.
-    return Tape(program, _tiling(program.plan, tile_bits - SUMMED_BITS, MAX_LOGARITHM_SHAPES))
+        return Tape(program, _tiling(program.plan, tile_bits, MIN_SAVED_WORK))
+    # A tile in logarithms may hold every term of its sums at once.
+    return Tape(program, _tiling(program.plan, tile_bits - 2, MIN_SAVED_IN_LOGARITHMS))
 
 
 _tiling = lru_cache(PLANS_KEPT)(Tiling)

@@ -198,4 +198,4 @@ def numbered(root: Item, scopes: Sequence[Nodes] | dict[int, Nodes]) -> Tree:
         operands = number(left, batch + summed + rows), number(right, batch + columns + summed)
         numbers[item] = n_leaves + len(steps)
         steps.append(Step(*operands, batch, summed, rows, columns))
-    return Tree(leaves, steps, [tensor.nodes for tensor in (*leaves, *steps)])
+    return Tree(leaves, steps, [leaf.nodes for leaf in leaves] + [step.nodes for step in steps])

@@ -32,6 +32,9 @@ class Pool:
         free = self.free[size]
         if not free:
             if len(self.slab) < size:
+                for other in self.free.keys() - {size}:
+                    if other > SLAB_ENTRIES:
+                        self.free[other].clear()
                 self.slab = np.empty(max(size, SLAB_ENTRIES))
             free.append(self.slab[:size].data)
             self.slab = self.slab[size:]

@@ -1,0 +1,159 @@
+"""Overflow, forbidden states, degenerate graphs, limits and bad arguments."""
+
+import jax
+import networkx as nx
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import stoqjax as sx
+from stoqjax import exact
+from tests.exact.oracles import Enumeration, random_ising
+
+KEY = jax.random.key(0)
+EQUAL, UNEQUAL = [0, np.inf, np.inf, 0], [np.inf, 0, 0, np.inf]
+both_ways = pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+def chain(n, coupling=1.0):
+    return sx.Ising.from_arrays(np.zeros(n), nx.path_graph(n).edges, -coupling)
+
+
+@both_ways
+def test_long_chain(transform):
+    log_z = transform(exact.log_z)
+    assert_allclose(log_z(chain(1000)), 1126.49, atol=0.005)
+    assert_allclose(log_z(chain(1000, 3000.0)), np.log(2) + 999 * 3000, rtol=1e-6)
+
+
+def test_the_program_does_not_grow_with_the_machine():
+    short, long = (jax.jit(exact.marginals).lower(chain(n)).as_text() for n in (500, 5000))
+    assert long.count("\n") <= 1.1 * short.count("\n")
+
+
+@both_ways
+def test_a_state_that_underflows_and_then_wins(transform):
+    factors = [((node, node + 1), EQUAL) for node in range(59)]
+    factors += [((node,), [0, 200.0]) for node in range(30)]
+    factors += [((node,), [200.0 + (node == 59), 0]) for node in range(30, 60)]
+    machine = sx.HBM.from_factors(60, 0, factors)
+    log_z, gradient = transform(jax.value_and_grad(exact.log_z))(machine)
+    assert_allclose(log_z, -6000 + np.log(1 + np.exp(-1)), rtol=1e-7)
+    # Under jit each energy is a float32, and its rounding is the error of a probability.
+    assert_allclose(
+        gradient.tables[0][:, 1], -1 / (1 + np.exp(-1)), atol=np.spacing(np.float32(400))
+    )
+
+
+@both_ways
+def test_hard_equality(transform):
+    machine = sx.HBM.from_factors(2, 0, [((0, 1), EQUAL), ((0,), [0.0, 1.0])])
+    log_z, gradient = transform(jax.value_and_grad(exact.log_z))(machine)
+    p = 1 / (1 + np.e)
+    assert_allclose(log_z, np.log(1 + np.exp(-1)), rtol=1e-6)
+    assert_allclose(gradient.tables[1], [[p - 1, 0, 0, -p]], rtol=1e-6)
+
+
+def test_contradiction():
+    machine = sx.HBM.from_factors(2, 0, [((0, 1), EQUAL), ((1, 0), UNEQUAL)])
+    queries = [exact.log_z, exact.marginals, exact.probabilities, exact.most_likely]
+    queries += [jax.grad(exact.log_z), lambda m: exact.sample(KEY, m, 1)]
+    for query in [*queries, lambda m: exact.log_prob(m, [0, 0])]:
+        with pytest.raises(sx.InvalidInput, match="every state is forbidden"):
+            query(machine)
+    with pytest.raises(sx.InvalidInput, match="clamped"):
+        exact.log_z(sx.HBM.from_factors(2, 0, [((0, 1), EQUAL)]), clamp={0: 0, 1: 1})
+    log_z, samples = jax.jit(lambda m: (exact.log_z(m), exact.sample(KEY, m, 1)))(machine)
+    assert log_z == -np.inf
+    assert np.all(samples == -1)
+
+
+PAIR = [0.3, -1.0, 0.5, 2.0]
+DEGENERATE = {
+    "no nodes": (sx.HBM.from_factors(0, 0, [], offset=2.0), {}),
+    "no factors": (sx.HBM.from_factors(3, 6, []), {}),
+    "isolated node": (sx.HBM.from_factors(2, 1, [((0, 2), PAIR)]), {}),
+    "two components": (sx.HBM.from_factors(2, 2, [((0, 2), PAIR), ((3, 1), PAIR)]), {}),
+    "all clamped": (sx.HBM.from_factors(1, 1, [((0, 1), PAIR)]), {0: 1, 1: 0}),
+    "no hidden nodes": (sx.HBM.from_factors(2, 0, [((0, 1), PAIR)]), {}),
+    "no visible nodes": (sx.HBM.from_factors(0, 2, [((0, 1), PAIR)]), {}),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "transform"),
+    [(name, lambda f: f) for name in DEGENERATE]
+    + [("no factors", jax.jit), ("all clamped", jax.jit)],
+)
+def test_degenerate_graphs(name, transform):
+    machine, clamp = DEGENERATE[name]
+    truth = Enumeration(machine, clamp)
+
+    def ask(machine):
+        queries = exact.log_z, exact.marginals, exact.probabilities, exact.most_likely
+        samples = exact.sample(KEY, machine, 7, clamp=clamp)
+        return *(query(machine, clamp=clamp) for query in queries), samples
+
+    log_z, marginals, probabilities, best, samples = transform(ask)(machine)
+    assert_allclose(log_z, truth.log_z, rtol=1e-6)
+    assert_allclose(marginals, truth.marginals, rtol=1e-6)
+    assert_allclose(probabilities, truth.probabilities, rtol=1e-6)
+    assert_allclose(machine.energy(best), truth.energies.min(), rtol=1e-6)
+    assert samples.shape == (7, machine.n_visible)
+    log_prob = exact.log_prob(machine, truth.visible_states, clamp=clamp)
+    assert_allclose(np.exp(log_prob), truth.probabilities, rtol=1e-6)
+
+
+def test_star():
+    star = sx.Ising.from_arrays(np.zeros(10_001), nx.star_graph(10_000).edges, -1.0)
+    assert_allclose(exact.log_z(star), np.log(2) + 10_000 * np.log(2 * np.cosh(1)), rtol=1e-6)
+
+
+def test_rare_states_are_not_drawn():
+    machine = sx.BoltzmannMachine.from_arrays([30.0, -30.0] * 4, [], [])
+    assert np.all(np.asarray(exact.sample(KEY, machine, 200_000)) == [1, 0] * 4)
+
+
+def test_empty_batches():
+    assert exact.sample(KEY, chain(3), 0).shape == (0, 3)
+    assert exact.log_prob(chain(3), np.zeros((0, 3))).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("ask", "message"),
+    [
+        (lambda: exact.log_z(chain(3), clamp={3: 1}), "outside 0..2"),
+        (lambda: exact.log_z(chain(3), clamp={0: -1}), "0 or 1"),
+        (lambda: exact.log_z(chain(3), clamp=[0]), "map nodes to bits"),
+        (lambda: exact.log_z(chain(3), max_memory=-1), "max_memory"),
+        (lambda: exact.log_z(chain(3).replace(J=np.full(2, np.nan))), "NaN"),
+        (lambda: exact.log_z(np.ones(3)), "expected a machine"),
+        (lambda: exact.log_prob(chain(3), [0, 1]), "shape"),
+        (lambda: exact.log_prob(chain(3), [1, 1, -1]), "bits"),
+        (lambda: exact.sample(KEY, chain(3), 2.5), "whole number"),
+        (lambda: exact.fidelity(chain(2), [0.5, 0.5]), "4 and 2 states"),
+        (lambda: exact.fidelity(chain(1), [0.6, 0.8]), "square amplitudes"),
+    ],
+)
+def test_faults_are_named(ask, message):
+    with pytest.raises(sx.InvalidInput, match=message):
+        ask()
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda: exact.log_z(random_ising(nx.grid_2d_graph(60, 60))),
+        lambda: exact.marginals(sx.RBM.init(KEY, 784, 500)),
+        lambda: exact.probabilities(chain(33)),
+        lambda: exact.log_z(chain(100), max_work=1000),
+    ],
+)
+def test_refusals_name_the_cost_and_the_alternative(ask):
+    with pytest.raises(sx.TooLarge, match=r"width \d+, work .* GB .*stoqjax\.sample"):
+        ask()
+
+
+def test_too_many_samples_are_refused():
+    with pytest.raises(sx.TooLarge, match="fewer"):
+        exact.sample(KEY, chain(100), 10**12)
