@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from stoqjax.cli.logz import logz
 from stoqjax.errors import StoqjaxError
 
 
@@ -11,6 +12,9 @@ from stoqjax.errors import StoqjaxError
 @click.version_option(package_name="stoqjax")
 def commands() -> None:
     """Stoquastic ground states as classical Boltzmann machines."""
+
+
+commands.add_command(logz)
 
 
 def main(arguments: list[str] | None = None) -> int:

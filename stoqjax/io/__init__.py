@@ -1,0 +1,5 @@
+"""Other people's file formats."""
+
+from stoqjax.io.uai import read_uai, read_uai_evidence, write_uai, write_uai_evidence
+
+__all__ = ["read_uai", "read_uai_evidence", "write_uai", "write_uai_evidence"]

@@ -1,0 +1,193 @@
+"""The UAI format for Markov and Bayesian networks of binary variables, and its evidence files."""
+
+import decimal
+import graphlib
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.io.text import read_text
+from stoqjax.machines import HBM, Machine, to_hbm
+from stoqjax.machines.topology import MAX_ARITY
+
+File = str | os.PathLike[str]
+
+KINDS = ("MARKOV", "BAYES")
+# A weight such as 1e-900 is an ordinary energy, but no float.
+_WIDE = decimal.Context(prec=17, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
+
+
+class _Words:
+    def __init__(self, path: File) -> None:
+        self.words = re.sub(r"(#|//)[^\r\n]*", "", read_text(path)).split()
+        self.position = 0
+
+    @property
+    def left(self) -> int:
+        return len(self.words) - self.position
+
+    def take(self, count: int, what: str) -> list[str]:
+        if count > self.left:
+            raise InvalidInput(f"the file ends before {what}")
+        self.position += count
+        return self.words[self.position - count : self.position]
+
+    def integers(self, count: int, what: str) -> list[int]:
+        words = self.take(count, what)
+        for word in words:
+            if not (word.isdecimal() and len(word) < 19):
+                raise InvalidInput(f"expected a whole number in {what}, not {word[:30]!r}")
+        return list(map(int, words))
+
+    def integer(self, what: str) -> int:
+        return self.integers(1, what)[0]
+
+
+@contextmanager
+def _words_of(path: File) -> Iterator[_Words]:
+    """The file's words, all of which must be taken. Errors gain its name."""
+    words = _Words(path)
+    try:
+        yield words
+        if words.left:
+            raise InvalidInput(f"unexpected {words.take(1, '')[0][:30]!r} after the last entry")
+    except (InvalidInput, TooLarge) as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+def read_uai(path: File, evidence: File | None = None) -> HBM:
+    """The network as a machine with every node visible. A weight of 0 forbids a state.
+
+    An `evidence` file adds factors that forbid the values not observed.
+    """
+    observed = {} if evidence is None else read_uai_evidence(evidence)
+    with _words_of(path) as words:
+        kind = words.take(1, "the word MARKOV or BAYES")[0]
+        if kind.upper() not in KINDS:
+            raise InvalidInput(f"a UAI file begins with MARKOV or BAYES, not {kind[:30]!r}")
+        sizes = words.integers(words.integer("the number of variables"), "the variables' sizes")
+        for node, size in enumerate(sizes):
+            if size != 2:
+                raise InvalidInput(f"variable {node} has {size} values; all must be binary")
+        if any(node >= len(sizes) for node in observed):
+            raise InvalidInput(f"there is no variable {max(observed)}, which the evidence names")
+        scopes = [_scope(words, i) for i in range(words.integer("the number of factors"))]
+        factors = [(nodes, _energies(words, i, len(nodes))) for i, nodes in enumerate(scopes)]
+        factors += [
+            ([node], np.roll([0.0, np.inf], bit).tolist()) for node, bit in observed.items()
+        ]
+        return HBM.from_factors(len(sizes), 0, factors)
+
+
+def _scope(words: _Words, factor: int) -> list[int]:
+    what = f"the variables of factor {factor}"
+    arity = words.integer(what)
+    if arity > MAX_ARITY:
+        raise TooLarge(f"factor {factor} has {arity} variables, past the limit of {MAX_ARITY}")
+    return words.integers(arity, what)
+
+
+def _energies(words: _Words, factor: int, arity: int) -> list[float]:
+    what = f"the table of factor {factor}"
+    size = words.integer(what)
+    if size != 1 << arity:
+        raise InvalidInput(f"{what} must have {1 << arity} entries, not {size}")
+    return [_energy(word, what) for word in words.take(size, f"the end of {what}")]
+
+
+def _energy(word: str, what: str) -> float:
+    try:
+        weight = float(word)
+        if sys.float_info.min <= weight < math.inf:
+            return -math.log(weight)
+        exact = decimal.Decimal(word)
+        if exact.is_finite() and exact >= 0:
+            return -float(exact.ln(_WIDE))
+    except (ValueError, decimal.DecimalException):
+        pass
+    raise InvalidInput(f"{what} has {word[:30]!r}; weights must be finite and not negative")
+
+
+def read_uai_evidence(path: File) -> dict[int, int]:
+    """The observed bit of each variable, in the form that `clamp=` takes."""
+    with _words_of(path) as words:
+        if not words.left:
+            return {}
+        # Older files begin with the number of cases, which makes their word count even.
+        if words.left % 2 == 0 and words.integer("the number of cases") != 1:
+            raise InvalidInput(
+                "expected one case: a count, and then that many variables and values"
+            )
+        numbers = words.integers(2 * words.integer("the count"), "the last variable and value")
+        observed: dict[int, int] = {}
+        for node, bit in zip(numbers[::2], numbers[1::2], strict=True):
+            if bit > 1 or observed.setdefault(node, bit) != bit:
+                raise InvalidInput(f"variable {node} must be observed as either 0 or 1")
+        return observed
+
+
+def write_uai(path: File, machine: Machine, kind: str = "MARKOV") -> None:
+    """Write any machine with its log Z kept. Hidden nodes become the last variables.
+
+    For "BAYES", each factor must be the conditional distribution of its last node.
+    """
+    if kind.upper() not in KINDS:
+        raise InvalidInput(f"kind must be MARKOV or BAYES, not {kind!r}")
+    hbm = to_hbm(machine)
+    factors = [
+        factor
+        for nodes, tables in hbm.groups
+        for factor in zip(nodes.tolist(), np.asarray(tables, float).tolist(), strict=True)
+    ]
+    if offset := float(hbm.offset):
+        # Few readers accept a factor on no variables.
+        factors.append(([0], [offset] * 2) if hbm.n_nodes else ([], [offset]))
+    if kind.upper() == "BAYES":
+        factors.sort(key=lambda factor: factor[0][-1:])
+        _check_bayesian(factors, hbm.n_nodes)
+    lines = [kind.upper(), hbm.n_nodes, _line([2] * hbm.n_nodes), len(factors)]
+    lines += [_line([len(nodes), *nodes]) for nodes, _ in factors]
+    lines += [f"\n{len(table)}\n{_line(list(map(_weight, table)))}" for _, table in factors]
+    Path(path).write_text("".join(f"{line}\n" for line in lines), encoding="ascii")
+
+
+def write_uai_evidence(path: File, clamp: Mapping[int, int]) -> None:
+    if not all(node == int(node) >= 0 and bit in (0, 1) for node, bit in clamp.items()):
+        raise InvalidInput("evidence must map node numbers to bits, 0 or 1")
+    numbers = [int(number) for pair in sorted(clamp.items()) for number in pair]
+    Path(path).write_text(_line([len(clamp), *numbers]) + "\n", encoding="ascii")
+
+
+def _line(words: list) -> str:
+    return " ".join(map(str, words))
+
+
+def _weight(energy: float) -> str:
+    if abs(energy) < 700 or energy == math.inf:
+        return repr(math.exp(-energy))
+    if not abs(energy) < 1e18:
+        raise InvalidInput(f"an energy of {energy} cannot be written as a weight")
+    return f"{decimal.Decimal(-energy).exp(_WIDE):e}"
+
+
+def _check_bayesian(factors: list[tuple[list[int], list[float]]], n_nodes: int) -> None:
+    def refuse(cause: str) -> InvalidInput:
+        return InvalidInput(f"not a Bayesian network: {cause}; write it as MARKOV")
+
+    if [nodes[-1:] for nodes, _ in factors] != [[node] for node in range(n_nodes)]:
+        raise refuse("each node must be the last of exactly one factor, with no offset")
+    for nodes, table in factors:
+        # Published tables are rounded to a few digits.
+        if not np.allclose(np.logaddexp(*-np.reshape(table, (-1, 2)).T), 0, atol=1e-3):
+            raise refuse(f"the probabilities of node {nodes[-1]} do not sum to 1")
+    try:
+        graphlib.TopologicalSorter({nodes[-1]: nodes[:-1] for nodes, _ in factors}).prepare()
+    except graphlib.CycleError:
+        raise refuse("its arrows form a cycle") from None
