@@ -6,6 +6,7 @@ from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, square, to_
 from stoqjax.quantum import Circuit, Hamiltonian, PositiveOperator, rydberg, tfim, trotter, xxz
 from stoqjax.sampling import run_chains
 from stoqjax.stats import Estimate
+from stoqjax.storage import load, save
 
 __all__ = [
     "DBM",
@@ -24,8 +25,10 @@ __all__ = [
     "TooLarge",
     "exact",
     "io",
+    "load",
     "run_chains",
     "rydberg",
+    "save",
     "square",
     "tfim",
     "to_hbm",

@@ -8,12 +8,14 @@ import numpy as np
 from flax import struct
 
 from stoqjax.arrays import Array
+from stoqjax.storage import storable
 
 # Spreads below this share of the mean are float32 rounding, not fluctuation.
 _ROUNDING = 1e-6
 _MAX_BATCHES = 32
 
 
+@storable
 @struct.dataclass
 class Estimate:
     """`error` is one standard deviation, systematic error included. Both may be arrays."""

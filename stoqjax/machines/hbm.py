@@ -12,8 +12,10 @@ from flax import struct
 from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines.topology import MAX_ARITY, Topology, index_rows, positions_by_key
+from stoqjax.storage import storable
 
 
+@storable
 @struct.dataclass
 class HBM:
     """A machine with weight `exp(-offset - sum of table entries)`; +inf forbids a state.

@@ -9,11 +9,13 @@ import numpy as np
 
 from stoqjax.arrays import Static
 from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.storage import storable
 
 MAX_NODES = 2**28
 MAX_ARITY = 20
 
 
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class Topology(Static):
     """`factors` holds one int32 array of shape (factors, arity) per arity, in rising order."""

@@ -22,8 +22,10 @@ from stoqjax.errors import InvalidInput
 from stoqjax.machines import HBM
 from stoqjax.machines.topology import MAX_NODES, check_node_count, index_rows, positions_by_key
 from stoqjax.quantum.terms import check_size, entry_signs
+from stoqjax.storage import storable
 
 
+@storable
 @struct.dataclass
 class PositiveOperator:
     """A local matrix with no negative entry, kept as minus the logarithms of its entries.
@@ -66,6 +68,7 @@ class PositiveOperator:
         return (blocks * np.eye(n_blocks)[None, :, None]).reshape(size * n_blocks, -1)
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Wiring(Static):
     """The distinct operators of a circuit, in banks of one shape, and the order of their use.
@@ -93,6 +96,7 @@ class WorldLines(NamedTuple):
     operators: tuple[np.ndarray, ...]
 
 
+@storable
 @struct.dataclass
 class Circuit:
     """The state `exp(-offset) P_T ... P_1 sum_x |x>`, which is `|+>` evolved, not normalised."""

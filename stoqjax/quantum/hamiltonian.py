@@ -27,6 +27,7 @@ from stoqjax.quantum.terms import (
     entry_signs,
     merge_terms,
 )
+from stoqjax.storage import storable
 
 MAX_SPARSE_SITES = 26
 
@@ -38,6 +39,7 @@ _PAULIS: dict[str, Array] = {
 }
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Layout(Static):
     """Where the terms act: per locality k, `sites` (terms, k) and `signs` (terms, 2**k).
@@ -61,6 +63,7 @@ class Flips(NamedTuple):
     values: Array
 
 
+@storable
 @struct.dataclass
 class Hamiltonian:
     """A sum of local terms. Terms on the same sites are merged, and sites are sorted.
@@ -212,7 +215,9 @@ def pauli_terms(
     """One Pauli string on each row of `sites`."""
     acting = [position for position, letter in enumerate(letters) if letter != "I"]
     check_size(len(sites), len(acting), name(0) if len(sites) else "")
-    matrix: Array = reduce(np.kron, [_PAULIS[letters[i]] for i in acting], np.ones((1, 1)))
+    matrix: Array = np.ones((1, 1))
+    for position in acting:
+        matrix = np.kron(matrix, _PAULIS[letters[position]])
     if not np.any(matrix.imag):
         matrix = matrix.real
     elif is_traced(coefficients):

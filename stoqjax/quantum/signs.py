@@ -81,7 +81,7 @@ def _joint_sign(group: list[_Part]) -> int:
 
 def _regroup(batches: list[Terms], clashing: dict[tuple[int, ...], list[_Part]]) -> list[Terms]:
     """Move each group of clashing parts into one term on all the sites that they touch."""
-    kept = [np.ones(batch.signs.shape, bool) for batch in batches]
+    kept: list[Array] = [np.ones(batch.signs.shape, bool) for batch in batches]
     moved = []
     for flipped, group in clashing.items():
         supports = [batches[part.batch].sites[part.row] for part in group]

@@ -1,5 +1,6 @@
 """The host loop of long runs: compiled chunks, warm-up, convergence, budget and progress bar."""
 
+import os
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from stoqjax.arrays import Array
 from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.sampling.journal import Journal
 from stoqjax.sampling.kernels import Kernel, State
 from stoqjax.sampling.random import Stream
 from stoqjax.sampling.shares import Program, Spread
@@ -29,12 +31,19 @@ class Observer(Protocol):
 
 
 class Budget:
-    """Counts the node updates of one call, and shows them on a progress bar."""
+    """Counts the node updates of one call, shows them on a progress bar, and keeps its journal."""
 
-    def __init__(self, limit: float, progress: bool | None, label: str) -> None:
+    def __init__(
+        self,
+        limit: float,
+        progress: bool | None,
+        label: str,
+        checkpoint: str | os.PathLike | None = None,
+    ) -> None:
         from tqdm.auto import tqdm
 
         self.limit, self.spent = limit, 0
+        self.journal = None if checkpoint is None else Journal(checkpoint)
         hidden = None if progress is None else not progress
         delay = 0 if progress else 1
         self._bar = tqdm(
@@ -46,6 +55,8 @@ class Budget:
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
+        if self.journal:
+            self.journal.save()
 
     def reserve(self, updates: float, purpose: str) -> None:
         """Refuse now the work that would overrun the budget."""
@@ -99,7 +110,13 @@ class Run:
         self.kernel, self.observer = jax.device_put((kernel, observer))
         self.seed, self.budget = seed, budget
         self.n_chains, self.updates_per_draw = start.shape[1], start.size
-        self.history, self.warm_up = History(), 0
+        self.history, self.warm_up, self._chunks = History(), 0, 0
+        if budget.journal:
+            # The observer's program stands for the user's functions, which have no hash.
+            program = jax.make_jaxpr(observer.__call__)(pad_rows(start[:, :1], kernel.capacity))
+            self._number = budget.journal.open_run(
+                seed, start, kernel, program.consts, str(program)
+            )
         self.spread = Spread(self.n_chains)
         beta = working_precision(np.ones(self.n_chains))
         self.shares = self.spread.scatter(State(pad_rows(start, kernel.capacity), beta))
@@ -117,16 +134,29 @@ class Run:
         longest = min(_CHUNK_DRAWS, _CHUNK_UPDATES[on_cpu()] // self.updates_per_draw)
         while self.draws < total:
             size = max(1, min(longest, total - self.draws, max(8, self.draws // 6)))
-            chunk = _Chunk(
-                self.kernel, self.observer, self.seed, np.int32(self.draws), np.int32(size)
-            )
-            shares, *moments = zip(*advance(chunk, self.shares), strict=True)
-            self.shares = list(shares)
-            mean, squares = (self.spread.gather(parts).astype(float) for parts in moments)
+            mean, squares = self._chunk(size)
             if not np.isfinite(squares).all():
                 raise InvalidInput("an observable is NaN or infinite on a sampled state")
             self.history.append(Moments(size, mean, squares))
             self.budget.spend(size * self.updates_per_draw)
+
+    def _chunk(self, draws: int) -> tuple[np.ndarray, np.ndarray]:
+        journal, index = self.budget.journal, self._chunks
+        self._chunks += 1
+        if journal:
+            moments, state = journal.recall(self._number, index, draws)
+            if state is not None:
+                self.shares = self.spread.scatter(State(*state))
+            if moments is not None:
+                return moments
+        chunk = _Chunk(self.kernel, self.observer, self.seed, np.int32(self.draws), np.int32(draws))
+        shares, *parts = zip(*advance(chunk, self.shares), strict=True)
+        self.shares = list(shares)
+        moments = tuple(self.spread.gather(part).astype(float) for part in parts)
+        if journal:
+            state = self.spread.gather([state for _, state in shares])
+            journal.record(self._number, draws, moments, tuple(state))
+        return moments
 
     def converge(self, max_r_hat: float, max_draws: float = np.inf) -> bool:
         """Run until every quantity's R-hat is low enough, or `max_draws` are taken.

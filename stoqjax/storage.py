@@ -1,0 +1,120 @@
+"""One versioned file format for everything that stoqjax saves. It never uses pickle.
+
+A file is an uncompressed ZIP archive of `manifest.json` and one `.npy` member per array.
+"""
+
+import dataclasses
+import json
+import os
+import uuid
+import zipfile
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from stoqjax.errors import InvalidInput
+
+FORMAT = "stoqjax"
+VERSION = 1
+
+_Type = TypeVar("_Type", bound=type)
+_TYPES: dict[str, type] = {}
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozenset}
+
+
+def storable(cls: _Type) -> _Type:
+    """Let a dataclass or named tuple be saved. Its name and fields become part of the format."""
+    if _TYPES.setdefault(cls.__name__, cls).__module__ != cls.__module__:
+        raise TypeError(f"two storable types are called {cls.__name__}")
+    return cls
+
+
+def save(path: str | os.PathLike, value: Any) -> None:
+    """Write a machine, Hamiltonian, circuit or result, or lists and dicts of those and of arrays.
+
+    The file appears whole or not at all, and a failure leaves an earlier one untouched.
+    """
+    arrays: list[np.ndarray] = []
+    manifest = {"format": FORMAT, "version": VERSION, "value": _encode(value, arrays)}
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.writestr("manifest.json", json.dumps(manifest))
+                for number, array in enumerate(arrays):
+                    with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike) -> Any:
+    """Read what `save` wrote. Arrays come back as NumPy arrays, in the precision that they had."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # Uncompressed members cannot unpack to more than the size of the file.
+                if any(member.compress_type for member in archive.infolist()) or archive.testzip():
+                    raise ValueError("a member is compressed or fails its checksum")
+                manifest = json.loads(archive.read("manifest.json"))
+                if manifest["format"] != FORMAT:
+                    raise ValueError("its manifest names another format")
+                if manifest["version"] <= VERSION:
+                    return _decode(manifest["value"], archive)
+        except MemoryError:
+            raise
+        except Exception as error:  # Damage surfaces as almost any type, from zipfile or NumPy.
+            raise InvalidInput(f"{path} is damaged or is not a stoqjax file ({error})") from error
+    raise InvalidInput(
+        f"{path} has format version {manifest['version']}, newer than this stoqjax's {VERSION}; "
+        "upgrade stoqjax"
+    )
+
+
+def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufcU":
+            raise InvalidInput(f"cannot save an array of type {array.dtype}")
+        arrays.append(array)
+        return {"scalar" if isinstance(value, np.generic) else "array": len(arrays) - 1}
+    if _TYPES.get(kind.__name__) is kind:
+        is_tuple = isinstance(value, tuple)
+        names = value._fields if is_tuple else [field.name for field in dataclasses.fields(value)]
+        return {kind.__name__: {name: _encode(getattr(value, name), arrays) for name in names}}
+    if kind is dict:
+        return {"dict": [[_encode(part, arrays) for part in item] for item in value.items()]}
+    if kind in _COLLECTIONS.values():
+        return {kind.__name__: [_encode(item, arrays) for item in value]}
+    raise InvalidInput(
+        f"cannot save a {kind.__name__}; use stoqjax's own types, arrays, numbers, text, "
+        "tuples, lists and dicts"
+    )
+
+
+def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
+    if not isinstance(node, dict):
+        return node
+    ((tag, content),) = node.items()
+    if tag in ("array", "scalar"):
+        with archive.open(f"{content}.npy") as member:
+            array = np.lib.format.read_array(member, allow_pickle=False)
+        return array[()] if tag == "scalar" else array
+    if tag == "dict":
+        return {_decode(key, archive): _decode(value, archive) for key, value in content}
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](_decode(item, archive) for item in content)
+    if tag not in _TYPES:
+        raise ValueError(f"it holds the unknown type {tag!r}, which a newer stoqjax may read")
+    return _TYPES[tag](**{name: _decode(field, archive) for name, field in content.items()})
