@@ -79,3 +79,13 @@ def occurrence_ranks(labels: np.ndarray, bound: int) -> np.ndarray:
     ranks = np.empty(count, np.int32)
     ranks[grouped.indices] = places - np.repeat(grouped.indptr[:-1], np.diff(grouped.indptr))
     return ranks
+
+
+def incidence(hyperedges: list[np.ndarray], n_nodes: int) -> Any:
+    """A boolean CSR matrix with one row for each row of each array, marking its nodes."""
+    from scipy import sparse
+
+    widths = np.concatenate([np.full(len(rows), rows.shape[1]) for rows in hyperedges])
+    nodes = np.concatenate([rows.ravel() for rows in hyperedges])
+    matrix = (np.ones(len(nodes), bool), nodes, np.append(0, np.cumsum(widths)))
+    return sparse.csr_array(matrix, (len(widths), n_nodes))

@@ -28,6 +28,14 @@ class Generators(NamedTuple):
     layers: np.ndarray
 
 
+class Schedule(NamedTuple):
+    """A choice of circuit, and the error that it reaches."""
+
+    step: float
+    n_steps: int
+    error: float
+
+
 class Splitting(NamedTuple):
     """A stoquastic Hamiltonian as layers of commuting terms. Layer 0 holds the diagonal ones."""
 
@@ -37,6 +45,12 @@ class Splitting(NamedTuple):
     @property
     def n_layers(self) -> int:
         return 1 + max((int(bank.layers.max()) for bank in self.generators), default=0)
+
+    @property
+    def commutes(self) -> bool:
+        """Whether there is a single layer, so that a step of any length is exact."""
+        used = [bank.layers for bank in self.generators if bank.sites.shape[1]]
+        return len(np.unique(np.concatenate([np.empty(0, int), *used]))) <= 1
 
     def circuit(self, step: Array, n_steps: int, keep_slices: bool = False) -> Circuit:
         """`n_steps` symmetric steps. The first layer is outermost, and its halves merge.
@@ -116,16 +130,8 @@ def split(stoquastic: Hamiltonian) -> Splitting:
 
 def _commuting_layers(n_sites: int, banks: list[Generators]) -> list[np.ndarray]:
     """Colour terms so that none flips a site of another in its layer. The largest layer is last."""
-    from scipy import sparse
-
-    def incidence(columns: list[np.ndarray]) -> sparse.csr_array:
-        widths = np.concatenate([np.full(len(rows), rows.shape[1]) for rows in columns])
-        sites = np.concatenate([rows.ravel() for rows in columns])
-        matrix = (np.ones(len(sites), bool), sites, np.concatenate([[0], np.cumsum(widths)]))
-        return sparse.csr_array(matrix, (len(widths), n_sites))
-
-    flipping = incidence([bank.sites[:, : bank.n_flipped] for bank in banks])
-    clashes = flipping @ incidence([bank.sites for bank in banks]).T
+    flipping = graphs.incidence([bank.sites[:, : bank.n_flipped] for bank in banks], n_sites)
+    clashes = flipping @ graphs.incidence([bank.sites for bank in banks], n_sites).T
     colours = graphs.colour(clashes.shape[0], np.stack(clashes.nonzero(), axis=1))
     by_size = np.argsort(np.argsort(np.bincount(colours), kind="stable"))
     return np.split(by_size[colours], np.cumsum([len(bank.sites) for bank in banks])[:-1])
