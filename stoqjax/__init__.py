@@ -2,6 +2,7 @@
 
 from stoqjax import exact, io
 from stoqjax.errors import InvalidInput, NotConverged, NotStoquastic, StoqjaxError, TooLarge
+from stoqjax.ground import GroundState, Measurement, ground_state, measure
 from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, square, to_hbm
 from stoqjax.quantum import Circuit, Hamiltonian, PositiveOperator, rydberg, tfim, trotter, xxz
 from stoqjax.sampling import run_chains
@@ -15,17 +16,21 @@ __all__ = [
     "BoltzmannMachine",
     "Circuit",
     "Estimate",
+    "GroundState",
     "Hamiltonian",
     "InvalidInput",
     "Ising",
+    "Measurement",
     "NotConverged",
     "NotStoquastic",
     "PositiveOperator",
     "StoqjaxError",
     "TooLarge",
     "exact",
+    "ground_state",
     "io",
     "load",
+    "measure",
     "run_chains",
     "rydberg",
     "save",

@@ -23,6 +23,11 @@ class Estimate:
     value: Array
     error: Array
 
+    @classmethod
+    def shaped(cls, value: np.ndarray, error: np.ndarray, shape: tuple[int, ...]) -> "Estimate":
+        """From flat arrays. An empty shape gives plain floats."""
+        return cls(*(part.reshape(shape) if shape else part.item() for part in (value, error)))
+
     def __float__(self) -> float:
         return float(self.value)
 

@@ -63,7 +63,7 @@ class Budget:
         if self.spent + updates > self.limit:
             raise NotConverged(
                 f"{purpose} would take {self.spent + updates:.1e} node updates or more, past "
-                f"max_updates={self.limit:.1e}"
+                f"max_updates={self.limit:.1e}; raise that, or ask for less accuracy"
             )
         self._bar.total = self.spent + updates
 

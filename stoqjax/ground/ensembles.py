@@ -1,0 +1,179 @@
+"""Runs of chains on the machines of one Hamiltonian, over a grid of time steps and total times."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from stoqjax.arrays import Array
+from stoqjax.errors import NotConverged
+from stoqjax.ground import reach
+from stoqjax.ground.contraction import IndependentDraws, is_narrow
+from stoqjax.ground.estimators import Bound, bind_estimators
+from stoqjax.ground.observables import Observables
+from stoqjax.quantum import Hamiltonian
+from stoqjax.quantum.circuit import world_lines
+from stoqjax.quantum.imaginary_time import split
+from stoqjax.quantum.scales import site_scales
+from stoqjax.sampling.driver import Budget, Run
+from stoqjax.sampling.kernels import Plan
+from stoqjax.sampling.paths import Paths
+from stoqjax.sampling.random import fork
+from stoqjax.sampling.tiles import Tiles, on_cpu
+
+MAX_R_HAT = 1.1
+# The time step at fineness 0, times the largest local frequency; and the steps at length 0.
+_BASE_STEP = 1.3
+_BASE_STEPS = 12
+# The shortest total time, times the smallest local frequency.
+_SHORTEST_TIME = 6.0
+# Sweeps per cluster move, until chains prove slow.
+_RELAXED_PERIOD = 4
+# Chains that still disagree after this many draws and this many updates have failed to mix.
+_MIXING_DRAWS = 1500
+_MIXING_UPDATES = 1e9
+_MAX_STATE_BYTES = 2**29
+# A compiled program serves machines up to this many slots, or this much growth.
+_LEAST_ROOM = 1 << 16
+_GROWTH = 4
+_SINGLE_PRECISION = 2e-7
+
+
+class Level(NamedTuple):
+    """Each unit of `fineness` halves the time step, and each unit of `length` doubles the time."""
+
+    fineness: int
+    length: int
+
+    def shifted(self, finer: int, longer: int) -> "Level":
+        return Level(self.fineness + finer, self.length + longer)
+
+
+class Ensemble(NamedTuple):
+    run: Run | IndependentDraws
+    bound: Bound
+
+    def read(self, entries: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Means and their errors. An event too rare to have been seen yet counts in the error."""
+        summary = self.run.summary()
+        constants, jumps = np.zeros((2, len(summary.mean)))
+        constants[: len(self.bound.jumps)] = self.bound.constants
+        jumps[: len(self.bound.jumps)] = self.bound.jumps
+        unseen = jumps / (summary.draws * summary.chains) + _SINGLE_PRECISION * np.abs(summary.mean)
+        return (summary.mean + constants)[entries], np.hypot(summary.error, unseen)[entries]
+
+
+class Ensembles:
+    """Builds each level's run when it is first needed, and hands it out converged."""
+
+    def __init__(
+        self,
+        seed: Array,
+        stoquastic: Hamiltonian,
+        observables: Observables,
+        budget: Budget,
+        may_contract: bool,
+    ) -> None:
+        self.seed, self.observables, self.budget = seed, observables, budget
+        self.splitting = split(reach.share_single_flips(stoquastic))
+        frequencies = site_scales(stoquastic).frequency
+        frequencies = frequencies[frequencies > 0] if frequencies.any() else np.ones(1)
+        self.base_step = _BASE_STEP / frequencies.max()
+        shortest = _SHORTEST_TIME / frequencies.min() / (_BASE_STEPS * self.base_step)
+        self.shortest_length = max(0, int(np.ceil(np.log2(shortest))))
+
+        one_step = self.splitting.circuit(self.base_step, 1)
+        self.contracts = may_contract and is_narrow(self.splitting)
+        if not self.contracts:
+            reach.check_moves(one_step)
+        reach.check_insertions(one_step, observables)
+        hops = any(np.isinf(energies).any() for energies in one_step.energies)
+        self.cluster_period = 1 if hops else _RELAXED_PERIOD
+        self.n_chains, self.tile = (32, 512) if on_cpu() else (128, 1 << 14)
+        self.built: dict[Level, Ensemble] = {}
+        self._room: tuple[Any, list[int]] | None = None
+
+    def time(self, level: Level) -> float:
+        return _BASE_STEPS * self.base_step * 2.0**level.length
+
+    def n_steps(self, level: Level) -> int:
+        return 3 if self.splitting.commutes else int(_BASE_STEPS * 2.0 ** sum(level))
+
+    def __getitem__(self, level: Level) -> Ensemble:
+        if level not in self.built:
+            self.built[level] = self._build(level)
+        run = self.built[level].run
+        if isinstance(run, Run):
+            self._converge(run, level)
+        elif not run.draws:
+            run.extend(32)
+        return self.built[level]
+
+    def _build(self, level: Level) -> Ensemble:
+        n_steps = self.n_steps(level)
+        step = self.time(level) / n_steps
+        flips = sum(bank.sites[:, : bank.n_flipped].size for bank in self.splitting.generators)
+        if flips * n_steps * self.n_chains > _MAX_STATE_BYTES * (1 if on_cpu() else 3):
+            raise NotConverged(
+                f"{n_steps:,} time steps of {step:.2g} are needed, and their chains would not fit "
+                "in memory; loosen rtol, or narrow the range of the terms' sizes"
+            )
+        circuit = self.splitting.circuit(step, n_steps, keep_slices=True)
+        machine, seed = circuit.to_hbm(), fork(self.seed, level.fineness + 1, level.length + 2)
+
+        def estimators(slots: np.ndarray) -> Bound:
+            arguments = self.splitting, step, circuit, n_steps, slots, self.observables
+            return bind_estimators(*arguments, self.tile)
+
+        if self.contracts:
+            bound = estimators(np.arange(machine.n_nodes, dtype=np.int32))
+            draws = IndependentDraws(machine, bound.estimators, seed, self.n_chains, self.budget)
+            return Ensemble(draws, bound)
+        lines = world_lines(circuit.wiring)
+        paths = Paths(lines.nodes, np.diff(lines.starts).astype(np.int32))
+        plan = Plan(machine.topology, paths, np.empty(0, np.int32), None, True)
+        bound, n_slots = estimators(plan.sweep.slots), plan.sweep.n_slots
+        kernel, observer = self._with_room(
+            (plan.bind(machine, self.tile), bound.estimators), n_slots
+        )
+        # Straight world lines are never forbidden.
+        sites = np.random.default_rng(seed).integers(2, size=(circuit.n_sites, self.n_chains))
+        start = np.zeros((n_slots, self.n_chains), np.int8)
+        start[plan.sweep.slots[lines.nodes]] = np.repeat(
+            sites.astype(np.int8), paths.lengths, axis=0
+        )
+        return Ensemble(Run(kernel, observer, seed, start, self.budget), bound)
+
+    def _converge(self, run: Run, level: Level) -> None:
+        def use_period() -> None:
+            run.kernel = dataclasses.replace(
+                run.kernel, cluster_period=np.int32(self.cluster_period)
+            )
+
+        if not run.draws:
+            use_period()
+            run.converge(MAX_R_HAT, max_draws=1)
+        if self.cluster_period > 1 and run.summary().autocorrelation > 3 * self.cluster_period:
+            self.cluster_period = 1
+        use_period()
+        most = max(_MIXING_DRAWS, _MIXING_UPDATES / run.updates_per_draw)
+        if not run.converge(MAX_R_HAT, most):
+            raise NotConverged(
+                f"world-line and cluster moves do not mix at imaginary time {self.time(level):.3g}: "
+                f"R-hat is {run.summary().r_hat.max():.2f} after {run.draws:,} sweeps, as in a "
+                "glassy or crystalline phase; use a smaller system, or a looser rtol"
+            )
+
+    def _with_room(self, tree: Any, n_slots: int) -> Any:
+        """Pad the tiles to the shapes of an earlier level, if they fit, to spare a compilation."""
+        parts, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Tiles))
+        tiled = [part for part in parts if isinstance(part, Tiles)]
+        family = structure, [[a.shape[1:] for a in jax.tree.leaves(t.arrays)] for t in tiled]
+        needed = [tiles.capacity for tiles in tiled]
+        if not self._room or self._room[0] != family or np.greater(needed, self._room[1]).any():
+            growth = max(_GROWTH if n_slots < _LEAST_ROOM * _GROWTH else 1, _LEAST_ROOM // n_slots)
+            self._room = family, [growth * capacity for capacity in needed]
+        room = iter(self._room[1])
+        padded = [p.with_capacity(next(room)) if isinstance(p, Tiles) else p for p in parts]
+        return jax.tree.unflatten(structure, padded)

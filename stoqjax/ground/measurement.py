@@ -1,0 +1,159 @@
+"""`measure`: ground-state expectation values with error bars."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoqjax.arrays import Array, positive_number
+from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.ground.ensembles import Ensembles, Level
+from stoqjax.ground.extrapolation import Extrapolation
+from stoqjax.ground.observables import DEFAULT_RTOL, ENERGY, Observables, Tolerance
+from stoqjax.ground.small import measure_exactly
+from stoqjax.quantum import Hamiltonian, statevector
+from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.sampling.driver import Budget
+from stoqjax.sampling.random import seed_of
+from stoqjax.stats import Estimate
+from stoqjax.storage import storable
+
+ALWAYS_EXACT_SITES = 20
+MAX_UPDATES = 1e11
+# Node updates that take as long as diagonalising, per amplitude.
+_UPDATES_PER_AMPLITUDE = 200
+# From this relative tolerance on, the time step starts twice as long.
+_LOOSE_RTOL = 0.015
+
+
+@storable
+class Choices(NamedTuple):
+    """What was chosen for one observable, and the parts of its error (the largest, for an array).
+
+    `step` is the finest of three, and `time` the total imaginary time of bra and ket. `r_hat` and
+    `ess` are the worst over the runs that were combined.
+    """
+
+    step: float
+    time: float
+    r_hat: float
+    ess: float
+    noise: float
+    step_error: float
+    time_error: float
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Measurement(Mapping[str, Estimate]):
+    """Estimates by name. `method` is "exact", "chains" or "contraction"."""
+
+    estimates: dict[str, Estimate]
+    method: str
+    choices: dict[str, Choices]
+    updates: int
+
+    def __getitem__(self, name: str) -> Estimate:
+        return self.estimates[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.estimates)
+
+    def __len__(self) -> int:
+        return len(self.estimates)
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}: {estimate}" for name, estimate in self.items())
+        return f"Measurement({listed}; method={self.method!r})"
+
+
+def measure(
+    key: Array,
+    hamiltonian: Hamiltonian,
+    observables: Mapping[str, Any] | None = None,
+    rtol: float | Mapping[str, float] = DEFAULT_RTOL,
+    *,
+    atol: float | Mapping[str, float] | None = None,
+    method: str | None = None,
+    max_updates: float = MAX_UPDATES,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike | None = None,
+) -> Measurement:
+    """The ground-state energy and other observables, each with a one-sigma error.
+
+    An observable is a `Hamiltonian`, or a `jax.numpy` function of one vector of bits. A tolerance is
+    a number, for the energy, or a mapping by name; an error must meet `rtol` or `atol`. `method` is
+    "exact" or "chains"; by default the cheaper is used. With `checkpoint`, a path, the same call
+    resumes an interrupted run.
+
+    Raises `NotConverged` if chains do not mix, or would need more than `max_updates` node updates.
+    """
+    seed, limit = seed_of(key), positive_number(max_updates, "max_updates")
+    if method not in (None, "exact", "chains"):
+        raise InvalidInput(f"method must be 'exact', 'chains' or None, not {method!r}")
+    stoquastic, signs = stoquastic_form(hamiltonian)
+    n_sites = stoquastic.n_sites
+    wanted = Observables.read({} if observables is None else observables, n_sites, signs)
+    tolerances = wanted.tolerances(rtol, atol)
+
+    can_fall_back = method is None and n_sites <= statevector.MAX_SITES
+    if method == "chains" or (method is None and n_sites > ALWAYS_EXACT_SITES):
+        if can_fall_back:
+            limit = min(limit, _UPDATES_PER_AMPLITUDE * 2.0**n_sites)
+        try:
+            with Budget(limit, progress, "measure", checkpoint) as budget:
+                ensembles = Ensembles(seed, stoquastic, wanted, budget, method is None)
+                return _sample(ensembles, tolerances)
+        except NotConverged:
+            if not can_fall_back:
+                raise
+    return Measurement(measure_exactly(stoquastic, wanted), "exact", {}, 0)
+
+
+def _sample(ensembles: Ensembles, tolerances: dict[str, Tolerance]) -> Measurement:
+    observables, searches = ensembles.observables, {}
+    level = Level(0, ensembles.shortest_length)
+    for name in observables.shapes:
+        tolerance = tolerances.get(name)
+        if name != ENERGY:  # Other observables start from the runs that the energy has paid for.
+            level = searches[ENERGY].level
+        if tolerance and tolerance.rtol >= _LOOSE_RTOL:
+            level = Level(-1, max(level.length, 1))
+        searches[name] = Extrapolation(ensembles, observables.entries(name), level, tolerance)
+        try:
+            searches[name].run()
+        except NotConverged as error:
+            raise NotConverged(
+                f"{name}: {error}. Near a value of zero, give atol in place of rtol"
+                if _is_near_zero(searches[name])
+                else f"{name}: {error}",
+                _collect(ensembles, searches),
+            ) from None
+    return _collect(ensembles, searches)
+
+
+def _is_near_zero(search: Extrapolation) -> bool:
+    reading = search.reading
+    return reading is not None and np.abs(reading.value).max() < 10 * reading.error.max()
+
+
+def _collect(ensembles: Ensembles, searches: dict[str, Extrapolation]) -> Measurement:
+    estimates, choices = {}, {}
+    for name, search in searches.items():
+        if reading := search.reading:
+            shape = ensembles.observables.shapes[name]
+            estimates[name] = Estimate.shaped(reading.value, reading.error, shape)
+            summaries = [ensembles.built[level].run.summary() for level in reading.weights]
+            finest = max(reading.weights)
+            figures = (
+                ensembles.time(finest) / ensembles.n_steps(finest),
+                ensembles.time(finest),
+                max(summary.r_hat[search.entries].max() for summary in summaries),
+                min(summary.ess[search.entries].min() for summary in summaries),
+                *(part.max() for part in (reading.noise, reading.step.size, reading.time.size)),
+            )
+            choices[name] = Choices(*map(float, figures))
+    method = "contraction" if ensembles.contracts else "chains"
+    return Measurement(estimates, method, choices, ensembles.budget.spent)

@@ -1,0 +1,146 @@
+"""Estimating the error of a circuit too large for a state vector, from small patches of it.
+
+Squared errors add over a system, so a patch's Trotter error is scaled up by its share of the
+commutators. The gap is extrapolated from two sizes of patch. Neither step is a bound.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoqjax import graphs
+from stoqjax.ground.contraction import is_narrow, refine_by_overlaps
+from stoqjax.quantum import Hamiltonian, statevector
+from stoqjax.quantum.imaginary_time import Schedule, Splitting, split
+from stoqjax.quantum.scales import site_scales
+from stoqjax.quantum.terms import Terms
+
+_PATCH_SITES = 14
+_PATCHES = 4
+_SAFETY = 1.2
+# Longer steps, times the largest frequency, leave the range where the error grows as their square.
+_LONGEST_STEP = 1.5
+_MAX_PATCH_STEPS = 2000
+
+
+class _Patch(NamedTuple):
+    """`trotter` is the 2-norm error over step squared; `slowdown` is its gap over the system's."""
+
+    n_sites: int
+    spectrum: statevector.Spectrum
+    trotter: float
+    commutators: float
+    slowdown: float
+
+
+def estimate(stoquastic: Hamiltonian, splitting: Splitting, epsilon: float) -> Schedule:
+    """The fewest steps with an estimated 2-norm error, and so total variation, of `epsilon`."""
+    n_sites, scales = stoquastic.n_sites, site_scales(stoquastic)
+    active = np.flatnonzero(scales.frequency)
+    if not len(active):
+        return Schedule(1.0, 0, 0.0)
+    couplings = _couplings(stoquastic)
+    spread = active[((np.arange(_PATCHES) + 0.5) * len(active) / _PATCHES).astype(int)]
+    # The slowest site sets the time, and the fastest the step.
+    extremes = active[[scales.frequency[active].argmin(), scales.frequency[active].argmax()]]
+    found = [_study(stoquastic, couplings, seed) for seed in np.unique([*spread, *extremes])]
+
+    sampled = sum(patch.commutators for patch in found)
+    share = _commutators(stoquastic) / sampled if sampled else 0.0
+    trotter = _SAFETY * math.sqrt(share * sum(patch.trotter**2 for patch in found))
+
+    def schedule(trotter_error: float) -> Schedule:
+        time = max(
+            patch.slowdown
+            * patch.spectrum.time_to((epsilon - trotter_error) * math.sqrt(patch.n_sites / n_sites))
+            for patch in found
+        )
+        longest = time if splitting.commutes else _LONGEST_STEP / scales.frequency.max()
+        step = min(longest, math.sqrt(trotter_error / trotter) if trotter else math.inf)
+        n_steps = math.ceil(time / step) if time else 0
+        return Schedule(time / n_steps if n_steps else 1.0, n_steps, epsilon)
+
+    best = min((schedule(part * epsilon) for part in (0.1, 0.7, 0.8, 0.9)), key=lambda s: s.n_steps)
+    return refine_by_overlaps(splitting, best, epsilon) if is_narrow(splitting) else best
+
+
+def _couplings(hamiltonian: Hamiltonian) -> Any:
+    """A sparse matrix of how strongly each pair of sites is joined."""
+    from scipy import sparse
+
+    shape = (hamiltonian.n_sites,) * 2
+    total = sparse.csr_array(shape)
+    for batch in hamiltonian.batches():
+        pairs = graphs.clique_edges([batch.sites])
+        if len(pairs):
+            diagonal = np.diagonal(batch.matrices, axis1=1, axis2=2)
+            moves = np.abs(batch.matrices * (1 - np.eye(diagonal.shape[1]))).max(axis=(1, 2))
+            strengths = np.resize(np.ptp(diagonal, axis=1) + moves, len(pairs))
+            total += sparse.csr_array((strengths, tuple(pairs.T)), shape)
+    total.eliminate_zeros()
+    return total + total.T
+
+
+def _commutators(hamiltonian: Hamiltonian) -> float:
+    """Proportional to the squared Trotter error, for terms of like shape."""
+    scales = site_scales(hamiltonian)
+    return float(np.sum(scales.rate**2 * (scales.swing_squares + scales.rate**2 / 4)))
+
+
+def _study(stoquastic: Hamiltonian, couplings: Any, seed: int) -> _Patch:
+    sites, pull = [seed], couplings[[seed]].toarray()[0]
+    while len(sites) < _PATCH_SITES:
+        pull[sites] = -np.inf
+        if pull.max() <= 0:
+            break
+        sites.append(int(pull.argmax()))
+        # The discount prefers the neighbours of early sites, which keeps the patch round.
+        pull += couplings[[sites[-1]]].toarray()[0] * (1 - 1e-3 * len(sites))
+    patch = _restrict(stoquastic, sites)
+    spectrum = statevector.lowest(patch)
+
+    step = 0.5 / max(site_scales(patch).frequency.max(), np.finfo(float).tiny)
+    splitting, trotter = split(patch), 0.0
+    if not splitting.commutes and (time := spectrum.time_to(1e-5)):
+        n_steps = min(math.ceil(time / step), _MAX_PATCH_STEPS)
+        # Comparing with half the step, not with the true state, cancels the finite-time error.
+        coarse, fine = (statevector.evolve(splitting, step / k, k * n_steps) for k in (1, 2))
+        trotter = float(np.linalg.norm(coarse - fine)) / (0.75 * step**2)
+
+    whole = len(sites) < _PATCH_SITES or spectrum.gap == math.inf
+    slowdown = 1.0 if whole else _slowdown(stoquastic, couplings, sites, spectrum.gap)
+    return _Patch(len(sites), spectrum, trotter, _commutators(patch), slowdown)
+
+
+def _slowdown(stoquastic: Hamiltonian, couplings: Any, sites: list[int], gap: float) -> float:
+    """Spin waves have a squared gap linear in the top eigenvalue of the couplings.
+
+    Where that line nears zero the system may be critical, and its gap falls as 1 / length.
+    """
+    from scipy.sparse import csgraph
+
+    half = sites[: len(sites) // 2]
+    small, large = (np.linalg.eigvalsh(couplings[s][:, s].toarray())[-1] for s in (half, sites))
+    bulk = max(large, couplings[sites].sum(axis=1).max())
+    half_gap = min(statevector.lowest(_restrict(stoquastic, half)).gap, 4 * gap)
+    slope = max(half_gap**2 - gap**2, 0) / max(large - small, 1e-9 * large)
+    extrapolated = math.sqrt(max(gap**2 - _SAFETY * slope * (bulk - large), 0))
+
+    strong = couplings >= 0.1 * couplings[sites].max()
+    hops = csgraph.dijkstra(strong, unweighted=True, indices=sites[0])
+    hops[np.isinf(hops)] = 0
+    far = csgraph.dijkstra(strong, unweighted=True, indices=int(hops.argmax()))
+    inner = csgraph.dijkstra(strong[sites][:, sites], unweighted=True)
+    stretch = (1 + far[np.isfinite(far)].max()) / (1 + inner[np.isfinite(inner)].max())
+    return _SAFETY * gap / max(extrapolated, gap / max(stretch, 1))
+
+
+def _restrict(hamiltonian: Hamiltonian, sites: list[int]) -> Hamiltonian:
+    """The terms that lie within `sites`."""
+    ordered, batches = np.sort(sites), []
+    for batch in hamiltonian.batches():
+        inside = np.isin(batch.sites, ordered).all(axis=1)
+        renumbered = np.searchsorted(ordered, batch.sites[inside]).astype(np.int32)
+        batches.append(Terms(renumbered, batch.matrices[inside], batch.signs[inside]))
+    return Hamiltonian.from_batches(batches, len(sites))

@@ -1,0 +1,76 @@
+"""Whether world-line and cluster moves can reach every state of a Hamiltonian's machine."""
+
+import numpy as np
+
+from stoqjax.arrays import bit_table
+from stoqjax.errors import NotConverged
+from stoqjax.ground.observables import Observables
+from stoqjax.quantum import Hamiltonian
+from stoqjax.quantum.circuit import Circuit, flipped_sites
+from stoqjax.quantum.statevector import MAX_SITES
+
+_REMEDY = f"use method='exact', which takes up to {MAX_SITES} sites"
+
+
+def share_single_flips(stoquastic: Hamiltonian) -> Hamiltonian:
+    """The same operator, with half of each single flip moved into the terms that flip more sites.
+
+    Their time steps then have no zeros, so one world line can move without the others.
+    """
+    batches = stoquastic.batches()
+    matrices = [batch.matrices.copy() for batch in batches]
+    givers, takers = [], []
+    for batch, own in zip(batches, matrices, strict=True):
+        flips, states = flipped_sites(batch.signs), np.arange(own.shape[1])
+        for position, flipping in enumerate(flips.T):
+            partners = states ^ 1 << (flips.shape[1] - 1 - position)
+            for role, chosen in ((givers, flips.sum(axis=1) == 1), (takers, flips.sum(axis=1) > 1)):
+                rows = np.flatnonzero(flipping & chosen)
+                role.append((own, (rows[:, None], states, partners), batch.sites[rows, position]))
+    pool, n_takers = np.zeros((2, stoquastic.n_sites))
+    for _, _, sites in takers:
+        np.add.at(n_takers, sites, 1)
+    for own, entries, sites in givers:
+        given = own[entries].max(axis=1) / 2 * (n_takers[sites] > 0)
+        own[entries] -= given[:, None]
+        np.add.at(pool, sites, given)
+    for own, entries, sites in takers:
+        own[entries] += (pool[sites] / n_takers[sites])[:, None]
+    return Hamiltonian(stoquastic.layout, tuple(matrices))
+
+
+def check_moves(step: Circuit) -> None:
+    """Each operator must have no zeros, or flip two sites together, which loops can undo."""
+    wiring = step.wiring
+    for sites, n_flipped, energies in zip(
+        wiring.sites, wiring.n_flipped, step.energies, strict=True
+    ):
+        allowed = np.isfinite(energies)
+        movable = allowed.all(axis=1)
+        if n_flipped == sites.shape[1] == 2:
+            movable |= ~allowed[:, bit_table(4).sum(axis=1) % 2 == 1].any(axis=1)
+        if not movable.all():
+            raise NotConverged(
+                f"the term on sites {tuple(sorted(sites[movable.argmin()].tolist()))} forbids some "
+                f"flips of single sites, so world lines and loops cannot mix; {_REMEDY}, or add a "
+                "transverse field on those sites"
+            )
+
+
+def check_insertions(step: Circuit, observables: Observables) -> None:
+    """An inserted flip is seen only if the next operator on that site could have made it too."""
+    free, tied = np.zeros((2, step.n_sites), bool)
+    wiring = step.wiring
+    for sites, n_flipped, energies in zip(
+        wiring.sites, wiring.n_flipped, step.energies, strict=True
+    ):
+        free[sites[:, :n_flipped]] = True
+        tied[sites[np.isinf(energies).any(axis=1)]] = True
+    for name, operator in observables.operators.items():
+        for part in operator.flips():
+            flipped = part.sites[:, : part.n_flipped]
+            if len(blocked := flipped[tied[flipped] | ~free[flipped]]):
+                raise NotConverged(
+                    f"observable {name!r} flips site {blocked[0]}, which the Hamiltonian cannot flip "
+                    f"alone, so chains cannot estimate it; {_REMEDY}, or measure a diagonal operator"
+                )
