@@ -11,13 +11,13 @@ from flax import struct
 
 from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
-from stoqjax.machines.topology import MAX_ARITY, Topology, index_rows, positions_by_key
+from stoqjax.machines.topology import MAX_ARITY, NodeCounts, Topology, index_rows, positions_by_key
 from stoqjax.storage import storable
 
 
 @storable
 @struct.dataclass
-class HBM:
+class HBM(NodeCounts):
     """A machine with weight `exp(-offset - sum of table entries)`; +inf forbids a state.
 
     `tables[g]` has shape (factors, 2**arity) and belongs to `topology.factors[g]`. A factor's first
@@ -89,18 +89,6 @@ class HBM:
                 stacked.append(tables)
         topology = Topology(int(n_visible), int(n_hidden), tuple(factors))
         return cls(topology, tuple(stacked), xp.asarray(offset, dtype=float))
-
-    @property
-    def n_visible(self) -> int:
-        return self.topology.n_visible
-
-    @property
-    def n_hidden(self) -> int:
-        return self.topology.n_hidden
-
-    @property
-    def n_nodes(self) -> int:
-        return self.topology.n_nodes
 
     @property
     def groups(self) -> list[tuple[np.ndarray, Array]]:

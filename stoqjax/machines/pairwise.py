@@ -1,5 +1,6 @@
 """Machines with one weight for each node and each edge of a sparse graph."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -10,11 +11,11 @@ from flax import struct
 from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.hbm import HBM
-from stoqjax.machines.topology import Topology, index_rows
+from stoqjax.machines.topology import NodeCounts, Topology, index_rows
 
 
 @struct.dataclass
-class _OnGraph:
+class _OnGraph(NodeCounts, ABC):
     """`topology` holds the edges alone. `labels` names the nodes, or is None."""
 
     topology: Topology = struct.field(pytree_node=False)
@@ -24,24 +25,12 @@ class _OnGraph:
     def edges(self) -> np.ndarray:
         return self.topology.factors[0]
 
-    @property
-    def n_visible(self) -> int:
-        return self.topology.n_visible
-
-    @property
-    def n_hidden(self) -> int:
-        return self.topology.n_hidden
-
-    @property
-    def n_nodes(self) -> int:
-        return self.topology.n_nodes
-
     def energy(self, states: Array) -> jax.Array:
         """The energy of bits of shape (..., n_nodes), visible nodes first."""
         return self.to_hbm().energy(states)
 
-    def to_hbm(self) -> HBM:
-        raise TypeError("build an Ising or a BoltzmannMachine")
+    @abstractmethod
+    def to_hbm(self) -> HBM: ...
 
     def _expand(self, on_nodes: Array, on_edges: Array, unit: list[float], offset: Array) -> HBM:
         """The HBM of `sum on_nodes u + sum on_edges u u`, where u is `unit[bit]`."""
@@ -49,7 +38,7 @@ class _OnGraph:
         nodes = np.arange(self.n_nodes)[:, None]
         groups = [
             (nodes, xp.outer(on_nodes, np.array(unit))),
-            (self.edges, xp.outer(on_edges, np.kron(unit, unit))),
+            (self.edges, xp.outer(on_edges, np.outer(unit, unit))),
         ]
         return HBM.from_groups(self.n_visible, self.n_hidden, groups, offset)
 

@@ -39,6 +39,24 @@ class Topology(Static):
         return f"Topology({self.n_visible} + {self.n_hidden} nodes, {self.n_factors} factors)"
 
 
+class NodeCounts:
+    """The node counts of a machine that has a `topology`."""
+
+    topology: Topology
+
+    @property
+    def n_visible(self) -> int:
+        return self.topology.n_visible
+
+    @property
+    def n_hidden(self) -> int:
+        return self.topology.n_hidden
+
+    @property
+    def n_nodes(self) -> int:
+        return self.topology.n_nodes
+
+
 def check_node_count(count: int) -> None:
     if count > MAX_NODES:
         raise TooLarge(f"{count:,} nodes are past the limit of {MAX_NODES:,}")
