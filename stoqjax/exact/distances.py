@@ -9,7 +9,7 @@ from stoqjax.arrays import Array, is_traced, namespace, real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.exact.derivatives import as_result
 from stoqjax.exact.engine import is_staging
-from stoqjax.exact.queries import probabilities
+from stoqjax.exact.queries import log_prob, probabilities
 
 # A vector may have been normalised in float32, or printed with few digits.
 SUM_TOLERANCE = 1e-3
@@ -22,11 +22,20 @@ def total_variation(p: Any, q: Any, **options: Any) -> jax.Array:
 
 
 def kl_divergence(p: Any, q: Any, **options: Any) -> jax.Array:
-    """`sum p log(p / q)` in nats, which is +inf if q forbids a state that p allows."""
-    xp, p, q = _vectors(p, q, options)
-    both = (p > 0) & (q > 0)
-    terms = p * (xp.log(xp.where(both, p, 1.0)) - xp.log(xp.where(both, q, 1.0)))
-    return as_result(xp.where(((p > 0) & ~both).any(), np.inf, terms.sum()))
+    """`sum p log(p / q)` in nats, which is +inf if q forbids a state that p allows.
+
+    Under a transformation, a probability of q that underflows counts as forbidden.
+    """
+    xp, first, second = _vectors(p, q, options)
+    allowed, both = first > 0, (first > 0) & (second > 0)
+    log_second = xp.where(both | ~allowed, xp.log(xp.where(both, second, 1.0)), -np.inf)
+    if xp is np and hasattr(q, "to_hbm"):
+        rare = np.flatnonzero(allowed & (second < np.finfo(float).tiny))
+        if len(rare):
+            states = (rare[:, None] >> np.arange(len(second).bit_length() - 1)[::-1]) & 1
+            with jax.enable_x64(True):
+                log_second[rare] = log_prob(q, states, **options)
+    return as_result((first * (xp.log(xp.where(allowed, first, 1.0)) - log_second)).sum())
 
 
 def fidelity(p: Any, q: Any, **options: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Runs a program in NumPy and float64, for contractions that take less time than compiling."""
+"""Runs a program in NumPy and float64, which needs no compiling."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,25 +22,27 @@ class _PooledWeights(Weights):
 
     def contract(self, left: Array, right: Array, like: Array = None) -> Array:
         product = np.multiply if left.shape[1] == 1 else np.matmul
-        shape = len(left), right.shape[1], left.shape[2]
-        size = shape[0] * shape[1] * shape[2]
+        size = right.size // left.shape[1] * left.shape[2]
         if size < POOLED_ENTRIES:
             return product(right, left)
+        shape = len(left), right.shape[1], left.shape[2]
         strides = None if like is None else like.strides
         out = np.ndarray(shape, float, self.pool.empty(size), strides=strides)
         return product(right, left, out=out)
 
 
 @lru_cache(PLANS_KEPT)
-def _views(plan: Plan) -> list[tuple[View, View]]:
+def _views(plan: Plan) -> tuple[list[tuple[View, View]], View]:
+    """How each step reads its operands, and how the result is read."""
     layouts = plan.tree.layouts
-    return [
+    operands = [
         (
             View(layouts[step.left], (step.batch, step.summed, step.rows)),
             View(layouts[step.right], (step.batch, step.columns, step.summed)),
         )
         for step in plan.tree.steps
     ]
+    return operands, View(layouts[-1], ((), (), tuple(range(plan.n_kept))))
 
 
 class HostRun:
@@ -52,18 +54,17 @@ class HostRun:
         self.plan, self.pool = program.plan, Pool()
         self.semiring = _PooledWeights(np, self.pool) if isinstance(semiring, Weights) else semiring
         tree = self.plan.tree
-        self.steps, self.views, self.n_leaves = tree.steps, _views(self.plan), len(tree.leaves)
-        self.root = len(tree.layouts) - 1
+        self.steps, self.n_leaves, self.root = tree.steps, len(tree.leaves), len(tree.layouts) - 1
+        self.views, self.root_view = _views(self.plan)
         self.tables = self._rows(blocks)
         # Going back in weights needs a table only as its consumer read it, so that replaces it.
-        self.keeps_views = isinstance(semiring, Weights)
+        self.in_weights = isinstance(semiring, Weights)
         self.peaks, self.floors = [semiring.one] * len(tree.layouts), floors.tolist()
         self.ceilings = [1.0] * len(tree.layouts)
         self.back = program.schedule.operations[len(tree.steps) :]
         for _, index, frees in program.schedule.operations[: len(tree.steps)]:
             self._forwards(index)
             self._free(frees)
-        self.root_view = View(tree.layouts[-1], ((), (), tuple(range(self.plan.n_kept))))
         self.result = self.root_view.read(self.tables[self.root], self.pool).ravel()
 
     def _rows(self, blocks: list[Array]) -> dict[int, np.ndarray]:
@@ -90,7 +91,7 @@ class HostRun:
             left = self.views[index][0].read(left, self.pool)
         if right.ndim == 1:
             right = self.views[index][1].read(right, self.pool)
-        if self.keeps_views:
+        if self.in_weights:
             self.tables[first], self.tables[second] = left, right
         if not self.peaks[first] == self.peaks[second] == self.semiring.one:
             right = self.semiring.divide(right, self.peaks[first], self.peaks[second])
@@ -100,11 +101,10 @@ class HostRun:
         tensor, (left, right) = self.n_leaves + index, self._operands(index)
         table = self.tables[tensor] = self.semiring.contract(left, right).ravel()
         if isinstance(self.semiring, Weights):
-            floor, ceiling = 1.0, left.shape[1]
-            for operand in self.steps[index][:2]:
-                peak = self.peaks[operand] or 1.0
-                floor *= self.floors[operand] / peak
-                ceiling *= self.ceilings[operand] / peak
+            first, second = self.steps[index][:2]
+            scale = self.peaks[first] * self.peaks[second] or 1.0
+            floor = self.floors[first] * self.floors[second] / scale
+            ceiling = self.ceilings[first] * self.ceilings[second] / scale * left.shape[1]
             if floor * DRIFT > 1 and ceiling < DRIFT and tensor != self.root:
                 self.floors[tensor], self.ceilings[tensor] = floor, ceiling
                 return

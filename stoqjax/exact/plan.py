@@ -28,6 +28,7 @@ STORED_ENTRIES = 2**26
 STORED_PER_PEAK = 8
 BACKWARD_WORK = 3
 DRAW_WORK_PER_NODE = 25
+MAX_SLICED_NODES = 20
 PLANS_KEPT = 64
 
 
@@ -227,14 +228,14 @@ def _nodes_to_slice(plan: Plan, excess: float) -> tuple[int, ...]:
     """Greedily, the nodes that are in the most of the largest tables, until those have shrunk."""
     width = plan.tree.width - max(1, int(math.log2(excess)) // 2)
     wide = [set(nodes) for nodes in plan.tree.layouts if len(nodes) > max(width, 0)]
-    chosen = []
+    chosen: list[int] = []
     while wide:
         weights: dict[int, int] = Counter()
         for nodes in wide:
             for node in nodes:
                 weights[node] += (node >= plan.n_kept) << len(nodes)
         node = max(weights, key=weights.__getitem__)
-        if not weights[node]:
+        if not weights[node] or len(plan.sliced) + len(chosen) == MAX_SLICED_NODES:
             return ()
         chosen.append(node)
         wide = [nodes - {node} for nodes in wide if len(nodes - {node}) > max(width, 0)]

@@ -155,16 +155,28 @@ def _log_weights(query: _Query, states: Array) -> Array:
     agrees = (rows[:, clamped[:count]] == query.values[None, :count]).all(axis=1)
     rows = xp.concatenate([rows, xp.tile(query.values[count:], (n_rows, 1))], axis=1)
     request = query.reposed(np.append(np.arange(hbm.n_visible), clamped[count:]))
+    work = program(request, backwards=False).cost.work
     if xp is np:
         packed = np.packbits(np.pad(rows, ((0, 0), (0, 1))), axis=1)
         keys = packed.view(f"V{packed.shape[1]}")[:, 0]
         _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         # Rounding the count up keeps new data from compiling again.
         padded = np.resize(first, _round_up(len(first)))
+        _check_total(request, len(first), "states", len(first) * work, 8 * len(first))
         weights = contract(request, Task("table"), vector, rows[padded])[0][inverse]
     else:
+        _check_total(request, n_rows, "states", n_rows * work, 8 * n_rows)
         weights = _traced_log_weights(request, vector, rows)
     return namespace(weights).where(agrees, weights, -np.inf).reshape(shape)
+
+
+def _check_total(request: Request, count: int, noun: str, work: float, memory: float) -> None:
+    # A low max_memory asks for smaller tables, and says nothing about the size of the result.
+    if work > request.max_work or memory > max(request.max_memory, MAX_MEMORY):
+        raise TooLarge(
+            f"{count:,} {noun} take work {work:.2g} and {memory:.2g} bytes for the result, past "
+            "max_work or max_memory. Raise those limits, or ask for fewer at a time"
+        )
 
 
 def _round_up(count: int) -> int:
@@ -208,12 +220,7 @@ def sample(
     query, n = _query(machine, clamp, **limits), whole_number(n, "n")
     n_shown = query.hbm.n_nodes if hidden else query.hbm.n_visible
     found = program(query.request, backwards=True)
-    work = found.cost.sampling_work(n)
-    if n * n_shown > max(query.request.max_memory, MAX_MEMORY) or work > query.request.max_work:
-        raise TooLarge(
-            f"{n:,} samples take {n * n_shown:.2g} bytes and work {work:.2g}, past max_memory or "
-            "max_work. Raise those limits, or draw fewer at a time"
-        )
+    _check_total(query.request, n, "samples", found.cost.sampling_work(n), n * n_shown)
     vector, values = _constant(query.inputs)
     n_groups = max(1, min(n, int(np.ceil(n * found.plan.bytes_per_sample / SAMPLE_GROUP_BYTES))))
     if n_groups > 1:

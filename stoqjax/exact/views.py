@@ -100,8 +100,14 @@ class View:
         self.shape = tuple([1 << len(group) for group in stored])
         self.inverse_axes = tuple(map(self.axes.index, range(3)))
         self.permutation = _permutation(tuple([stride.get(node, 0) for node in self.nodes]))
+        # Most tables are so small that each call costs more than their entries do.
+        self.is_small = len(self.nodes) <= PIECE_BITS
+        is_gathered = self.is_small and not self.permutation.is_identity
+        self.index = self.permutation.index.reshape(self.shape) if is_gathered else None
 
     def read(self, table: np.ndarray, pool: Pool) -> np.ndarray:
+        if self.is_small:
+            return table.reshape(self.shape) if self.index is None else table[self.index]
         return self.permutation(table, pool).reshape(self.shape).transpose(self.inverse_axes)
 
     @cached_property

@@ -38,13 +38,13 @@ def number_of(bits):
     return bits @ 2 ** np.arange(bits.shape[-1])[::-1]
 
 
-def random_hypergraph(seed, n_nodes=None, scale=1.0, forbidden=0.0):
+def random_hypergraph(seed, n_nodes=None, scale=1.0, forbidden=0.0, n_factors=None):
     """A machine and a clamp. One planted state agrees with both, so some state is allowed."""
     rng = np.random.default_rng(seed)
     n_nodes = n_nodes or int(rng.integers(1, 14))
     planted = rng.integers(0, 2, n_nodes)
     factors = []
-    for _ in range(rng.integers(n_nodes // 2, 3 * n_nodes)):
+    for _ in range(n_factors or rng.integers(n_nodes // 2, 3 * n_nodes)):
         nodes = rng.permutation(n_nodes)[: rng.choice([1, 2, 2, 2, 2, 3, 3, 4, 6])]
         table = scale * rng.normal(size=2 ** len(nodes))
         is_forbidden = rng.random(len(table)) < forbidden
@@ -60,3 +60,32 @@ def random_ising(graph, seed=0, scale=1.0, n_visible=None):
     edges = list(nx.convert_node_labels_to_integers(graph).edges)
     h, couplings = scale * rng.normal(size=len(graph)), scale * rng.normal(size=len(edges))
     return sx.Ising.from_arrays(h, edges, couplings, n_visible=n_visible)
+
+
+def eliminated(hbm, clamp, n_kept=0):
+    """log f over the first `n_kept` nodes, by textbook elimination of one node at a time."""
+    tables = [((node,), np.zeros(2)) for node in range(hbm.n_nodes)]
+    tables += [((node,), np.roll([0, -np.inf], bit)) for node, bit in clamp.items()]
+    for nodes, energies in hbm.groups:
+        for row, table in zip(nodes, energies, strict=True):
+            tables.append(
+                (tuple(sorted(row)), -table.reshape((2,) * len(row)).transpose(row.argsort()))
+            )
+
+    def scope_of(parts):
+        return sorted({node for nodes, _ in parts for node in nodes})
+
+    def total(parts):
+        scope = scope_of(parts)
+        return sum(table.reshape([1 + (n in nodes) for n in scope]) for nodes, table in parts)
+
+    pending = set(range(n_kept, hbm.n_nodes))
+    while pending:
+        buckets = {node: [part for part in tables if node in part[0]] for node in sorted(pending)}
+        node = min(buckets, key=lambda node: len(scope_of(buckets[node])))
+        pending.remove(node)
+        scope = scope_of(buckets[node])
+        summed = np.logaddexp.reduce(total(buckets[node]), axis=scope.index(node))
+        tables = [part for part in tables if node not in part[0]]
+        tables.append((tuple(n for n in scope if n != node), summed))
+    return np.ravel(total(tables)) - hbm.offset

@@ -154,6 +154,13 @@ def test_refusals_name_the_cost_and_the_alternative(ask):
         ask()
 
 
-def test_too_many_samples_are_refused():
+def test_divergence_from_a_state_too_rare_for_a_float():
+    rare = sx.BoltzmannMachine.from_arrays([-3000.0, 0.0], [], [])
+    assert_allclose(exact.kl_divergence([0, 0, 0.5, 0.5], rare), 3000, rtol=1e-6)
+
+
+def test_too_many_rows_are_refused():
+    with pytest.raises(sx.TooLarge, match="fewer"):
+        exact.log_weight(chain(100), np.eye(100), max_work=1e5)
     with pytest.raises(sx.TooLarge, match="fewer"):
         exact.sample(KEY, chain(100), 10**12)
