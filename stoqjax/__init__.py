@@ -4,7 +4,16 @@ from stoqjax import exact, io
 from stoqjax.errors import InvalidInput, NotConverged, NotStoquastic, StoqjaxError, TooLarge
 from stoqjax.ground import GroundState, Measurement, ground_state, measure
 from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, square, to_hbm
-from stoqjax.quantum import Circuit, Hamiltonian, PositiveOperator, rydberg, tfim, trotter, xxz
+from stoqjax.quantum import (
+    Circuit,
+    Hamiltonian,
+    PositiveOperator,
+    lattice,
+    rydberg,
+    tfim,
+    trotter,
+    xxz,
+)
 from stoqjax.sampling import run_chains
 from stoqjax.stats import Estimate
 from stoqjax.storage import load, save
@@ -29,6 +38,7 @@ __all__ = [
     "exact",
     "ground_state",
     "io",
+    "lattice",
     "load",
     "measure",
     "run_chains",

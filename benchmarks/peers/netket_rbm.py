@@ -24,12 +24,13 @@ def time_to_accuracy(
     truth: float,
     rtol: float,
     *,
-    symmetric: bool,
     alpha: float,
     samples: int,
     learning_rate: float,
     diag_shift: float,
     sweep_size: int,
+    symmetric: bool = True,
+    hidden_bias: bool = False,
     momentum: float | None = None,
     init_scale: float = 0.01,
     seed: int = 0,
@@ -44,7 +45,7 @@ def time_to_accuracy(
         "alpha": alpha,
         "param_dtype": np.float32,
         "use_visible_bias": False,
-        "use_hidden_bias": False,
+        "use_hidden_bias": hidden_bias,
         "kernel_init": normal(init_scale),
     }
     if symmetric:

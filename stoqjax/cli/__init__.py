@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from stoqjax.cli.ground_state import ground_state
 from stoqjax.cli.logz import logz
 from stoqjax.errors import StoqjaxError
 
@@ -14,6 +15,7 @@ def commands() -> None:
     """Stoquastic ground states as classical Boltzmann machines."""
 
 
+commands.add_command(ground_state)
 commands.add_command(logz)
 
 

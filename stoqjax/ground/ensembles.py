@@ -20,7 +20,7 @@ from stoqjax.sampling.driver import Budget, Run
 from stoqjax.sampling.kernels import Plan
 from stoqjax.sampling.paths import Paths
 from stoqjax.sampling.random import fork
-from stoqjax.sampling.tiles import Tiles, on_cpu
+from stoqjax.sampling.tiles import Tiles, on_cpu, pad_rows
 
 MAX_R_HAT = 1.1
 # The time step at fineness 0, times the largest local frequency; and the steps at length 0.
@@ -55,13 +55,17 @@ class Ensemble(NamedTuple):
     bound: Bound
 
     def read(self, entries: slice) -> tuple[np.ndarray, np.ndarray]:
-        """Means and their errors. An event too rare to have been seen yet counts in the error."""
+        """Means and their errors."""
         summary = self.run.summary()
-        constants, jumps = np.zeros((2, len(summary.mean)))
-        constants[: len(self.bound.jumps)] = self.bound.constants
-        jumps[: len(self.bound.jumps)] = self.bound.jumps
-        unseen = jumps / (summary.draws * summary.chains) + _SINGLE_PRECISION * np.abs(summary.mean)
-        return (summary.mean + constants)[entries], np.hypot(summary.error, unseen)[entries]
+        mean = summary.mean + pad_rows(self.bound.constants, len(summary.mean))
+        return mean[entries], np.hypot(summary.error[entries], self.scales(entries)[1])
+
+    def scales(self, entries: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The spread of single draws; and the error from rounding and from events not yet seen."""
+        summary = self.run.summary()
+        unseen = pad_rows(self.bound.jumps, len(summary.mean)) / (summary.draws * summary.chains)
+        floor = unseen + _SINGLE_PRECISION * np.abs(summary.mean)
+        return (summary.error * np.sqrt(summary.ess))[entries], floor[entries]
 
 
 class Ensembles:
@@ -160,7 +164,7 @@ class Ensembles:
         most = max(_MIXING_DRAWS, _MIXING_UPDATES / run.updates_per_draw)
         if not run.converge(MAX_R_HAT, most):
             raise NotConverged(
-                f"world-line and cluster moves do not mix at imaginary time {self.time(level):.3g}: "
+                f"world-line and cluster moves do not mix at time {self.time(level):.3g}: "
                 f"R-hat is {run.summary().r_hat.max():.2f} after {run.draws:,} sweeps, as in a "
                 "glassy or crystalline phase; use a smaller system, or a looser rtol"
             )

@@ -1,8 +1,8 @@
 """Quantum expectation values as averages over the machine of `<+| step^N |+>`.
 
-The energy is minus the derivative of log Z with respect to the total time, so every factor adds to
-it. Other observables are read on the slices in the middle third of the time. An operator that flips
-sites is inserted at a slice: it is weighted by the change in the factors of the following step.
+The energy is minus the derivative of log Z with respect to the length of a step, averaged over the
+steps. Other observables are read on the slices in the middle third of the time. An operator that
+flips sites is inserted at a slice: it is weighted by the change in the factors of the next step.
 """
 
 from collections import defaultdict
@@ -55,7 +55,7 @@ class Insertions(NamedTuple):
 
 @struct.dataclass
 class Estimators:
-    """A tile of `slices` is the slots of one step's nodes, its sites first, and the slice's weight."""
+    """A tile of `slices` is the slots of one step's nodes, sites first, and the slice's weight."""
 
     energy: FactorSum
     slices: Tiles
@@ -80,7 +80,7 @@ class Estimators:
 
 
 class Bound(NamedTuple):
-    """Estimators, with the constant to add to each operator's mean and the most that one event adds.
+    """Estimators, the constant to add to each operator's mean, and the most that one event adds.
 
     Both arrays start with the energy.
     """
@@ -130,7 +130,10 @@ def bind_estimators(
 
 
 def _energy_per_step(splitting: Splitting, step: float, circuit: Circuit, n_steps: int) -> HBM:
-    """The machine whose energy is the derivative of the circuit's with respect to total time."""
+    """The machine whose energy is the derivative of the circuit's with respect to time.
+
+    Steps are weighted by a squared sine, since near the ends their Trotter error is different.
+    """
     longer, shorter = (
         splitting.circuit(step * (1 + sign * _DERIVATIVE_STEP), n_steps, keep_slices=True)
         for sign in (1, -1)
@@ -140,8 +143,17 @@ def _energy_per_step(splitting: Splitting, step: float, circuit: Circuit, n_step
         change = np.subtract(after, before, out=np.zeros(np.shape(after)), where=after < np.inf)
         return change / (2 * _DERIVATIVE_STEP * step * n_steps)
 
-    tables = tuple(map(slope, longer.energies, shorter.energies))
-    return Circuit(circuit.wiring, tables, slope(longer.offset, shorter.offset)).to_hbm()
+    lines, sequence = world_lines(circuit.wiring), circuit.wiring.sequence
+    # Each step starts with its diagonal operators; the others act halfway through it.
+    closing = sum(len(bank.sites) for bank in splitting.generators if not bank.n_flipped)
+    per_step = (len(sequence) - closing * (splitting.n_layers > 1)) // n_steps
+    groups = []
+    for bank, tables in enumerate(map(slope, longer.energies, shorter.energies)):
+        times = lines.positions[bank] // per_step + bool(circuit.wiring.n_flipped[bank]) / 2
+        weights = 2 * np.sin(np.pi * times / n_steps) ** 2
+        groups.append((lines.factors[bank], weights[:, None] * tables[lines.operators[bank]]))
+    offset = slope(longer.offset, shorter.offset)
+    return HBM.from_groups(circuit.n_sites, len(lines.nodes) - circuit.n_sites, groups, offset)
 
 
 def _step_nodes(lines: WorldLines, sites_only: bool) -> np.ndarray:

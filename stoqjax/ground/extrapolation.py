@@ -12,19 +12,25 @@ import numpy as np
 from stoqjax.ground.ensembles import Ensembles, Level
 from stoqjax.ground.observables import Tolerance
 
-# Shifts of (fineness, length), with the weights of the extrapolation and of its last term.
-_STEPS = {(-1, 0): (1 / 45, 1 / 45), (0, 0): (-20 / 45, -5 / 45), (1, 0): (64 / 45, 4 / 45)}
+# Weights on the coarse, middle and fine step: of the extrapolated value, and of the corrections in
+# the step's square and fourth power that make it up.
+_STEPS = (-1, 0), (0, 0), (1, 0)
+_EXTRAPOLATED = np.array([1, -20, 64]) / 45
+_CORRECTIONS = np.array([[0, -15, 15], [1, -5, 4]]) / 45
+# What is left, as a share of either correction at fineness 0, and how that falls per level. These
+# cover the exact remainders of Ising, XXZ, Rydberg and random 3-local models.
+_REMAINDERS, _REMAINDER_DECAYS = np.array([0.02, 0.5]), np.array([4.0, 3.0])
 # Each doubling of the time is taken to shrink the change by a ratio in this range.
 _FASTEST_DECAY, _NOISY_DECAY, _SLOWEST_DECAY = 0.25, 0.5, 0.9
 # The share of the tolerance that each systematic error may take.
 _SYSTEMATIC_SHARE = 0.55
-# Without a tolerance, systematic errors are cut to the noise, or to this share of the value.
-_LOOSE = 0.01
+# Without a tolerance, the error is cut to this share of the value or of one draw's spread.
+_DEFAULT_SHARE = 0.03
 _MOST_GROWTH = 4.0
 
 
 class Bias(NamedTuple):
-    """The size of a systematic error, and the part of that size which is not just noise."""
+    """The size of a systematic error, and the same with 0 where it may be just noise."""
 
     size: np.ndarray
     significant: np.ndarray
@@ -48,11 +54,18 @@ class Extrapolation:
     def __init__(
         self, ensembles: Ensembles, entries: slice, level: Level, tolerance: Tolerance | None
     ) -> None:
-        self.ensembles, self.entries, self.tolerance = ensembles, entries, tolerance
+        self.ensembles, self.entries, self._requested = ensembles, entries, tolerance
         self.level = level
         self.reading: Reading | None = None
         # With many entries, some will be several errors from zero by chance.
-        self._chance = 1 + math.sqrt(2 * math.log(entries.stop - entries.start))
+        self._chance = 2 + math.sqrt(2 * math.log(entries.stop - entries.start))
+
+    @property
+    def tolerance(self) -> Tolerance:
+        if self._requested:
+            return self._requested
+        spread, unseen = self.ensembles[self.level].scales(self.entries)
+        return Tolerance(_DEFAULT_SHARE, max(_DEFAULT_SHARE * spread.max(), 4 * unseen.max()))
 
     def run(self) -> Reading:
         while True:
@@ -63,7 +76,7 @@ class Extrapolation:
             reading = self.reading = self._combine()
             if self._too_large(reading.step, reading.value, reading.noise):
                 self.level = self.level.shifted(1, 0)
-            elif self.tolerance and reading.error.max() > self.tolerance.at(reading.value):
+            elif reading.error.max() > self.tolerance.at(reading.value):
                 self._cut_noise(reading, self.tolerance)
             else:
                 return reading
@@ -72,10 +85,8 @@ class Extrapolation:
         return self.ensembles[self.level.shifted(finer, longer)].read(self.entries)
 
     def _too_large(self, bias: Bias, value: np.ndarray, noise: np.ndarray) -> bool:
-        if self.tolerance:
-            allowed = _SYSTEMATIC_SHARE * self.tolerance.at(np.abs(value) + 2 * noise)
-            return bool(bias.significant.max() > allowed)
-        return bool(np.any(bias.significant > np.maximum(noise, _LOOSE * np.abs(value).max())))
+        allowed = _SYSTEMATIC_SHARE * self.tolerance.at(np.abs(value) + 2 * noise)
+        return bool(bias.significant.max() > allowed)
 
     def _settling(self) -> tuple[np.ndarray, Bias]:
         """The factor on the last change that is added to the value, and the error that is left.
@@ -88,28 +99,29 @@ class Extrapolation:
         )
         before, doubt_before = np.abs(middle - early), np.hypot(early_noise, middle_noise)
         change, doubt = np.abs(late - middle), np.hypot(middle_noise, late_noise)
-        certain = change > (self._chance + 2) * doubt
-        ratio = change / (before + self._chance * doubt_before + np.finfo(float).tiny)
+        certain = change > (self._chance + 1) * doubt
+        ratio = change / (before + (self._chance - 1) * doubt_before + np.finfo(float).tiny)
         ratio = np.clip(ratio, _FASTEST_DECAY, np.where(certain, _SLOWEST_DECAY, _NOISY_DECAY))
         factor = ratio / (1 - ratio) / 2
-        significant = factor * np.maximum(change - self._chance * doubt, 0)
+        significant = factor * change * (change > self._chance * doubt)
         # Changes that still grow say nothing of how far they will go.
         return factor, Bias(factor * change, np.where(ratio < _SLOWEST_DECAY, significant, np.inf))
 
     def _combine(self) -> Reading:
         factor, time = self._settling()
-        weights = {shift: np.full_like(factor, weight) for shift, (weight, _) in _STEPS.items()}
+        weights = {shift: w + 0 * factor for shift, w in zip(_STEPS, _EXTRAPOLATED, strict=True)}
         weights[0, 0] += factor
         weights[0, -1] = -factor
         reads = {shift: self._read(*shift) for shift in weights}
-        last = np.abs(sum(weight * reads[shift][0] for shift, (_, weight) in _STEPS.items()))
-        doubt = np.sqrt(sum((w * reads[shift][1]) ** 2 for shift, (_, w) in _STEPS.items()))
+        values, noises = np.array([reads[shift] for shift in _STEPS]).swapaxes(0, 1)
+        corrections, doubts = np.abs(_CORRECTIONS @ values), np.sqrt(_CORRECTIONS**2 @ noises**2)
+        left = corrections * (_REMAINDERS / _REMAINDER_DECAYS**self.level.fineness)[:, None]
         return Reading(
             np.sum([weight * reads[shift][0] for shift, weight in weights.items()], axis=0),
             np.sqrt(sum((weight * reads[shift][1]) ** 2 for shift, weight in weights.items())),
             {self.level.shifted(*shift): weight for shift, weight in weights.items()},
             time,
-            Bias(last, np.maximum(last - self._chance * doubt, 0)),
+            Bias(left.max(axis=0), (left * (corrections > self._chance * doubts)).max(axis=0)),
         )
 
     def _cut_noise(self, reading: Reading, tolerance: Tolerance) -> None:

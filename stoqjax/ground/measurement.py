@@ -24,8 +24,6 @@ ALWAYS_EXACT_SITES = 20
 MAX_UPDATES = 1e11
 # Node updates that take as long as diagonalising, per amplitude.
 _UPDATES_PER_AMPLITUDE = 200
-# From this relative tolerance on, the time step starts twice as long.
-_LOOSE_RTOL = 0.015
 
 
 @storable
@@ -83,10 +81,10 @@ def measure(
 ) -> Measurement:
     """The ground-state energy and other observables, each with a one-sigma error.
 
-    An observable is a `Hamiltonian`, or a `jax.numpy` function of one vector of bits. A tolerance is
-    a number, for the energy, or a mapping by name; an error must meet `rtol` or `atol`. `method` is
-    "exact" or "chains"; by default the cheaper is used. With `checkpoint`, a path, the same call
-    resumes an interrupted run.
+    An observable is a `Hamiltonian`, or a `jax.numpy` function of one vector of bits. A tolerance
+    is a number, for the energy, or a mapping by name; an error must meet `rtol` or `atol`.
+    Observables without one are measured to about 3%. `method` is "exact" or "chains"; by default
+    the cheaper is used. With `checkpoint`, a path, the same call resumes an interrupted run.
 
     Raises `NotConverged` if chains do not mix, or would need more than `max_updates` node updates.
     """
@@ -114,14 +112,12 @@ def measure(
 
 def _sample(ensembles: Ensembles, tolerances: dict[str, Tolerance]) -> Measurement:
     observables, searches = ensembles.observables, {}
-    level = Level(0, ensembles.shortest_length)
+    level = Level(-1, max(ensembles.shortest_length, 1))
     for name in observables.shapes:
-        tolerance = tolerances.get(name)
-        if name != ENERGY:  # Other observables start from the runs that the energy has paid for.
-            level = searches[ENERGY].level
-        if tolerance and tolerance.rtol >= _LOOSE_RTOL:
-            level = Level(-1, max(level.length, 1))
-        searches[name] = Extrapolation(ensembles, observables.entries(name), level, tolerance)
+        if searches:  # The energy comes first, and the time that it needed is a lower bound.
+            level = Level(-1, searches[ENERGY].level.length)
+        entries = observables.entries(name)
+        searches[name] = Extrapolation(ensembles, entries, level, tolerances.get(name))
         try:
             searches[name].run()
         except NotConverged as error:

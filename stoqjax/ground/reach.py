@@ -71,6 +71,7 @@ def check_insertions(step: Circuit, observables: Observables) -> None:
             flipped = part.sites[:, : part.n_flipped]
             if len(blocked := flipped[tied[flipped] | ~free[flipped]]):
                 raise NotConverged(
-                    f"observable {name!r} flips site {blocked[0]}, which the Hamiltonian cannot flip "
-                    f"alone, so chains cannot estimate it; {_REMEDY}, or measure a diagonal operator"
+                    f"observable {name!r} flips site {blocked[0]}, which the Hamiltonian cannot "
+                    f"flip alone, so chains cannot estimate it; {_REMEDY}, or measure a diagonal "
+                    "operator"
                 )

@@ -1,5 +1,6 @@
 """Other people's file formats."""
 
+from stoqjax.io.pauli_text import read_paulis
 from stoqjax.io.uai import read_uai, read_uai_evidence, write_uai, write_uai_evidence
 
-__all__ = ["read_uai", "read_uai_evidence", "write_uai", "write_uai_evidence"]
+__all__ = ["read_paulis", "read_uai", "read_uai_evidence", "write_uai", "write_uai_evidence"]

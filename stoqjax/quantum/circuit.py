@@ -87,13 +87,15 @@ class WorldLines(NamedTuple):
     """The nodes of a circuit's machine.
 
     Site i after v flipping operators is node `nodes[starts[i] + v]`. Per bank, `factors` holds the
-    nodes of each use of an operator, and `operators` its row in the bank.
+    nodes of each use of an operator, `operators` its row in the bank, and `positions` its place in
+    the sequence.
     """
 
     nodes: np.ndarray
     starts: np.ndarray
     factors: tuple[np.ndarray, ...]
     operators: tuple[np.ndarray, ...]
+    positions: tuple[np.ndarray, ...]
 
 
 @storable
@@ -194,7 +196,7 @@ def world_lines(wiring: Wiring) -> WorldLines:
     for key, count in zip(keys, wiring.n_flipped, strict=True):
         following = np.searchsorted(events, key.T).T
         factors.append(nodes[np.concatenate([following[:, :count], following - 1], axis=1)])
-    return WorldLines(nodes, starts, tuple(factors), tuple(operators))
+    return WorldLines(nodes, starts, tuple(factors), tuple(operators), tuple(times))
 
 
 def flipped_sites(signs: np.ndarray) -> np.ndarray:

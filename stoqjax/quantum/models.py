@@ -1,14 +1,31 @@
 """Standard models on networkx graphs. Sites follow `list(graph.nodes)`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from stoqjax.arrays import Array, is_traced, namespace, real_array
-from stoqjax.errors import InvalidInput
+from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
+from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Hamiltonian, pauli_terms
 from stoqjax.quantum.terms import NEGATIVE, Terms, check_size
+
+MAX_LATTICE_SITES = 2**20
+
+
+def lattice(*sides: int, periodic: bool = False) -> Any:
+    """The networkx graph of a box, with the last coordinate changing fastest.
+
+    Periodic boundaries add nothing along a side of 1 or 2: each pair of sites has at most one bond.
+    """
+    import networkx as nx
+
+    lengths = [whole_number(side, "a lattice's side", 1) for side in sides]
+    if math.prod(lengths) > MAX_LATTICE_SITES:
+        raise TooLarge(f"the lattice is past the limit of {MAX_LATTICE_SITES:,} sites")
+    lengths = [length for length in reversed(lengths) if length > 1] or [1]
+    return nx.grid_graph(lengths, periodic=[periodic and length > 2 for length in lengths])
 
 
 def tfim(graph: Any, field: Any, coupling: Any = 1.0) -> Hamiltonian:

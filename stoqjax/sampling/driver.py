@@ -73,7 +73,7 @@ class Budget:
         self._bar.update(updates)
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     kernel: Kernel
     observer: Any
     seed: Array
@@ -82,7 +82,7 @@ class _Chunk(NamedTuple):
 
 
 @Program
-def advance(chunk: _Chunk, share: tuple[Array, State]) -> tuple[Any, Array, Array]:
+def advance(chunk: Chunk, share: tuple[Array, State]) -> tuple[Any, Array, Array]:
     """Sweep and observe, keeping each chain's mean and squared deviations (Welford's method)."""
     (kernel, observer, seed, first_sweep, draws), (chains, state) = chunk, share
 
@@ -149,7 +149,7 @@ class Run:
                 self.shares = self.spread.scatter(State(*state))
             if moments is not None:
                 return moments
-        chunk = _Chunk(self.kernel, self.observer, self.seed, np.int32(self.draws), np.int32(draws))
+        chunk = Chunk(self.kernel, self.observer, self.seed, np.int32(self.draws), np.int32(draws))
         shares, *parts = zip(*advance(chunk, self.shares), strict=True)
         self.shares = list(shares)
         moments = tuple(self.spread.gather(part).astype(float) for part in parts)

@@ -1,0 +1,95 @@
+"""`stoqjax ground-state`: the ground-state energy of a model or of a file of Pauli terms."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+import jax
+
+from stoqjax import io
+from stoqjax.ground import Measurement, measure
+from stoqjax.ground.measurement import MAX_UPDATES
+from stoqjax.ground.observables import DEFAULT_RTOL
+from stoqjax.quantum import Hamiltonian, lattice, tfim, xxz
+
+MODELS: dict[str, tuple[Any, dict[str, float]]] = {
+    "tfim": (tfim, {"field": 1.0, "coupling": 1.0}),
+    "xxz": (xxz, {"coupling": 1.0, "anisotropy": 1.0}),
+}
+METHODS = {
+    "exact": "exact diagonalisation",
+    "chains": "world-line sampler",
+    "contraction": "exact samples by tensor contraction",
+}
+
+
+@click.command("ground-state")
+@click.argument("model")
+@click.option("--lattice", "sides", metavar="SIDES", help="Such as 10 (a chain), 12x12 or 4x4x4.")
+@click.option("--periodic", is_flag=True, help="Join opposite sides; the default is open.")
+@click.option("--field", type=float, help="Transverse field of tfim; default 1.")
+@click.option("--coupling", type=float, help="Coupling of tfim or xxz; default 1.")
+@click.option("--anisotropy", type=float, help="Weight of ZZ in xxz; default 1.")
+@click.option("--rtol", type=float, default=DEFAULT_RTOL, show_default=True, help="Relative error.")
+@click.option("--atol", type=float, help="An absolute error that is also enough.")
+@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True)
+@click.option("--method", type=click.Choice(["exact", "chains"]), help="Default: the cheaper.")
+@click.option("--max-updates", type=float, default=MAX_UPDATES, help="Work limit; default 1e11.")
+@click.option("--checkpoint", type=click.Path(dir_okay=False), help="Save here, and resume.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def ground_state(
+    model: str, sides: str | None, periodic: bool, seed: int, as_json: bool, **options: Any
+) -> None:
+    """Print the ground-state energy of MODEL, with its error bar.
+
+    MODEL is tfim, xxz, or a file of Pauli terms in OpenFermion's text form.
+    """
+    given = {name: options.pop(name) for name in ("field", "coupling", "anisotropy")}
+    parameters = {name: value for name, value in given.items() if value is not None}
+    hamiltonian, title = _hamiltonian(model, sides, periodic, parameters)
+    result = measure(jax.random.key(seed), hamiltonian, **options)
+    if as_json:
+        energy = {"value": result["energy"].value, "error": result["energy"].error}
+        energy |= {"method": result.method, "sites": hamiltonian.n_sites}
+        energy |= result.choices["energy"]._asdict() if result.choices else {}
+        click.echo(json.dumps({"energy": energy}))
+    else:
+        click.echo(_report(title, hamiltonian.n_sites, result))
+
+
+def _hamiltonian(
+    model: str, sides: str | None, periodic: bool, parameters: dict[str, float]
+) -> tuple[Hamiltonian, str]:
+    if model.lower() not in MODELS:
+        if not Path(model).is_file():
+            raise click.UsageError(f"{model!r} is neither a file nor one of {', '.join(MODELS)}")
+        if sides or periodic or parameters:
+            raise click.UsageError("a file fixes the whole model; drop the lattice and couplings")
+        return io.read_paulis(model), model
+    build, defaults = MODELS[model.lower()]
+    if foreign := parameters.keys() - defaults.keys():
+        raise click.UsageError(f"--{foreign.pop()} does not apply to {model}")
+    if not sides or not re.fullmatch(r"[0-9]{1,12}([xX][0-9]{1,12})*", sides):
+        raise click.UsageError("--lattice must give the sides, such as 10 or 12x12")
+    graph = lattice(*map(int, sides.lower().split("x")), periodic=periodic)
+    settings = defaults | parameters
+    words = [f"{model.lower()} {sides}", "periodic" if periodic else "open"]
+    words += [f"{name} {value:g}" for name, value in settings.items()]
+    return build(graph, **settings), ", ".join(words)
+
+
+def _report(title: str, n_sites: int, result: Measurement) -> str:
+    lines = [
+        f"model     {title}",
+        f"energy    {result['energy']}",
+        f"per site  {jax.tree.map(lambda part: part / n_sites, result['energy'])}",
+        f"method    {METHODS[result.method]}, {n_sites} sites",
+    ]
+    if chosen := result.choices.get("energy"):
+        lines.append(
+            f"chosen    time step {chosen.step:.3g}, imaginary time {chosen.time:.3g}, "
+            f"R-hat {chosen.r_hat:.2f}, {result.updates:.1e} node updates"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,67 @@
+"""Sums of Pauli strings in the text form that OpenFermion prints: `-1.0 [Z0 Z1] + 0.5 [X0]`."""
+
+import os
+import re
+from pathlib import Path
+
+from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.quantum import Hamiltonian
+
+MAX_FILE_BYTES = 2**28
+
+_TERM = re.compile(r"(?P<coefficient>[^\[\]]*)\[(?P<string>[^\[\]]*)\][\s,;]*")
+_FACTOR = re.compile(r"([IXYZ])[ \t_]*([0-9]{1,18})", re.IGNORECASE)
+# Comments, and a first line of words such as OpenFermion's "QubitOperator:".
+_IGNORED = re.compile(r"#.*|\A\s*[^\W\d][^\[\]\n]*$", re.MULTILINE)
+
+
+def read_paulis(path: str | os.PathLike, n_sites: int | None = None) -> Hamiltonian:
+    """Read a Hamiltonian. Terms are joined by `+`, `-` or line ends; `[]` is the identity."""
+    if (size := os.path.getsize(path)) > MAX_FILE_BYTES:
+        raise TooLarge(f"{path} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    text = _IGNORED.sub(lambda match: "\n" * match[0].count("\n"), text).replace(
+        "\N{MINUS SIGN}", "-"
+    )
+
+    def fault(position: int, problem: str) -> InvalidInput:
+        return InvalidInput(f"{path}, line {text.count(chr(10), 0, position) + 1}: {problem}")
+
+    strings, position = [], 0
+    while term := _TERM.match(text, position):
+        factors = _FACTOR.findall(term["string"])
+        if _FACTOR.sub("", term["string"]).strip(" \t,;*"):
+            problem = f"[{term['string']:.40}] is not a string of Pauli factors such as [X0 Z1]"
+            raise fault(term.start("string"), problem)
+        try:
+            coefficient = _coefficient(term["coefficient"])
+        except ValueError:
+            problem = f"{term['coefficient'].strip()!r:.40} is not a coefficient such as -1.5"
+            raise fault(term.start("string"), problem) from None
+        letters = "".join(letter for letter, _ in factors)
+        strings.append((letters, [int(site) for _, site in factors], coefficient))
+        position = term.end()
+    if rest := text[position:].strip().removeprefix("+").strip():
+        raise fault(
+            text.index(rest, position), f"expected a term such as -1.5 [X0 Z1], not {rest!r:.40}"
+        )
+    if not strings:
+        raise InvalidInput(f"{path} holds no terms such as -1.5 [X0 Z1]")
+    return Hamiltonian.from_paulis(strings, n_sites)
+
+
+def _coefficient(text: str) -> complex | float:
+    """Signs, then an optional number in Python's notation."""
+    number = text.lstrip("+- \t\n")
+    signs, number = text[: len(text) - len(number)], number.strip().removesuffix("*").strip()
+    if "\n" in number or re.search(r"[\d.]\s+[\d.]", number):
+        raise ValueError(number)
+    number = number.replace(" ", "") or "1"
+    if not number.startswith("(") and signs.rstrip().endswith("-"):
+        # In "-1+2j" the sign belongs to the real part alone.
+        number, signs = "-" + number, signs.rstrip()[:-1]
+    value = (-1) ** signs.count("-") * complex(number)
+    return value if value.imag else value.real

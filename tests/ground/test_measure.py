@@ -1,0 +1,239 @@
+import jax
+import jax.numpy as jnp
+import networkx as nx
+import numpy as np
+import pytest
+from scipy.sparse.linalg import eigsh
+
+import stoqjax as sx
+from stoqjax.ground.ensembles import Ensembles, Level
+from stoqjax.ground.observables import Observables
+from stoqjax.sampling import driver
+from stoqjax.sampling.random import seed_of
+from tests.lowering import assert_lowers_for_cuda
+from tests.oracles import (
+    FreeFermions,
+    all_bits,
+    dense_paulis,
+    dense_terms,
+    lowest_state,
+    random_terms,
+)
+
+KEY = jax.random.key(0)
+paulis = sx.Hamiltonian.from_paulis
+
+
+def squared_magnetisation(bits):
+    return jnp.mean(2 * bits - 1) ** 2
+
+
+def correlations(bits):
+    return (2 * bits[0] - 1) * (2 * bits[1:4] - 1)
+
+
+def assert_covers(estimate, truth, rtol=None):
+    assert np.all(np.abs(estimate.value - truth) <= 3 * estimate.error), (estimate, truth)
+    if rtol:
+        assert np.max(estimate.error) <= rtol * np.max(np.abs(estimate.value))
+
+
+@pytest.mark.parametrize(
+    ("hamiltonian", "energy"),
+    [
+        (sx.tfim(sx.lattice(10), 1.0), -12.381489999654734),
+        (sx.tfim(sx.lattice(16, periodic=True), 1.0), -2 / np.sin(np.pi / 32)),
+        (sx.xxz(sx.lattice(2)), -3.0),
+        (sx.tfim(sx.lattice(1), -2.0), -2.0),
+        (sx.tfim(sx.lattice(5), 0.0), -4.0),
+        (paulis([("", (), 1.5)], n_sites=3), 1.5),
+    ],
+)
+def test_small_systems_are_exact(hamiltonian, energy):
+    result = sx.measure(KEY, hamiltonian)
+    assert result.method == "exact"
+    assert_covers(result["energy"], energy, 1e-10)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_exact_observables_are_in_the_users_basis(seed):
+    rng = np.random.default_rng(seed)
+    flipped = dense_paulis([("Z" * 3, rng.choice(6, 3, replace=False), 1)], 6)
+    matrix = flipped @ dense_terms(random_terms(rng, 6, 5), 6) @ flipped
+    energy, state = lowest_state(matrix)
+    strings = [("X", (1,), 1), ("YY", (4, 0), 0.5), ("XZ", (2, 3), -2)]
+    wanted = {"mixed": paulis(strings), "zz": correlations}
+    result = sx.measure(KEY, sx.Hamiltonian.from_terms([(range(6), matrix)]), wanted)
+    assert_covers(result["energy"], energy, 1e-10)
+    assert_covers(result["mixed"], state @ dense_paulis(strings, 6) @ state, 1e-6)
+    assert_covers(result["zz"], state**2 @ np.array([correlations(x) for x in all_bits(6)]), 1e-4)
+
+
+def test_a_degenerate_ground_space_gives_the_projection_of_plus():
+    ferromagnet = sx.xxz(sx.lattice(6), coupling=-1)
+    result = sx.measure(KEY, ferromagnet, {"x": paulis([("X", (2,), 1)])})
+    assert result["x"].value == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("hamiltonian", "energy"),
+    [
+        (sx.tfim(sx.lattice(64, periodic=True), 1.0), -2 / np.sin(np.pi / 128)),
+        (sx.tfim(sx.lattice(6, 6, periodic=True), 3.0), -115.232707303718),
+        (sx.tfim(sx.lattice(12, 12), 3.0), -457.041866),
+    ],
+)
+def test_published_ising_energies(hamiltonian, energy):
+    result = sx.measure(KEY, hamiltonian)
+    assert result.method == "chains"
+    assert_covers(result["energy"], energy, 1e-3)
+
+
+_RNG = np.random.default_rng(0)
+CHAINS = {
+    "disordered": (_RNG.uniform(0.2, 2, 40), _RNG.uniform(-2, 2, 39)),
+    "antiferromagnetic": (np.full(40, -1.2), np.full(39, -1.0)),
+    "ordered": (np.full(40, 0.4), np.ones(39)),
+}
+CHAIN_OBSERVABLES = {
+    "x": paulis([("X", (20,), 1)]),
+    "z": paulis([("Z", (7,), 1)]),
+    "zz": correlations,
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_chains_against_free_fermions(name):
+    oracle = FreeFermions(*CHAINS[name])
+    result = sx.measure(KEY, sx.tfim(nx.path_graph(40), *CHAINS[name]), CHAIN_OBSERVABLES)
+    assert_covers(result["energy"], oracle.energy, 1e-3)
+    assert_covers(result["x"], oracle.x(20), 0.1)
+    assert_covers(result["z"], 0.0)
+    assert_covers(result["zz"], [oracle.zz(0, j) for j in (1, 2, 3)], 0.1)
+
+
+def test_a_tolerance_by_name_is_met():
+    ring = sx.tfim(sx.lattice(32, periodic=True), 1.0)
+    result = sx.measure(KEY, ring, {"m2": squared_magnetisation}, rtol={"m2": 0.02})
+    assert_covers(
+        result["m2"], FreeFermions(np.ones(32), np.ones(32)).squared_magnetisation(), 0.02
+    )
+
+
+@pytest.mark.parametrize(
+    "hamiltonian",
+    [
+        sx.Hamiltonian.from_terms(random_terms(np.random.default_rng(1), 6, 4)),
+        paulis(
+            [("X", (i,), -0.8) for i in range(5)]
+            + [
+                ("XXX", (0, 1, 2), -0.6),
+                ("XZ", (3, 4), 0.5),
+                ("ZZZ", (1, 3, 4), 1),
+                ("Z", (0,), 0.4),
+            ]
+        ),
+        sx.rydberg(np.arange(8.0), rabi=2, detuning=1, c6=4, cutoff=2),
+    ],
+)
+def test_chains_against_dense_diagonalisation(hamiltonian):
+    energy, state = lowest_state(hamiltonian.to_sparse().toarray())
+    strings = [("XX", (0, 1), 1), ("XZ", (2, 3), 1), ("", (), 0.5)]
+    result = sx.measure(KEY, hamiltonian, {"op": paulis(strings)}, rtol=5e-3, method="chains")
+    assert_covers(result["energy"], energy, 5e-3)
+    assert_covers(result["op"], state @ dense_paulis(strings, hamiltonian.n_sites) @ state)
+    assert result["op"].error < 0.1
+
+
+def test_hopping_is_sampled_by_loops():
+    hamiltonian = sx.xxz(sx.lattice(8, periodic=True), anisotropy=0.5)
+    energy = eigsh(hamiltonian.to_sparse(), 1, which="SA")[0][0]
+    assert_covers(sx.measure(KEY, hamiltonian, rtol=1e-2, method="chains")["energy"], energy, 1e-2)
+
+
+def test_a_narrow_classical_model_is_contracted():
+    couplings = np.random.default_rng(0).uniform(0.5, 2, 59) * np.resize([1, -1, -1], 59)
+    result = sx.measure(KEY, sx.tfim(nx.path_graph(60), 0.0, couplings))
+    assert result.method == "contraction"
+    assert_covers(result["energy"], -np.abs(couplings).sum(), 1e-3)
+
+
+def test_error_bars_are_calibrated():
+    """A small version of the calibration benchmark."""
+    ring, oracle = (
+        sx.tfim(sx.lattice(32, periodic=True), 1.0),
+        FreeFermions(np.ones(32), np.ones(32)),
+    )
+    scores = []
+    for seed in range(24):
+        energy = sx.measure(jax.random.key(seed), ring, rtol=3e-3)["energy"]
+        scores.append((energy.value - oracle.energy) / energy.error)
+    assert np.mean(np.abs(scores) < 2) >= 0.85
+    assert 0.4 < np.std(scores) < 1.4
+
+
+def test_what_cannot_mix_raises():
+    pairs = [("XXX", (i, i + 1, i + 2), -1) for i in range(38)] + [
+        ("Z", (i,), 1) for i in range(40)
+    ]
+    with pytest.raises(sx.NotConverged, match=r"sites \(\d+, \d+, \d+\) .*cannot mix"):
+        sx.measure(KEY, paulis(pairs))
+    with pytest.raises(sx.NotConverged, match="'x' flips site 3"):
+        sx.measure(KEY, sx.xxz(sx.lattice(40)), {"x": paulis([("X", (3,), 1)])})
+
+
+def test_an_unaffordable_tolerance_raises_early_with_the_partial_result():
+    ring = sx.tfim(sx.lattice(32, periodic=True), 1.0)
+    with pytest.raises(sx.NotConverged, match="max_updates") as caught:
+        sx.measure(KEY, ring, rtol=1e-7)
+    assert caught.value.partial.updates < 1e9
+    assert_covers(caught.value.partial["energy"], -2 / np.sin(np.pi / 64), 1e-2)
+
+
+def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, monkeypatch):
+    ring, path = sx.tfim(sx.lattice(32, periodic=True), 1.0), tmp_path / "run.stoq"
+    advance, calls = driver.advance, []
+
+    def counted(*arguments):
+        calls.append(1)
+        if len(calls) == interrupt_at:
+            raise KeyboardInterrupt
+        return advance(*arguments)
+
+    monkeypatch.setattr(driver, "advance", counted)
+    interrupt_at = None
+    unbroken, n_chunks = sx.measure(KEY, ring), len(calls)
+    interrupt_at = n_chunks + n_chunks // 2
+    with pytest.raises(KeyboardInterrupt):
+        sx.measure(KEY, ring, checkpoint=path)
+    assert sx.measure(KEY, ring, checkpoint=path) == unbroken
+    assert len(calls) == 2 * n_chunks + 1
+    with pytest.raises(sx.InvalidInput, match="another key"):
+        sx.measure(jax.random.key(1), ring, checkpoint=path)
+
+
+def test_the_measuring_kernel_lowers_for_cuda():
+    hamiltonian = sx.tfim(sx.lattice(40), 1.0)
+    wanted = Observables.read(CHAIN_OBSERVABLES, 40, np.empty(0, int))
+    with driver.Budget(1e9, False, "") as budget:
+        run = Ensembles(seed_of(KEY), hamiltonian, wanted, budget, False)[Level(0, 0)].run
+    chunk = driver.Chunk(run.kernel, run.observer, run.seed, np.int32(0), np.int32(8))
+    assert_lowers_for_cuda(driver.advance.function, chunk, run.shares[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"rtol": 0}, "rtol"),
+        ({"rtol": {"m": 0.1}}, "'m'"),
+        ({"method": "fast"}, "method"),
+        ({"observables": [correlations]}, "map names"),
+        ({"observables": {"energy": correlations}}, "energy"),
+        ({"observables": {"far": paulis([("Z", (9,), 1)])}}, "'far' has 10 sites"),
+        ({"observables": {"branch": lambda x: 1 if x[0] else 0}}, "'branch' cannot be traced"),
+        ({"observables": {"log": lambda x: jnp.log(x[0])}}, "'log' is NaN or infinite"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises(sx.InvalidInput, match=message):
+        sx.measure(KEY, sx.tfim(sx.lattice(4), 1.0), **arguments)

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+
+import stoqjax as sx
+from tests.oracles import dense_paulis
+
+EXPECTED = dense_paulis([("ZZ", (0, 1), -1), ("X", (2,), -0.5), ("", (), 2)], 3)
+
+
+def read(tmp_path, content):
+    path = tmp_path / "terms.txt"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return sx.io.read_paulis(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "-1.0 [Z0 Z1] +\n-0.5 [X2] +\n2.0 []",
+        "QubitOperator:\n(-1+0j) [Z0 Z1] +\n(-0.5-0j) [X2] +\n(2+0j) []\n",
+        "\ufeffMy chain, 3 sites\r\n\r\n-1\t[z0\tz1]\r\n\r\n-5E-1 [x2]  # field\r\n2 [ ]\r\n",
+        "# [a comment]\n- [Z0, Z1] - 0.5 * [X2] + [] + 1 [I0] +\n",
+        "\N{MINUS SIGN}1 [Z0Z1];-.5+0j [X2],2. []",
+    ],
+)
+def test_files_as_people_save_them(tmp_path, text):
+    np.testing.assert_allclose(read(tmp_path, text).to_sparse().toarray(), EXPECTED)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_sums_survive_printing(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    strings = [
+        ("".join(rng.choice(["X", "Z"], k)), rng.permutation(4)[:k], rng.normal() * 10.0**power)
+        for k, power in zip([4, 1, 2, 3], rng.integers(-8, 3, 4), strict=True)
+    ]
+    lines = [f"{c} [{' '.join(map('{}{}'.format, word, sites))}]" for word, sites, c in strings]
+    found = read(tmp_path, " +\n".join(lines)).to_sparse().toarray()
+    np.testing.assert_allclose(found, dense_paulis(strings, 4), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1 [X0] +\n1 [Q1]", r"line 2: \[Q1\]"),
+        ("1 [X0] +\n0,5 [X1]", "line 2: '.*0,5' is not a coefficient"),
+        ("1 [X0]\n3\n2 [X1]", "line 3: .* is not a coefficient"),
+        ("1 [X0] +\n1 [X1", "line 2: expected a term"),
+        ("1 [0^ 1]", "not a string of Pauli"),
+        ("1 [X0 Z0]", "repeats a site"),
+        ("nan [X0]", "NaN"),
+        ("\n", "no terms"),
+        ("1 [X0]".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_faults_are_located(tmp_path, content, message):
+    with pytest.raises(sx.InvalidInput, match=message):
+        read(tmp_path, content)
