@@ -1,11 +1,12 @@
 """NetKet's variational RBM on the transverse-field Ising model.
 
-NetKet is told the true answer and stopped as soon as its running mean is close enough, so it
-pays nothing for deciding when to stop or for a final measurement.
+NetKet is told the true answer, and pays nothing for deciding when to stop or for a final
+measurement. Two times are taken. "first touch" is when a short running mean first comes close
+enough, which the noise of training can cause long before the state settles. "seconds" is when the
+mean over the last fifth of the run does, which is what a user without the answer could read off.
 """
 
 import time
-from collections import deque
 
 import netket as nk
 import numpy as np
@@ -64,17 +65,24 @@ def time_to_accuracy(
         diag_shift=diag_shift,
         momentum=momentum,
     )
-    recent: deque[float] = deque(maxlen=RUNNING_MEAN_DRAWS // samples)
+    totals, window = [0.0], RUNNING_MEAN_DRAWS // samples
     result: dict[str, float | bool] = {}
 
-    def keep_going(step: int, log: dict, _driver: object) -> bool:
+    def keep_going(_step: int, log: dict, _driver: object) -> bool:
         if observable == "energy":
-            recent.append(float(log["Energy"].mean.real))
+            totals.append(totals[-1] + float(log["Energy"].mean.real))
         else:
-            recent.append(float(np.mean(np.mean(np.asarray(state.samples), axis=-1) ** 2)))
-        value, seconds = float(np.mean(recent)), time.perf_counter() - start
-        reached = len(recent) == recent.maxlen and abs(value / truth - 1) <= rtol
-        result.update(seconds=seconds, value=value, reached=reached, steps=step + 1)
+            totals.append(totals[-1] + np.mean(np.mean(np.asarray(state.samples), axis=-1) ** 2))
+        seconds, steps = time.perf_counter() - start, len(totals) - 1
+        if steps < window:
+            return True
+        recent, value = (
+            (totals[-1] - totals[-1 - n]) / n for n in (window, max(window, steps // 5))
+        )
+        if abs(recent / truth - 1) <= rtol:
+            result.setdefault("first touch", seconds)
+        reached = bool(abs(value / truth - 1) <= rtol)
+        result.update(seconds=seconds, value=float(value), reached=reached)
         return not reached and seconds < limit_seconds and bool(np.isfinite(value))
 
     driver.run(10**9, callback=keep_going, show_progress=False)
