@@ -1,18 +1,22 @@
 """Classical energies over bits, and conversions between them."""
 
+from stoqjax.machines.constraints import soften
 from stoqjax.machines.hbm import HBM, Machine, square, to_hbm
 from stoqjax.machines.layered import DBM, RBM
 from stoqjax.machines.pairwise import BoltzmannMachine, Ising
 from stoqjax.machines.sparse import SparseWeights
+from stoqjax.machines.spins import HalfSpins
 
 __all__ = [
     "DBM",
     "HBM",
     "RBM",
     "BoltzmannMachine",
+    "HalfSpins",
     "Ising",
     "Machine",
     "SparseWeights",
+    "soften",
     "square",
     "to_hbm",
 ]

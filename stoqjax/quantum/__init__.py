@@ -1,17 +1,27 @@
 """Hamiltonians, positive operators and circuits."""
 
 from stoqjax.quantum.circuit import Circuit, PositiveOperator
+from stoqjax.quantum.conversions import convert, to_boltzmann_machine, to_dbm, to_ising, to_rbm
 from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.imaginary_time import trotter
 from stoqjax.quantum.models import lattice, rydberg, tfim, xxz
+from stoqjax.quantum.parent import classical_hamiltonian, gibbs_machine, parent_hamiltonian
 
 __all__ = [
     "Circuit",
     "Hamiltonian",
     "PositiveOperator",
+    "classical_hamiltonian",
+    "convert",
+    "gibbs_machine",
     "lattice",
+    "parent_hamiltonian",
     "rydberg",
     "tfim",
+    "to_boltzmann_machine",
+    "to_dbm",
+    "to_ising",
+    "to_rbm",
     "trotter",
     "xxz",
 ]

@@ -1,0 +1,133 @@
+"""Any machine as a DBM, an RBM, a Boltzmann machine or an Ising model (Theorems 6 and 9).
+
+Each conversion keeps the visible nodes, their distribution to a total variation of `epsilon`, and
+the constant. They sit above `exact`, because contraction sets the penalties of forbidden states.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoqjax.arrays import positive_number
+from stoqjax.errors import InvalidInput
+from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, Machine
+from stoqjax.machines.expansion import METHODS, Expansion, expand
+from stoqjax.machines.folding import fold, middle_layer
+from stoqjax.machines.spins import to_bits, to_spins
+from stoqjax.machines.tables import on_host
+from stoqjax.quantum.marginals import finite_machine, restricted
+from stoqjax.storage import storable
+
+EPSILON = 1e-3
+
+
+@storable
+class Conversion(NamedTuple):
+    """`error` bounds the total variation between the visible nodes of `machine` and the source."""
+
+    machine: Any
+    error: float
+
+
+def convert(
+    machine: Machine, to: str, epsilon: float = EPSILON, *, method: str | None = None
+) -> Conversion:
+    """Convert `to` "dbm", "rbm", "ising", "boltzmann" or "hbm", and state the error.
+
+    `method` is "exact" for units with small weights, or "paper" for Lemma 5's. By default each
+    factor takes those with the smaller weights.
+    """
+    epsilon = min(positive_number(epsilon, "epsilon"), 0.5)
+    if to not in TARGETS:
+        raise InvalidInput(f"cannot convert to {to!r}; choose one of {', '.join(TARGETS)}")
+    if method not in METHODS:
+        raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
+    return Conversion(*TARGETS[to](machine, epsilon, method))
+
+
+def to_dbm(machine: Machine, epsilon: float = EPSILON, *, method: str | None = None) -> DBM:
+    """A DBM of three layers, of which the last may be empty (Theorem 9).
+
+    Old hidden nodes form the deep layer and new units the middle one. Without a `method`, a
+    Boltzmann machine that is already layered is folded instead, and gains no node.
+
+    >>> to_dbm(Ising.from_arrays([0, 0, 0], [(0, 1), (1, 2)], -1.0)).sizes
+    (3, 2, 0)
+    """
+    return convert(machine, "dbm", epsilon, method=method).machine
+
+
+def to_rbm(machine: Machine, epsilon: float = EPSILON, *, method: str | None = None) -> RBM:
+    """An RBM (Theorem 6). Hidden nodes that it cannot hold are summed out, or `TooLarge` raised."""
+    return convert(machine, "rbm", epsilon, method=method).machine
+
+
+def to_ising(machine: Machine, epsilon: float = EPSILON, *, method: str | None = None) -> Ising:
+    """An Ising model (Section VII). Only factors on three or more nodes add hidden spins."""
+    return convert(machine, "ising", epsilon, method=method).machine
+
+
+def to_boltzmann_machine(
+    machine: Machine, epsilon: float = EPSILON, *, method: str | None = None
+) -> BoltzmannMachine:
+    """The same as `to_ising`, over bits."""
+    return convert(machine, "boltzmann", epsilon, method=method).machine
+
+
+def _as_edges(machine: Machine) -> BoltzmannMachine | None:
+    machine = machine.as_dbm() if isinstance(machine, RBM) else machine
+    if isinstance(machine, DBM):
+        return machine.to_boltzmann_machine()
+    if isinstance(machine, Ising):
+        return to_bits(machine)
+    return machine if isinstance(machine, BoltzmannMachine) else None
+
+
+def _expand(hbm: HBM, epsilon: float, method: str | None, kept: np.ndarray) -> Expansion:
+    finite, spent = finite_machine(hbm, epsilon / 2)
+    expanded, error = expand(finite, epsilon - spent, method, kept)
+    return Expansion(expanded, spent + error)
+
+
+def _boltzmann(machine: Machine, epsilon: float, method: str | None) -> Expansion:
+    if (edges := _as_edges(machine)) is not None:
+        return Expansion(edges, 0.0)
+    hbm = on_host(machine)
+    return _expand(hbm, epsilon, method, np.ones(hbm.n_nodes, bool))
+
+
+def _ising(machine: Machine, epsilon: float, method: str | None) -> tuple[Ising, float]:
+    if isinstance(machine, Ising):
+        return machine, 0.0
+    edges, error = _boltzmann(machine, epsilon, method)
+    return to_spins(edges), error
+
+
+def _dbm(machine: Machine, epsilon: float, method: str | None) -> tuple[DBM, float]:
+    if method is None and isinstance(machine, DBM) and len(machine.sizes) == 3:
+        return machine, 0.0
+    hbm = on_host(machine)
+    foldable = method is None and all(nodes.shape[1] <= 2 for nodes in hbm.topology.factors)
+    if foldable and (is_middle := middle_layer(hbm.topology)) is not None:
+        edges, error = _boltzmann(machine, epsilon, method)
+        return fold(edges, is_middle), error
+    edges, error = _expand(hbm, epsilon, method, np.zeros(hbm.n_nodes, bool))
+    return fold(edges, np.arange(edges.n_nodes) >= hbm.n_nodes), error
+
+
+def _rbm(machine: Machine, epsilon: float, method: str | None) -> tuple[RBM, float]:
+    if isinstance(machine, RBM):
+        return machine, 0.0
+    hbm = restricted(on_host(machine))
+    edges, error = _expand(hbm, epsilon, method, np.arange(hbm.n_nodes) >= hbm.n_visible)
+    dbm = fold(edges, np.arange(edges.n_nodes) >= hbm.n_visible)
+    return RBM(dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset), error
+
+
+TARGETS: dict[str, Any] = {
+    "dbm": _dbm,
+    "rbm": _rbm,
+    "ising": _ising,
+    "boltzmann": _boltzmann,
+    "hbm": lambda machine, *_: (on_host(machine), 0.0),
+}

@@ -1,0 +1,119 @@
+"""What conversions ask of contraction: hidden nodes summed out, and the weight of soft zeros."""
+
+import math
+
+import jax
+import numpy as np
+
+from stoqjax import exact, graphs
+from stoqjax.errors import TooLarge
+from stoqjax.machines import HBM
+from stoqjax.machines.constraints import constraints, safe_penalty, soften
+from stoqjax.machines.summing import sum_out, without_nodes
+
+MAX_BOUNDARY = 16
+
+_WIDEST = 26
+_MOST_WORK = 2e10
+_MOST_NODES = 100_000
+_MOST_PARTS = 2_000
+_FEW_NEIGHBOURS = 4
+# A penalty that is safe by inspection is kept up to this size; a larger one costs precision.
+_MODEST_PENALTY = 30.0
+
+
+def finite_machine(hbm: HBM, epsilon: float) -> tuple[HBM, float]:
+    """The machine with penalties for forbidden states, and a bound on the total variation."""
+    if not constraints(hbm):
+        return hbm, 0.0
+    safe = safe_penalty(hbm, epsilon)
+    if _is_cheap(hbm):
+        log_z = _log_z(hbm)  # This also refuses constraints that contradict each other.
+        penalty = math.log(2 / epsilon)
+        while _MODEST_PENALTY < safe > penalty:
+            soft = soften(hbm, penalty)
+            excess = _log_z(soft) - log_z + 1e-14 * (abs(log_z) + hbm.n_nodes)
+            if excess <= epsilon:
+                return soft, excess
+            # The forbidden weight falls at least as fast as exp(-penalty).
+            penalty += min(excess + math.log(2 * excess / epsilon), 2 * penalty)
+    return soften(hbm, safe), epsilon
+
+
+def _is_cheap(hbm: HBM) -> bool:
+    if hbm.n_nodes > _MOST_NODES:
+        return False
+    cost = exact.cost(hbm, max_width=_WIDEST)
+    return cost.width <= _WIDEST and cost.work <= _MOST_WORK
+
+
+def _log_z(hbm: HBM) -> float:
+    with jax.enable_x64(True):
+        return float(exact.log_z(hbm))
+
+
+def restricted(hbm: HBM) -> HBM:
+    """The same visible weights, with only such hidden nodes left as an RBM can hold."""
+    unfit = np.zeros(hbm.n_nodes, bool)
+    for nodes, tables in hbm.groups:
+        several = (nodes >= hbm.n_visible).sum(axis=1) > 1
+        unfit[nodes[several | np.isinf(tables).any(axis=1) | (nodes.shape[1] > 2)]] = True
+    unfit[: hbm.n_visible] = False
+    _parts(hbm, unfit)  # Refuses early.
+    # Thinning leaves few parts, and each then costs a contraction of its own.
+    while unfit.any() and _parts(hbm, unfit)[0].max() >= 8:
+        hbm, left = sum_out(hbm, unfit, _FEW_NEIGHBOURS)
+        if left.all():
+            break
+        unfit = unfit[left]
+    if not unfit.any():
+        return hbm
+
+    part_of, boundaries = _parts(hbm, unfit)
+    if len(boundaries) > _MOST_PARTS:
+        raise _too_dear(f"they form {len(boundaries):,} parts that each need a contraction")
+    owners = [part_of[nodes].max(axis=1) for nodes in hbm.topology.factors]
+
+    def factors_of(part: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        pairs = zip(hbm.groups, owners, strict=True)
+        return [(nodes[of == part], tables[of == part]) for (nodes, tables), of in pairs]
+
+    groups = factors_of(-1)
+    for part, boundary in enumerate(boundaries):
+        members = np.append(boundary, np.flatnonzero(part_of == part))
+        own = [(np.searchsorted(members, nodes), tables) for nodes, tables in factors_of(part)]
+        machine = HBM.from_groups(len(boundary), len(members) - len(boundary), own)
+        groups.append((boundary[None], _visible_energies(machine)[None]))
+    return without_nodes(hbm, groups, ~unfit)
+
+
+def _parts(hbm: HBM, unfit: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Numbers the connected parts of the marked nodes (others get -1), and lists their borders."""
+    edges = np.sort(graphs.clique_edges(hbm.topology.factors), axis=1)
+    labels = graphs.components(hbm.n_nodes, edges[unfit[edges].all(axis=1)])
+    part_of = np.full(hbm.n_nodes, -1)
+    distinct, part_of[unfit] = np.unique(labels[unfit], return_inverse=True)
+    visible, hidden = edges[~unfit[edges[:, 0]] & unfit[edges[:, 1]]].T
+    parts, borders = np.divmod(np.unique(part_of[hidden] * hbm.n_nodes + visible), hbm.n_nodes)
+    sizes = np.bincount(parts, minlength=len(distinct))
+    if sizes.max(initial=0) > MAX_BOUNDARY:
+        raise _too_dear(f"they tie {sizes.max()} visible nodes together, past {MAX_BOUNDARY}")
+    return part_of, np.split(borders, np.cumsum(sizes)[:-1])
+
+
+def _visible_energies(hbm: HBM) -> np.ndarray:
+    try:
+        if hbm.n_nodes > 10 * _MOST_NODES or exact.cost(hbm, max_width=40).width > 40:
+            raise TooLarge("the machine is too wide or too long to contract")
+        with jax.enable_x64(True), np.errstate(divide="ignore"):
+            probabilities = np.asarray(exact.probabilities(hbm, max_work=10 * _MOST_WORK))
+            return -np.log(probabilities) - _log_z(hbm)
+    except TooLarge:
+        raise _too_dear("contracting them takes too much work") from None
+
+
+def _too_dear(cause: str) -> TooLarge:
+    return TooLarge(
+        f"the hidden nodes cannot be summed out cheaply: {cause}; use fit to train an RBM on "
+        "samples of the machine, or use to_dbm"
+    )
