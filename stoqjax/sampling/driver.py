@@ -74,17 +74,65 @@ class Budget:
 
 
 class Chunk(NamedTuple):
-    kernel: Kernel
-    observer: Any
+    """What a program is asked for: `count` steps, numbered from `first`."""
+
+    shared: Any
     seed: Array
-    first_sweep: Array
-    draws: Array
+    first: Array
+    count: Array
+
+
+class Chains:
+    """A pytree with chains on each last axis, advanced by compiled chunks or from the journal.
+
+    `identity` is whatever else fixes the results, and is only read for a checkpoint.
+    """
+
+    def __init__(self, seed: Array, state: Any, budget: Budget, identity: Any) -> None:
+        self.seed, self.journal, self.steps, self._chunks = seed, budget.journal, 0, 0
+        leaves, self._structure = jax.tree.flatten(state)
+        self.spread = Spread(leaves[0].shape[-1])
+        self.shares = self.spread.scatter(state)
+        if self.journal:
+            self._number = self.journal.open_run(seed, state, identity)
+
+    @property
+    def state(self) -> Any:
+        return self.spread.gather([state for _, state in self.shares])
+
+    def advance(self, program: Program, shared: Any, steps: int) -> tuple[np.ndarray, ...]:
+        """Run `program(chunk, share) -> (share, *results)`, and return the results."""
+        chunk = Chunk(shared, self.seed, np.int32(self.steps), np.int32(steps))
+        index, self._chunks, self.steps = self._chunks, self._chunks + 1, self.steps + steps
+        if self.journal:
+            results, leaves = self.journal.recall(self._number, index, steps)
+            if leaves is not None:
+                self.shares = self.spread.scatter(jax.tree.unflatten(self._structure, leaves))
+            if results is not None:
+                return results
+        shares, *parts = zip(*program(chunk, self.shares), strict=True)
+        self.shares, results = list(shares), tuple(map(self.spread.gather, parts))
+        if self.journal:
+            self.journal.record(self._number, steps, results, jax.tree.leaves(self.state))
+        return results
+
+
+def run_steps(
+    program: Program, shared: Any, seed: Array, state: Any, steps: int, cost: float, budget: Budget
+) -> Any:
+    """The state after a fixed number of steps, each of which costs so many node updates."""
+    chains, shared = Chains(seed, state, budget, shared), jax.device_put(shared)
+    longest = max(1, int(_CHUNK_UPDATES[on_cpu()] / cost))
+    while size := min(longest, steps - chains.steps):
+        chains.advance(program, shared, size)
+        budget.spend(int(size * cost))
+    return chains.state
 
 
 @Program
 def advance(chunk: Chunk, share: tuple[Array, State]) -> tuple[Any, Array, Array]:
     """Sweep and observe, keeping each chain's mean and squared deviations (Welford's method)."""
-    (kernel, observer, seed, first_sweep, draws), (chains, state) = chunk, share
+    ((kernel, observer), seed, first_sweep, draws), (chains, state) = chunk, share
 
     def draw(done: Array, carry: Any) -> Any:
         state, scratch, mean, squares = carry
@@ -108,18 +156,16 @@ class Run:
         self, kernel: Kernel, observer: Observer, seed: Array, start: np.ndarray, budget: Budget
     ) -> None:
         self.kernel, self.observer = jax.device_put((kernel, observer))
-        self.seed, self.budget = seed, budget
+        self.budget = budget
         self.n_chains, self.updates_per_draw = start.shape[1], start.size
-        self.history, self.warm_up, self._chunks = History(), 0, 0
+        self.history, self.warm_up = History(), 0
+        bits, identity = pad_rows(start, kernel.capacity), None
         if budget.journal:
             # The observer's program stands for the user's functions, which have no hash.
-            program = jax.make_jaxpr(observer.__call__)(pad_rows(start[:, :1], kernel.capacity))
-            self._number = budget.journal.open_run(
-                seed, start, kernel, program.consts, str(program)
-            )
-        self.spread = Spread(self.n_chains)
-        beta = working_precision(np.ones(self.n_chains))
-        self.shares = self.spread.scatter(State(pad_rows(start, kernel.capacity), beta))
+            program = jax.make_jaxpr(observer.__call__)(bits[:, :1])
+            identity = kernel, program.consts, str(program)
+        state = State(bits, working_precision(np.ones(self.n_chains)))
+        self.chains = Chains(seed, state, budget, identity)
 
     @property
     def draws(self) -> int:
@@ -134,29 +180,12 @@ class Run:
         longest = min(_CHUNK_DRAWS, _CHUNK_UPDATES[on_cpu()] // self.updates_per_draw)
         while self.draws < total:
             size = max(1, min(longest, total - self.draws, max(8, self.draws // 6)))
-            mean, squares = self._chunk(size)
+            moments = self.chains.advance(advance, (self.kernel, self.observer), size)
+            mean, squares = (part.astype(float) for part in moments)
             if not np.isfinite(squares).all():
                 raise InvalidInput("an observable is NaN or infinite on a sampled state")
             self.history.append(Moments(size, mean, squares))
             self.budget.spend(size * self.updates_per_draw)
-
-    def _chunk(self, draws: int) -> tuple[np.ndarray, np.ndarray]:
-        journal, index = self.budget.journal, self._chunks
-        self._chunks += 1
-        if journal:
-            moments, state = journal.recall(self._number, index, draws)
-            if state is not None:
-                self.shares = self.spread.scatter(State(*state))
-            if moments is not None:
-                return moments
-        chunk = Chunk(self.kernel, self.observer, self.seed, np.int32(self.draws), np.int32(draws))
-        shares, *parts = zip(*advance(chunk, self.shares), strict=True)
-        self.shares = list(shares)
-        moments = tuple(self.spread.gather(part).astype(float) for part in parts)
-        if journal:
-            state = self.spread.gather([state for _, state in shares])
-            journal.record(self._number, draws, moments, tuple(state))
-        return moments
 
     def converge(self, max_r_hat: float, max_draws: float = np.inf) -> bool:
         """Run until every quantity's R-hat is low enough, or `max_draws` are taken.

@@ -217,8 +217,8 @@ def test_the_measuring_kernel_lowers_for_cuda():
     wanted = Observables.read(CHAIN_OBSERVABLES, 40, np.empty(0, int))
     with driver.Budget(1e9, False, "") as budget:
         run = Ensembles(seed_of(KEY), hamiltonian, wanted, budget, False)[Level(0, 0)].run
-    chunk = driver.Chunk(run.kernel, run.observer, run.seed, np.int32(0), np.int32(8))
-    assert_lowers_for_cuda(driver.advance.function, chunk, run.shares[0])
+    chunk = driver.Chunk((run.kernel, run.observer), run.chains.seed, np.int32(0), np.int32(8))
+    assert_lowers_for_cuda(driver.advance.function, chunk, run.chains.shares[0])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,60 @@
+"""`stoqjax sample`: samples of a saved machine or of a UAI network."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import click
+import jax
+import numpy as np
+
+from stoqjax import io, sampling, storage
+from stoqjax.sampling.kernels import KERNELS
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("model", type=FILE)
+@click.option("-n", "--samples", "n", type=click.IntRange(0), default=1000, show_default=True)
+@click.option("-o", "--out", type=FILE, help="A .npy array, a .stoq archive, or else text.")
+@click.option("--evidence", type=FILE, help="A UAI evidence file of nodes to clamp.")
+@click.option("--hidden", is_flag=True, help="Also give the hidden nodes, after the visible.")
+@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True)
+@click.option("--method", type=click.Choice(["exact", "chains"]), help="Default: the cheaper.")
+@click.option("--kernel", type=click.Choice(KERNELS), help="Default: whichever mixes first.")
+@click.option("--tempering/--no-tempering", default=None, help="Default: when it is needed.")
+@click.option("--max-updates", type=float, help="A limit on all work on chains.")
+@click.option("--checkpoint", type=FILE, help="Save here, and resume.")
+def sample(
+    model: Path, n: int, out: Path | None, evidence: Path | None, seed: int, **options: Any
+) -> None:
+    """Draw nearly independent samples of MODEL, a saved machine or a UAI file.
+
+    Samples are rows of bits. How they were drawn goes to standard error.
+    """
+    if out and not out.resolve().parent.is_dir():
+        raise click.UsageError(f"the folder of {out} does not exist")
+    is_saved = model.suffix == ".stoq" or zipfile.is_zipfile(model)
+    machine = storage.load(model) if is_saved else io.read_uai(model)
+    # A saved ground state stands for its distribution.
+    machine = getattr(machine, "distribution", machine)
+    clamp = io.read_uai_evidence(evidence) if evidence else None
+    samples = sampling.sample(jax.random.key(seed), machine, n, clamp=clamp, **options)
+    bits = np.hstack([part for part in (samples.visible, samples.hidden) if part is not None])
+    if out is None:
+        click.echo(_text(bits), nl=False)
+    elif out.suffix == ".stoq":
+        storage.save(out, samples)
+    elif out.suffix == ".npy":
+        np.save(out, bits)
+    else:
+        out.write_bytes(_text(bits))
+    click.echo(samples, err=True)
+
+
+def _text(bits: np.ndarray) -> bytes:
+    characters = np.full((len(bits), max(2 * bits.shape[1], 1)), ord(" "), np.uint8)
+    characters[:, : 2 * bits.shape[1] : 2] = bits + ord("0")
+    characters[:, -1] = ord("\n")
+    return characters.tobytes()

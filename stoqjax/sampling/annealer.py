@@ -1,0 +1,197 @@
+"""Annealing runs, made longer or more numerous until log Z is known well enough."""
+
+import math
+
+import numpy as np
+
+from stoqjax.arrays import Array
+from stoqjax.errors import NotConverged
+from stoqjax.sampling import scouts
+from stoqjax.sampling.annealing import SEGMENTS, Schedule, segment_variances
+from stoqjax.sampling.brackets import Runs, Scouts, bracket
+from stoqjax.sampling.choice import Contraction
+from stoqjax.sampling.driver import Budget
+from stoqjax.sampling.peaks import Known, Peaks
+from stoqjax.sampling.targets import COMPILE_COST, MAX_HARDNESS, NO_STATE, Target
+from stoqjax.sampling.walks import Walks, base_near
+from stoqjax.stats import Estimate
+
+_PILOT_STEPS = 2 * SEGMENTS
+_PILOTS = 3
+# The variance of the log-weights above which longer runs beat more runs, and the one aimed at.
+_MAX_VARIANCE, _GOOD_VARIANCE = 0.8, 0.4
+_BATCHES_PER_LENGTH = 4
+# The squared error of one run above which heavy states are sought, and the work first allowed.
+_UNEVEN, _COLLECTING = 4.0, 5e8
+# Work that nobody notices is always spent, on two more batches.
+_NEGLIGIBLE = 1e8
+
+
+class _ContractionWins(Exception):
+    pass
+
+
+class _Phase:
+    """The batches of runs that share a schedule and a set of known states."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.batches = schedule, 0
+        self.variances, self.allowed, self.lowest = np.zeros(SEGMENTS), 0.0, -math.inf
+        self.scouts: Scouts | None = None
+
+    def add(self, runs: Runs, variances: np.ndarray, allowed: float) -> None:
+        self.runs: Runs = self.runs.joined(runs) if self.batches else runs
+        self.batches += 1
+        self.variances += (variances - self.variances) / self.batches
+        self.allowed += (allowed - self.allowed) / self.batches
+        # The variance of the reverse log-weights, from quantiles since light modes give outliers.
+        low, high = np.quantile(self.runs.reverse, [0.1, 0.9], axis=(1, 2))
+        self.spread = float(np.mean((high - low) ** 2)) / 2.563**2
+
+
+class Annealer:
+    """Estimates the mean log Z of a target's cases. `rows` are visible states of high weight."""
+
+    def __init__(
+        self, target: Target, seed: Array, budget: Budget, rows: np.ndarray | None = None
+    ) -> None:
+        self.target, self.budget, self.rows, self._spent_before = target, budget, rows, budget.spent
+        self.walks = Walks(target, seed, budget)
+        self.peaks, self.known = Peaks(target, self.walks.layers), Known()
+        self.best: Estimate | None = None
+
+    @property
+    def spent(self) -> float:
+        return self.budget.spent - self._spent_before
+
+    def estimate(self, atol: float, contraction: Contraction) -> Estimate | None:
+        """An estimate within `atol`, or None as soon as contraction is the cheaper way."""
+        self.atol, self.contraction = atol, contraction
+        try:
+            self._reserve((_PILOTS + 4) * _PILOT_STEPS)
+            self.target.check_room(self.walks.chains)
+            return self._refine(self._pilot())
+        except _ContractionWins:
+            return None
+        except NotConverged as error:
+            reached = f" The estimate so far is {self.best}." if self.best else ""
+            if self.best and self.best.value == -math.inf:
+                reached = NO_STATE
+            raise NotConverged(f"{error}.{reached}", self.best) from None
+
+    def _reserve(self, steps: float) -> None:
+        cost = steps * self.walks.step_cost
+        if self.contraction.beats(COMPILE_COST + self.spent + cost):
+            raise _ContractionWins
+        self.budget.reserve(cost, f"an error of {self.atol:.2g}")
+
+    def _pilot(self) -> Schedule:
+        target, walks = self.target, self.walks
+        # Under hard constraints, single nodes may be stuck at every temperature that matters.
+        walks.bind("cluster" if target.has_zeros else target.local_kernel, 1.0)
+        if walks.layers and self.rows is not None:
+            walks.base[: self.rows.shape[1], 0] = base_near(self.rows.mean(axis=0))
+        schedule = Schedule.of(np.linspace(0, 1, SEGMENTS + 1) ** 2, _PILOT_STEPS)
+        for _ in range(_PILOTS):
+            self._reserve(_PILOT_STEPS)
+            variances = segment_variances(walks.forward(schedule)[1])
+            schedule = schedule.retuned(variances, _PILOT_STEPS)
+        return Schedule.of(schedule.knots, _PILOT_STEPS * np.clip(variances.sum(), 1, 4))
+
+    def _refine(self, schedule: Schedule) -> Estimate:
+        atol, walks, phase = self.atol, self.walks, _Phase(schedule)
+        spread_before, patience = math.inf, _BATCHES_PER_LENGTH
+        while True:
+            ends = self._batch(phase)
+            estimate = self._bracket(phase)
+            is_due = not phase.batches & (phase.batches - 1)
+            if estimate.error <= atol and (self.spent > _NEGLIGIBLE or phase.batches > 2):
+                if phase.scouts is None:
+                    ends, is_due = np.hstack([ends, self._scout(phase)]), True
+                    estimate = self._bracket(phase)
+                if estimate.error <= atol:
+                    return estimate
+            if estimate.error <= atol or (estimate.error < 1.3 * atol and phase.batches == 1):
+                continue
+
+            variance, steps = phase.variances.sum(), phase.schedule.steps
+            of_one_run = estimate.error**2 * phase.runs.size
+            ahead = 2 * steps * walks.step_cost * phase.batches * (estimate.error / atol) ** 2
+            is_uneven = variance < _MAX_VARIANCE and of_one_run > _UNEVEN and ahead > _COLLECTING
+            if is_due and is_uneven and self._collect(ends, phase):
+                phase = _Phase(phase.schedule)
+                continue
+            # Mode weights scatter however slow the run, and only more runs average them.
+            may_help = phase.spread < 0.7 * spread_before or phase.batches >= patience
+            is_soft = phase.allowed < 0.5
+            if is_soft and walks.hardness < MAX_HARDNESS:
+                walks.bind(walks.kernel, 2 * walks.hardness)
+            least = variance * steps / (2 * walks.chains * atol**2)
+            self._reserve(max(least - steps * phase.batches, 0))
+            if is_soft or variance > _MAX_VARIANCE or (phase.spread > _MAX_VARIANCE and may_help):
+                growth = np.clip(max(variance, min(phase.spread, 1.2)) / _GOOD_VARIANCE, 2, 6)
+                spread_before, patience = phase.spread, max(patience, 2 * phase.batches)
+                phase = _Phase(phase.schedule.retuned(phase.variances, steps * growth))
+
+    def _batch(self, phase: _Phase) -> np.ndarray:
+        """Add runs forward and in reverse to the phase, and return where the forward ones end."""
+        walks = self.walks
+        self._reserve(2 * phase.schedule.steps)
+        bits, gains = walks.forward(phase.schedule)
+        every, allowed = walks.log_weights(gains), walks.allowed(bits)
+        forward = np.where(allowed & self._unknown(bits), every, -np.inf)
+        weights = np.where(np.isfinite(forward).any(axis=1, keepdims=True), forward, every)
+        weights = np.exp(weights - weights.max(axis=1, keepdims=True))
+        # Systematic resampling, of all cases at once.
+        along = np.cumsum(weights / weights.mean(axis=1, keepdims=True))
+        chosen = np.searchsorted(along, np.arange(walks.chains) + walks.rng.uniform(0.001, 0.999))
+        back = walks.reverse(phase.schedule, bits[:, chosen])
+        both = np.stack([gains, back], axis=1).reshape(len(gains), 2, walks.cases, -1)
+        runs = Runs(forward[:, None], walks.log_weights(back)[:, None])
+        phase.add(runs, segment_variances(both).mean(axis=(1, 2)), allowed.mean())
+        return bits
+
+    def _scout(self, phase: _Phase) -> np.ndarray:
+        """Add reverse runs from many different modes to the phase, and return their starts."""
+        walks, steps = self.walks, phase.schedule.steps
+        self._reserve(steps * 9 / 8)
+        bits = scouts.settled(walks, steps / 8, self.rows)
+        back = walks.log_weights(walks.reverse(phase.schedule, bits))
+        back = np.where(walks.allowed(bits) & self._unknown(bits), back, -np.inf)
+        phase.scouts = Scouts(back, np.full(back.shape, np.inf))
+        if self._bracket(phase).error > self.atol:
+            self._reserve(steps)
+            is_heavy = (back > phase.runs.forward.max(axis=(1, 2))[:, None]).ravel()
+            ceilings = scouts.ceilings(walks, self.peaks, self.known, bits, is_heavy, steps)
+            phase.scouts = Scouts(back, ceilings.reshape(back.shape))
+        return bits
+
+    def _collect(self, ends: np.ndarray, phase: _Phase) -> bool:
+        """Look for heavy states. True if they are to be summed exactly from now on."""
+        if self.walks.cases > 1:
+            return False
+        if phase.scouts is None:
+            ends = np.hstack([ends, scouts.settled(self.walks, _PILOT_STEPS, self.rows)])
+        allowance = min(max(self.spent, _COLLECTING), (self.budget.limit - self.budget.spent) / 2)
+        self.budget.spend(int(self.peaks.grow(ends, phase.lowest, allowance)))
+        found = self.peaks.known()
+        noticeable = max(phase.lowest, found.log_sum) + math.log(min(self.atol, 0.1) / 2)
+        is_better = found.log_sum > np.logaddexp(self.known.log_sum, noticeable)
+        if is_adopted := bool(is_better and found.log_edge < noticeable):
+            self.known = found
+        return is_adopted
+
+    def _bracket(self, phase: _Phase) -> Estimate:
+        _, known, edge = self.known
+        estimate, doubt = bracket(phase.runs, phase.scouts, known), 0.0
+        if math.isfinite(value := estimate.value):
+            # States next to the known ones, or as likely as one run, may be beyond the runs' reach.
+            doubt = math.exp(edge - value) + math.exp(known - value) / phase.runs.size
+            rounding = np.finfo(phase.schedule.knots.dtype).eps / 2
+            doubt += rounding * abs(value - self.walks.log_z_of_base()[0]) * (phase.spread > 0)
+            phase.lowest = value - estimate.error
+        self.best = Estimate(value, math.hypot(estimate.error, doubt))
+        return self.best
+
+    def _unknown(self, bits: np.ndarray) -> np.ndarray:
+        return self.known.lacks(self.peaks.keys(bits)).reshape(self.walks.cases, -1)

@@ -1,0 +1,55 @@
+"""Contraction or chains: which is cheaper, by a model of their costs and never by the clock."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from stoqjax import exact
+from stoqjax.errors import InvalidInput
+from stoqjax.exact.plan import MAX_MEMORY, MAX_WORK
+from stoqjax.exact.queries import Clamp
+from stoqjax.exact.search import MAX_SEARCHED_NODES
+from stoqjax.machines import HBM
+
+METHODS = (None, "exact", "chains")
+
+# The cost of chains is a lower bound until they converge, so contraction may be this much dearer.
+_PREFERENCE = 3.0
+# These are in the unit of the contraction's work, which takes about as long as a node update.
+_PLANNING_PER_NODE, _PLANNING_PER_FACTOR, _SEARCH = 30_000, 1_000, 1e10
+# A search has little chance with a machine whose cheap orders are wider than this.
+_WIDEST = 44
+
+
+class Contraction:
+    """The exact way to an answer, whose `work` follows from the cost of one log Z."""
+
+    def __init__(
+        self, hbm: HBM, clamp: Clamp, method: str | None, work: Callable[[exact.Cost], float]
+    ) -> None:
+        if method not in METHODS:
+            raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
+        self.hbm, self.clamp, self.method, self.work = hbm, clamp, method, work
+
+    def beats(self, chain_cost: float) -> bool:
+        """Ask again as the chains' cost grows: planning is only done once it can pay."""
+        if self.method:
+            return self.method == "exact"
+        allowed = _PREFERENCE * chain_cost - _PLANNING_PER_NODE * self.hbm.n_nodes
+        if allowed < _PLANNING_PER_FACTOR * self.hbm.topology.n_factors:
+            return False
+        if self._fits(self._quick, allowed) and self._quick.memory < MAX_MEMORY / 8:
+            return True
+        hopeful = self._quick.width <= _WIDEST and self.hbm.n_nodes <= MAX_SEARCHED_NODES
+        worth_planning = self._fits(self._quick, allowed) or (hopeful and allowed > _SEARCH)
+        return worth_planning and self._fits(self._planned, allowed)
+
+    def _fits(self, cost: exact.Cost, allowed: float) -> bool:
+        return self.work(cost) <= min(allowed, MAX_WORK / 10)
+
+    @cached_property
+    def _quick(self) -> exact.Cost:
+        return exact.cost(self.hbm, clamp=self.clamp, max_width=_WIDEST)
+
+    @cached_property
+    def _planned(self) -> exact.Cost:
+        return exact.cost(self.hbm, clamp=self.clamp)

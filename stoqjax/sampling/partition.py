@@ -1,0 +1,129 @@
+"""`estimate_log_z` and `log_likelihood`: by contraction, or by annealing to a stated accuracy."""
+
+import math
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from stoqjax import exact
+from stoqjax.arrays import Array, positive_number, unique_rows
+from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.exact.queries import Clamp
+from stoqjax.machines import RBM, Machine
+from stoqjax.machines.layered import as_visible_bits
+from stoqjax.sampling.annealer import Annealer
+from stoqjax.sampling.choice import Contraction
+from stoqjax.sampling.driver import Budget
+from stoqjax.sampling.random import fork, seed_of
+from stoqjax.sampling.targets import Target
+from stoqjax.stats import Estimate
+
+# The default limit on the work: this many sweeps of one chain, within these numbers of updates.
+_SWEEPS, _UPDATES = 3e7, (1e11, 1e12)
+_ROWS_AT_ONCE = 4096
+
+
+def estimate_log_z(
+    key: Array,
+    machine: Machine,
+    atol: float = 0.1,
+    *,
+    clamp: Clamp = None,
+    method: str | None = None,
+    max_updates: float | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool | None = None,
+) -> Estimate:
+    """log Z over the states that agree with `clamp`, with an error of at most `atol`.
+
+    It is exact where that is cheaper, unless `method` is "chains". If `max_updates` do not reach
+    `atol`, it raises `NotConverged`. A call that is stopped resumes from `checkpoint`.
+    """
+    seed, target, atol = seed_of(key), Target.of(machine, clamp), positive_number(atol, "atol")
+    with Budget(_limit(target, max_updates), progress, "log Z", checkpoint) as budget:
+        return _log_z(seed, target, clamp, atol, method, budget)
+
+
+def log_likelihood(
+    key: Array,
+    machine: Machine,
+    data: Array,
+    atol: float = 0.1,
+    *,
+    method: str | None = None,
+    max_updates: float | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool | None = None,
+) -> Estimate:
+    """The mean log-probability of the rows of `data`, bits of shape (..., n_visible).
+
+    The error is that of log Z, and of the sums over hidden nodes where those too need annealing.
+    The options are those of `estimate_log_z`.
+    """
+    seed, target, atol = seed_of(key), Target.of(machine, None), positive_number(atol, "atol")
+    rows = as_visible_bits(data, target.hbm)
+    rows = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1]).astype(np.int8)
+    if not len(rows):
+        raise InvalidInput("data must have at least one row")
+    with Budget(_limit(target, max_updates), progress, "likelihood", checkpoint) as budget:
+        try:
+            weight = _mean_log_weight(fork(seed, 1), target, rows, atol / 2, method, budget)
+        except NotConverged as error:
+            raise NotConverged(f"summing over the hidden nodes of each row: {error}") from None
+
+        def less(log_z: Estimate) -> Estimate:
+            return Estimate(weight.value - log_z.value, math.hypot(weight.error, log_z.error))
+
+        left = math.sqrt(atol**2 - weight.error**2)
+        try:
+            return less(_log_z(fork(seed, 0), target, None, left, method, budget, rows))
+        except NotConverged as error:
+            raise NotConverged(str(error), error.partial and less(error.partial)) from None
+
+
+def _limit(target: Target, max_updates: float | None) -> float:
+    if max_updates is None:
+        return float(np.clip(_SWEEPS * target.cost("gibbs"), *_UPDATES))
+    return positive_number(max_updates, "max_updates")
+
+
+def _log_z(
+    seed: Array,
+    target: Target,
+    clamp: Clamp,
+    atol: float,
+    method: str | None,
+    budget: Budget,
+    rows: np.ndarray | None = None,
+) -> Estimate:
+    contraction = Contraction(target.hbm, clamp, method, lambda cost: cost.work)
+    if estimate := Annealer(target, seed, budget, rows).estimate(atol, contraction):
+        return estimate
+    with jax.enable_x64(True):
+        return Estimate(float(exact.log_z(target.hbm, clamp=clamp)), 0.0)
+
+
+def _mean_log_weight(
+    seed: Array, target: Target, rows: np.ndarray, atol: float, method: str | None, budget: Budget
+) -> Estimate:
+    machine: Any = target.machine
+    if target.layers and len(target.layers.sizes) == 2:
+        machine = RBM._from_layers(target.layers)
+    if not isinstance(machine, RBM) and target.hbm.n_hidden:
+        visible, count = np.arange(target.hbm.n_visible), len(unique_rows(rows)[0])
+        clamp = dict.fromkeys(visible.tolist(), 0)
+        # `method` is about log Z: these sums are exact whenever that is cheaper.
+        forced = "exact" if method == "exact" else None
+        contraction = Contraction(target.hbm, clamp, forced, lambda cost: count * cost.work)
+        cases = Target(machine, target.hbm, visible, rows.T)
+        if estimate := Annealer(cases, seed, budget).estimate(atol, contraction):
+            return estimate
+    total = 0.0
+    with jax.enable_x64(True):
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            part = rows[start : start + _ROWS_AT_ONCE]
+            logs = exact.log_weight(machine, part) if machine.n_hidden else -machine.energy(part)
+            total += np.asarray(logs).sum()
+    return Estimate(float(total / len(rows)), 0.0)

@@ -1,0 +1,73 @@
+"""What a sampler returns."""
+
+import numpy as np
+from flax import struct
+
+from stoqjax.arrays import Array
+from stoqjax.storage import storable
+
+
+@storable
+@struct.dataclass
+class Diagnostics:
+    """How samples were drawn, and how well.
+
+    `method` is "exact" or "chains". `r_hat` and `ess`, the effective number among these samples,
+    are those of the worst quantity watched. `stride` counts the sweeps between two draws of a
+    chain, and `updates` the work of the whole call. Without tempering, the last three are empty.
+    """
+
+    method: str = struct.field(pytree_node=False)
+    ess: float
+    r_hat: float = 1.0
+    converged: bool = struct.field(pytree_node=False, default=True)
+    kernel: str | None = struct.field(pytree_node=False, default=None)
+    chains: int = 0
+    stride: int = 0
+    updates: float = 0.0
+    betas: Array = struct.field(default_factory=lambda: np.zeros(0))
+    swap_rates: Array = struct.field(default_factory=lambda: np.zeros(0))
+    round_trips: int = 0
+
+    @property
+    def tempered(self) -> bool:
+        return len(self.betas) > 0
+
+    def __str__(self) -> str:
+        if self.method == "exact":
+            return "exact and independent"
+        ladder = f" tempered on {len(self.betas)} rungs" if self.tempered else ""
+        return (
+            f"{self.chains} chains of the {self.kernel} kernel{ladder}, stride {self.stride}; "
+            f"R-hat {self.r_hat:.3f}, effective sample size {self.ess:.0f}"
+            + ("" if self.converged else "; not converged")
+        )
+
+
+@storable
+@struct.dataclass
+class Samples:
+    """`visible` holds int8 bits (n, n_visible). `hidden` is None unless it was asked for."""
+
+    visible: Array
+    diagnostics: Diagnostics
+    hidden: Array | None = None
+
+    def __str__(self) -> str:
+        n, n_visible = self.visible.shape
+        return f"{n} samples of {n_visible} bits: {self.diagnostics}"
+
+
+@storable
+@struct.dataclass
+class Tempered:
+    """`bits` (rungs, ladders, nodes) is the last state at each of the inverse temperatures `betas`.
+
+    `swap_rates` lie between neighbouring rungs. `round_trips` counts the replicas that came all the
+    way from the hot end to the cold one, in all ladders and after the tuning.
+    """
+
+    bits: Array
+    betas: Array
+    swap_rates: Array
+    round_trips: int

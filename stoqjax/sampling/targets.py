@@ -1,0 +1,211 @@
+"""A machine with its clamped nodes, made ready for chains: kernels, energies and their costs.
+
+Costs are counted in node updates of block Gibbs on a lattice.
+"""
+
+import math
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import struct
+
+from stoqjax.arrays import Array, bit_table, is_traced
+from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.exact.queries import Clamp, _query
+from stoqjax.machines import DBM, HBM, RBM, Machine, SparseWeights
+from stoqjax.sampling.kernels import Plan, plan_kernel
+from stoqjax.sampling.sums import FactorSum
+from stoqjax.sampling.tiles import FORBIDDEN, finite_tables, pad_rows, take, working_precision
+
+MAX_STATE_BYTES = 4e9
+MAX_HARDNESS = 4096.0
+COMPILE_COST = 1.5e9
+NO_STATE = " No allowed state was found: the constraints may contradict each other."
+_SWEEP_OVERHEAD = 60
+_DENSE_WEIGHT_COST = 0.025
+# Paths pay for themselves when half of the nodes lie on ones this long.
+_LONG_PATH = 4
+
+
+@struct.dataclass
+class LayerEnergy:
+    """The energy of a dense machine, by matrix products."""
+
+    machine: DBM
+    slots: Array
+
+    def __call__(self, bits: Array) -> Array:
+        return self.machine.energy(take(bits, self.slots).T)
+
+
+class Bound(NamedTuple):
+    """A kernel, and functions of its bits: the energy less `offset`, and the broken constraints."""
+
+    kernel: Any
+    energy: Any
+    violations: FactorSum
+    slots: np.ndarray
+    offset: float
+
+    def in_slots(self, bits: np.ndarray) -> np.ndarray:
+        """Rows in the order of nodes, put in the kernel's order."""
+        placed = pad_rows(bits[:0], self.kernel.capacity)
+        placed[self.slots] = bits
+        return placed
+
+
+class Target:
+    """`values` has shape (clamped nodes, cases): each case is a distribution of its own."""
+
+    def __init__(self, machine: Machine, hbm: HBM, clamped: np.ndarray, values: Array) -> None:
+        if is_traced(machine, values):
+            raise InvalidInput(
+                "this function decides from values, so it cannot be traced; inside jit, vmap or "
+                "grad, use run_chains or stoqjax.exact"
+            )
+        self.machine, self.hbm, self.clamped, self.values = machine, hbm, clamped, values
+        self.n_nodes, self.n_free = self.hbm.n_nodes, self.hbm.n_nodes - len(clamped)
+        if not all(np.all(np.asarray(table) > -np.inf) for table in self.hbm.tables):
+            raise InvalidInput("the machine has a weight that is NaN or infinite")
+        self._plans: dict[str, Plan] = {}
+
+    @classmethod
+    def of(cls, machine: Machine, clamp: Clamp) -> "Target":
+        query = _query(machine, clamp)
+        return cls(machine, query.hbm, query.request.problem.clamped, query.values[:, None])
+
+    @cached_property
+    def layers(self) -> DBM | None:
+        """The machine, if it is layered and dense."""
+        dbm = self.machine.as_dbm() if isinstance(self.machine, RBM) else self.machine
+        if not isinstance(dbm, DBM) or not dbm.weights:
+            return None
+        return None if any(isinstance(matrix, SparseWeights) for matrix in dbm.weights) else dbm
+
+    @cached_property
+    def _groups(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Nodes, finite energies with each table's lowest at 0, and which entries are forbidden."""
+        groups = []
+        for nodes, tables in self.hbm.groups:
+            tables = np.asarray(tables, float)
+            forbidden = tables >= FORBIDDEN / 2
+            if forbidden.any():
+                self._check_satisfiable(nodes, forbidden)
+            groups.append((nodes, np.where(forbidden, 0, finite_tables(tables)), forbidden))
+        return groups
+
+    def _check_satisfiable(self, nodes: np.ndarray, forbidden: np.ndarray) -> None:
+        wanted = np.full(self.n_nodes, -1)
+        if self.values.shape[1] == 1:
+            wanted[self.clamped] = self.values[:, 0]
+        for column, bits in zip(nodes.T, bit_table(nodes.shape[1]).T, strict=True):
+            forbidden = forbidden | (wanted[column][:, None] == 1 - bits)
+        if (impossible := forbidden.all(axis=1)).any():
+            raise InvalidInput(
+                f"every state is forbidden by the factor on nodes "
+                f"{tuple(nodes[impossible.argmax()].tolist())}; check it and the clamped nodes"
+            )
+
+    @cached_property
+    def has_zeros(self) -> bool:
+        return any(forbidden.any() for _, _, forbidden in self._groups)
+
+    @cached_property
+    def pulls(self) -> np.ndarray:
+        """For each node, the most finite energy that flipping it can change."""
+        pulls = np.zeros(self.n_nodes)
+        for nodes, tables, _ in self._groups:
+            ranges = np.repeat(tables.max(axis=1), nodes.shape[1])
+            pulls += np.bincount(nodes.ravel(), ranges, self.n_nodes)
+        return pulls
+
+    def softened(self, hardness: float = 1.0) -> HBM:
+        """The machine with finite penalties for forbidden states, and no constant.
+
+        Heating never lifts an infinite barrier. The allowed states keep their weights, so dropping
+        the others afterwards is exact. At `hardness` 1, a penalty outweighs a few flips nearby.
+        """
+        groups, entropy = [], 10 + math.log1p(self.hbm.topology.n_factors)
+        for nodes, tables, forbidden in self._groups:
+            if forbidden.any():
+                penalties = hardness * (entropy + self.pulls[nodes].max(axis=1))
+                tables = np.where(forbidden, penalties[:, None], tables)
+            groups.append(tables)
+        return HBM(self.hbm.topology, tuple(groups), np.zeros(()))
+
+    @cached_property
+    def length(self) -> float:
+        """A guess at the integral of the energy's standard deviation over inverse temperature."""
+        variance = sum(tables.var(axis=1).sum() for tables in self.softened().tables)
+        frozen = 1.6 * math.sqrt(self.n_free + 1)
+        return frozen * math.tanh(math.sqrt(variance) / frozen)
+
+    @cached_property
+    def local_kernel(self) -> str:
+        paths = None if self.layers else self.plan("paths").paths
+        lengths = np.zeros(0) if paths is None else paths.lengths
+        return "paths" if 2 * lengths[lengths >= _LONG_PATH].sum() > self.n_free else "gibbs"
+
+    def plan(self, kernel: str) -> Plan:
+        if kernel not in self._plans:
+            self._plans[kernel] = plan_kernel(self.machine, kernel, clamped=self.clamped)
+        return self._plans[kernel]
+
+    def bind(self, kernel: str | Plan, hardness: float | None = None) -> Bound:
+        """With a `hardness`, the kernel samples the softened machine."""
+        plan = kernel if isinstance(kernel, Plan) else self.plan(kernel)
+        if sorted(plan.clamped) != sorted(self.clamped):
+            raise InvalidInput("the kernel was planned with other clamped nodes")
+        slots, soft = plan.sweep.slots, self.softened(hardness or 1.0)
+        bound = plan.bind(soft if hardness and self.has_zeros else self.hbm)
+        violations = _sum(slots, [(nodes, forbidden) for nodes, _, forbidden in self._groups])
+        if self.layers:
+            machine = DBM(self.layers.weights, self.layers.biases, np.zeros(()))
+            return Bound(bound, LayerEnergy(machine, slots), violations, slots, self.layers.offset)
+        lowest = sum(np.asarray(tables, float).min(axis=1).sum() for tables in self.hbm.tables)
+        return Bound(bound, _sum(slots, soft.groups), violations, slots, self.hbm.offset + lowest)
+
+    def cost(self, kernel: str | Plan) -> float:
+        """Of one sweep of one chain."""
+        if isinstance(kernel, Plan):
+            kernel = "cluster" if kernel.clusters else "paths" if kernel.paths else "gibbs"
+        shapes = [nodes.shape for nodes in self.hbm.topology.factors if nodes.shape[1] > 1]
+        reads = sum(count * arity * min(2 ** (arity - 2), 16) for count, arity in shapes)
+        if self.layers and kernel == "gibbs":
+            return _SWEEP_OVERHEAD + self.n_nodes + _DENSE_WEIGHT_COST * reads / 2
+        local = _SWEEP_OVERHEAD + (0.6 * self.n_nodes + 0.1 * reads) * (1 + (kernel != "gibbs"))
+        ties = sum(count * (arity - 1) for count, arity in shapes)
+        return local + (kernel == "cluster") * 4 * (_SWEEP_OVERHEAD + self.n_nodes + ties)
+
+    def check_room(self, chains: int) -> None:
+        if chains * self.n_nodes > MAX_STATE_BYTES:
+            raise TooLarge(
+                f"{chains:,} chains of {self.n_nodes:,} nodes are past the limit of "
+                f"{MAX_STATE_BYTES:.0e} bytes of state; run_chains takes any number of chains"
+            )
+
+    def with_clamps(self, bits: np.ndarray) -> np.ndarray:
+        """Bits (nodes, chains), with the chains split evenly among the cases."""
+        bits = bits.copy()
+        bits[self.clamped] = np.repeat(self.values, bits.shape[1] // self.values.shape[1], axis=1)
+        return bits
+
+
+def energies(machine: HBM, bits: np.ndarray) -> np.ndarray:
+    """Of bits (nodes, count), on the host in float64 and with nothing to compile."""
+    total = np.full(bits.shape[1], float(machine.offset))
+    for nodes, tables in machine.groups:
+        for start in range(0, len(nodes), rows := 1 + (1 << 20) // bits.shape[1]):
+            part = nodes[start : start + rows]
+            index = start + np.arange(len(part))[:, None]
+            for members in part.T:
+                index = 2 * index + bits[members]
+            total += np.asarray(tables).ravel()[index].sum(axis=0, dtype=float)
+    return total
+
+
+def _sum(slots: np.ndarray, groups: list[tuple[np.ndarray, np.ndarray]]) -> FactorSum:
+    used = [(nodes, tables, tables.any(axis=1)) for nodes, tables in groups]
+    kept = [(nodes[rows], working_precision(t[rows])) for nodes, t, rows in used if rows.any()]
+    return FactorSum.bind(slots, kept)

@@ -1,0 +1,195 @@
+from itertools import pairwise
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+
+import stoqjax as sx
+from stoqjax.sampling.annealing import SEGMENTS, LayeredPath, ScaledPath, Schedule, Walkers, anneal
+from stoqjax.sampling.brackets import Runs, Scouts, bracket
+from stoqjax.sampling.driver import Budget, Chunk, run_steps
+from stoqjax.sampling.random import seed_of
+from stoqjax.sampling.targets import Target
+from tests.lowering import assert_lowers_for_cuda
+from tests.oracles import all_bits, log_output, log_weights
+from tests.sampling.models import DEGENERATE, MeanField, needle, rbm_log_z, torus
+from tests.sampling.test_kernels import CONSTRAINED, MACHINES, random_machine
+
+KEY = jax.random.key(0)
+
+
+def annealed(machine, key=KEY, **options):
+    return sx.estimate_log_z(key, machine, method="chains", **options)
+
+
+def assert_covers(estimate, truth, atol=0.1):
+    assert estimate.error <= atol
+    assert abs(estimate.value - truth) <= 3.5 * estimate.error + 1e-6
+
+
+def true_log_z(machine, clamp=None):
+    bits, clamp = all_bits(machine.n_nodes), clamp or {}
+    agrees = (bits[:, list(clamp)] == list(clamp.values())).all(axis=1)
+    return logsumexp(log_weights(machine.to_hbm())[agrees])
+
+
+def random_dbm(sizes, scale=1.5):
+    rng = np.random.default_rng(0)
+    weights = [rng.normal(0, scale, shape) for shape in pairwise(sizes)]
+    return sx.DBM.from_arrays(weights, [rng.normal(size=size) for size in sizes], offset=3.0)
+
+
+def test_contraction_is_used_where_it_is_cheaper():
+    estimate = sx.estimate_log_z(KEY, torus(8))
+    assert (estimate.value, estimate.error) == (pytest.approx(60.141780789069, abs=1e-9), 0)
+
+
+def test_weighting_comes_before_moving():
+    bound = Target.of(sx.Ising.from_arrays([2.0], [], []), None).bind("gibbs")
+    bits = bound.in_slots(np.arange(64, dtype=np.int8)[None] % 2)
+    # The first step of this schedule goes from 0 to 1.
+    shared = ScaledPath(bound.kernel, bound.energy), Schedule.of(2.0 * np.arange(SEGMENTS + 1), 1)
+    with Budget(np.inf, False, "") as budget:
+        gains = run_steps(anneal, shared, seed_of(KEY), Walkers.of(bits), 1, 1, budget).gains
+    log_z = np.log(2 * np.exp(gains.sum(axis=0)).mean()) - bound.offset
+    assert log_z == pytest.approx(2.018, abs=1e-3)
+
+
+@pytest.mark.parametrize("layered", [False, True])
+def test_a_flat_target_has_no_variance(layered):
+    flat = sx.RBM.from_arrays(np.zeros((5, 3)), np.zeros(5), np.zeros(3))
+    estimate = annealed(flat if layered else flat.to_hbm())
+    assert (estimate.value, estimate.error) == (pytest.approx(8 * np.log(2), abs=1e-12), 0)
+
+
+@pytest.mark.parametrize("name", DEGENERATE)
+def test_degenerate_machines(name):
+    machine, clamp = DEGENERATE[name]
+    assert_covers(annealed(machine, clamp=clamp), true_log_z(machine, clamp))
+
+
+def test_error_bars_are_calibrated_on_peaked_hypergraphs(monkeypatch):
+    monkeypatch.setattr(sx.sampling.annealer, "_NEGLIGIBLE", 0)
+    shape, scores = random_machine(0, [1, 2, 2, 2, 2, 3, 3, 3, 4]), []
+    for seed in range(24):
+        rng = np.random.default_rng(seed)
+        machine = jax.tree.map(lambda table: rng.normal(0, 3, table.shape), shape)  # noqa: B023
+        estimate = annealed(machine, jax.random.key(seed))
+        assert_covers(estimate, true_log_z(machine))
+        scores.append((estimate.value - true_log_z(machine)) / estimate.error)
+    assert 0.3 < np.sqrt(np.mean(np.square(scores))) < 1.4
+
+
+@pytest.mark.parametrize(
+    ("machine", "clamp"),
+    [
+        (CONSTRAINED["equalities"], None),
+        (random_dbm((4, 3, 5)), None),
+        (random_dbm((4, 3)), {1: 1}),
+    ],
+    ids=["zeros", "deep", "clamped"],
+)
+def test_annealing_matches_enumeration(machine, clamp):
+    assert_covers(annealed(machine, clamp=clamp, atol=0.03), true_log_z(machine, clamp), 0.03)
+
+
+def test_kaufman_s_critical_torus():
+    assert_covers(sx.estimate_log_z(KEY, torus(32)), 952.648079548543)
+
+
+def test_an_rbm_with_large_weights():
+    rng = np.random.default_rng(0)
+    weights = rng.normal(size=(784, 20))
+    # These biases centre the bits, which leaves many deep modes of like weight.
+    arrays = weights, rng.normal(size=784) / 10 - weights.sum(1) / 2, -weights.sum(0) / 2
+    assert_covers(annealed(sx.RBM.from_arrays(*arrays)), rbm_log_z(*arrays))
+
+
+def test_a_narrow_mode_that_annealing_misses_is_found_and_added():
+    machine, log_z, _ = needle(100, depth=1.0)
+    assert_covers(annealed(machine), log_z)
+
+
+def test_a_missed_mode_shows_in_the_error_bar(monkeypatch):
+    monkeypatch.setattr(sx.sampling.annealer.Annealer, "_collect", lambda *_: False)
+    machine, log_z, _ = needle(100, depth=1.0)
+    with pytest.raises(sx.NotConverged, match="max_updates") as caught:
+        annealed(machine, max_updates=6e8)
+    assert abs(caught.value.partial.value - log_z) < 2 * caught.value.partial.error
+
+
+def test_two_unequal_modes():
+    model = MeanField(48, 2, 1.0, 0.012)
+    assert_covers(sx.estimate_log_z(KEY, model.machine), model.log_z)
+
+
+def test_an_unaffordable_tolerance_is_refused_early():
+    with pytest.raises(sx.NotConverged, match="max_updates") as caught:
+        annealed(torus(32), atol=1e-5)
+    assert abs(caught.value.partial.value - 952.648) < 3 * caught.value.partial.error
+
+
+@pytest.mark.parametrize("deviation", [0.3, 1.0, 6.0])
+def test_the_bracket_covers_gaussian_work(deviation):
+    rng = np.random.default_rng(0)
+    shift = deviation**2 / 2
+    runs = Runs(*(rng.normal(5 + mean, deviation, (1, 2, 100)) for mean in (-shift, shift)))
+    estimate = bracket(runs)
+    assert abs(estimate.value - 5) < 3 * estimate.error < 3 * shift + 0.1
+    heavy = np.array([[100.0]])
+    assert bracket(runs, Scouts(heavy, heavy)).error > 40
+    assert bracket(runs, Scouts(heavy, -heavy)).error == pytest.approx(estimate.error)
+
+
+@pytest.mark.parametrize("method", [None, "chains"])
+@pytest.mark.parametrize(
+    "machine",
+    [random_dbm((4, 3)), random_dbm((4, 3, 5)), MACHINES["pairs"], torus(3)],
+    ids=["rbm", "dbm", "hbm", "no hidden nodes"],
+)
+def test_log_likelihood_matches_enumeration(machine, method):
+    logs = log_output(machine.to_hbm())
+    rows = np.random.default_rng(0).integers(len(logs), size=13)
+    estimate = sx.log_likelihood(KEY, machine, all_bits(machine.n_visible)[rows], method=method)
+    assert_covers(estimate, logs[rows].mean() - logsumexp(logs))
+
+
+def test_hidden_nodes_too_wide_to_contract_are_annealed():
+    # The visible node only shifts the field on the hidden ones.
+    zero, one = MeanField(48, 2, 0.3, 0.0), MeanField(48, 2, 0.3, 0.05)
+    links = np.stack([np.zeros(48, int), 1 + np.arange(48)], axis=1)
+    groups = [(nodes + 1, tables) for nodes, tables in zero.machine.groups]
+    groups.append((links, np.hstack([np.zeros((48, 2)), one.machine.tables[0]])))
+    estimate = sx.log_likelihood(KEY, sx.HBM.from_groups(1, 48, groups), [[0], [1], [1], [1]])
+    truth = (zero.log_z + 3 * one.log_z) / 4 - np.logaddexp(zero.log_z, one.log_z)
+    assert_covers(estimate, truth)
+
+
+def test_a_forbidden_row_has_no_likelihood():
+    assert sx.log_likelihood(KEY, CONSTRAINED["equalities"], [[0, 1, 0, 0]]).value == -np.inf
+
+
+@pytest.mark.parametrize("data", [[[0, 1]], [[2] * 6], np.zeros((0, 6))])
+def test_bad_data_is_refused(data):
+    with pytest.raises(sx.InvalidInput):
+        sx.log_likelihood(KEY, MACHINES["pairs"], data)
+
+
+def test_a_checkpoint_replays_the_same_estimate(tmp_path, monkeypatch):
+    machine, path = random_dbm((4, 3, 5)), tmp_path / "run.stoq"
+    first = annealed(machine, checkpoint=path)
+    monkeypatch.setattr(sx.sampling.annealer, "anneal", None)
+    assert annealed(machine, checkpoint=path) == first
+
+
+def test_both_paths_lower_for_cuda():
+    machine, schedule = random_dbm((4, 3, 5)), Schedule.of(np.linspace(0, 1, SEGMENTS + 1), 1)
+    bound, bits = Target.of(machine.to_hbm(), None).bind("gibbs"), np.zeros((12, 4), np.int8)
+    for path, start in [
+        (LayeredPath.of(machine), Walkers.of(bits, np.zeros((12, 1)))),
+        (ScaledPath(bound.kernel, bound.energy), Walkers.of(bound.in_slots(bits))),
+    ]:
+        chunk = Chunk((path, schedule), seed_of(KEY), np.int32(0), np.int32(5))
+        share = np.arange(4, dtype=np.uint32), start
+        assert_lowers_for_cuda(anneal.function, chunk, share)
