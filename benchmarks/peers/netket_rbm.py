@@ -1,4 +1,4 @@
-"""NetKet's variational RBM on the transverse-field Ising model.
+"""NetKet's variational RBM on the Ising model or, with no `field`, the Heisenberg model.
 
 NetKet is told the true answer, and pays nothing for deciding when to stop or for a final
 measurement. Two times are taken. "first touch" is when a short running mean first comes close
@@ -20,7 +20,7 @@ RUNNING_MEAN_DRAWS = 4096
 def time_to_accuracy(
     shape: list[int],
     periodic: bool,
-    field: float,
+    field: float | None,
     observable: str,
     truth: float,
     rtol: float,
@@ -39,8 +39,15 @@ def time_to_accuracy(
 ) -> dict[str, float | bool]:
     start = time.perf_counter()
     graph = nk.graph.Grid(shape, pbc=periodic)
-    hilbert = nk.hilbert.Spin(0.5, graph.n_nodes)
-    hamiltonian = nk.operator.IsingJax(hilbert, graph, h=field, J=-1.0, dtype=np.float32)
+    chains = {"n_chains": samples, "sweep_size": sweep_size}
+    if field is None:
+        hilbert = nk.hilbert.Spin(0.5, graph.n_nodes, total_sz=0)
+        hamiltonian = nk.operator.Heisenberg(hilbert, graph, sign_rule=True, dtype=np.float32)
+        sampler = nk.sampler.MetropolisExchange(hilbert, graph=graph, **chains)
+    else:
+        hilbert = nk.hilbert.Spin(0.5, graph.n_nodes)
+        hamiltonian = nk.operator.IsingJax(hilbert, graph, h=field, J=-1.0, dtype=np.float32)
+        sampler = nk.sampler.MetropolisLocal(hilbert, **chains)
     # Without biases the state has the model's spin-flip symmetry, which speeds up learning.
     options = {
         "alpha": alpha,
@@ -54,7 +61,6 @@ def time_to_accuracy(
         model = nk.models.RBMSymm(symmetries=group, **options)
     else:
         model = nk.models.RBM(**options)
-    sampler = nk.sampler.MetropolisLocal(hilbert, n_chains=samples, sweep_size=sweep_size)
     state = nk.vqs.MCState(
         sampler, model, n_samples=samples, n_discard_per_chain=0, seed=seed, sampler_seed=seed
     )
@@ -83,7 +89,7 @@ def time_to_accuracy(
             result.setdefault("first touch", seconds)
         reached = bool(abs(value / truth - 1) <= rtol)
         result.update(seconds=seconds, value=float(value), reached=reached)
-        return not reached and seconds < limit_seconds and bool(np.isfinite(value))
+        return not reached and seconds < limit_seconds and bool(np.isfinite(log["Energy"].mean))
 
     driver.run(10**9, callback=keep_going, show_progress=False)
     return result

@@ -28,11 +28,13 @@ _BASE_STEP = 1.3
 _BASE_STEPS = 12
 # The shortest total time, times the smallest local frequency.
 _SHORTEST_TIME = 6.0
-# Sweeps per cluster move, until chains prove slow.
+# Sweeps per cluster move, unless more frequent ones pay.
 _RELAXED_PERIOD = 4
-# Chains that still disagree after this many draws and this many updates have failed to mix.
+# Cluster moves that have not mixed the chains in this many draws are not worth their cost.
+_CLUSTER_PATIENCE = 400
+# Chains that still disagree after this many draws and this share of the budget have failed.
 _MIXING_DRAWS = 1500
-_MIXING_UPDATES = 1e9
+_MIXING_SHARE = 0.02
 _MAX_STATE_BYTES = 2**29
 # A compiled program serves machines up to this many slots, or this much growth.
 _LEAST_ROOM = 1 << 16
@@ -93,7 +95,10 @@ class Ensembles:
             reach.check_moves(one_step)
         reach.check_insertions(one_step, observables)
         hops = any(np.isinf(energies).any() for energies in one_step.energies)
-        self.cluster_period = 1 if hops else _RELAXED_PERIOD
+        # Whether every sweep has a cluster move; None until chains first prove slow.
+        self.eager: bool | None = None
+        # With hopping alone, a world line could only flip whole, which loops do as well.
+        self.lines_move = not hops or any(part.n_flipped == 1 for part in stoquastic.flips())
         self.n_chains, self.tile = (32, 512) if on_cpu() else (128, 1 << 14)
         self.built: dict[Level, Ensemble] = {}
         self._room: tuple[Any, list[int]] | None = None
@@ -138,9 +143,9 @@ class Ensembles:
         paths = Paths(lines.nodes, np.diff(lines.starts).astype(np.int32))
         plan = Plan(machine.topology, paths, np.empty(0, np.int32), None, True)
         bound, n_slots = estimators(plan.sweep.slots), plan.sweep.n_slots
-        kernel, observer = self._with_room(
-            (plan.bind(machine, self.tile), bound.estimators), n_slots
-        )
+        kernel = plan.bind(machine, self.tile)
+        kernel = kernel if self.lines_move else dataclasses.replace(kernel, tapes=())
+        kernel, observer = self._with_room((kernel, bound.estimators), n_slots)
         # Straight world lines are never forbidden.
         sites = np.random.default_rng(seed).integers(2, size=(circuit.n_sites, self.n_chains))
         start = np.zeros((n_slots, self.n_chains), np.int8)
@@ -150,23 +155,22 @@ class Ensembles:
         return Ensemble(Run(kernel, observer, seed, start, self.budget), bound)
 
     def _converge(self, run: Run, level: Level) -> None:
-        def use_period() -> None:
-            run.kernel = dataclasses.replace(
-                run.kernel, cluster_period=np.int32(self.cluster_period)
-            )
+        def converges(max_draws: float) -> bool:
+            period = np.int32(1 if self.eager or not self.lines_move else _RELAXED_PERIOD)
+            run.kernel = dataclasses.replace(run.kernel, cluster_period=period)
+            return run.converge(MAX_R_HAT, max_draws)
 
-        if not run.draws:
-            use_period()
-            run.converge(MAX_R_HAT, max_draws=1)
-        if self.cluster_period > 1 and run.summary().autocorrelation > 3 * self.cluster_period:
-            self.cluster_period = 1
-        use_period()
-        most = max(_MIXING_DRAWS, _MIXING_UPDATES / run.updates_per_draw)
-        if not run.converge(MAX_R_HAT, most):
+        converges(1)
+        if self.eager is None and run.summary().autocorrelation > 3 * _RELAXED_PERIOD:
+            self.eager = True
+        if self.eager and not converges(_CLUSTER_PATIENCE):
+            self.eager = False
+        affordable = _MIXING_SHARE * self.budget.limit / run.updates_per_draw
+        if not converges(max(_MIXING_DRAWS, affordable)):
             raise NotConverged(
                 f"world-line and cluster moves do not mix at time {self.time(level):.3g}: "
                 f"R-hat is {run.summary().r_hat.max():.2f} after {run.draws:,} sweeps, as in a "
-                "glassy or crystalline phase; use a smaller system, or a looser rtol"
+                "glassy or crystalline phase; raise max_updates, or use a smaller system"
             )
 
     def _with_room(self, tree: Any, n_slots: int) -> Any:

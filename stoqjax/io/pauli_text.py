@@ -2,12 +2,10 @@
 
 import os
 import re
-from pathlib import Path
 
-from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.errors import InvalidInput
+from stoqjax.io.text import read_text
 from stoqjax.quantum import Hamiltonian
-
-MAX_FILE_BYTES = 2**28
 
 _TERM = re.compile(r"(?P<coefficient>[^\[\]]*)\[(?P<string>[^\[\]]*)\][\s,;]*")
 _FACTOR = re.compile(r"([IXYZ])[ \t_]*([0-9]{1,18})", re.IGNORECASE)
@@ -17,15 +15,8 @@ _IGNORED = re.compile(r"#.*|\A\s*[^\W\d][^\[\]\n]*$", re.MULTILINE)
 
 def read_paulis(path: str | os.PathLike, n_sites: int | None = None) -> Hamiltonian:
     """Read a Hamiltonian. Terms are joined by `+`, `-` or line ends; `[]` is the identity."""
-    if (size := os.path.getsize(path)) > MAX_FILE_BYTES:
-        raise TooLarge(f"{path} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InvalidInput(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    text = _IGNORED.sub(lambda match: "\n" * match[0].count("\n"), text).replace(
-        "\N{MINUS SIGN}", "-"
-    )
+    text = "\n".join(read_text(path).replace("\N{MINUS SIGN}", "-").splitlines())
+    text = _IGNORED.sub(lambda match: "\n" * match[0].count("\n"), text)
 
     def fault(position: int, problem: str) -> InvalidInput:
         return InvalidInput(f"{path}, line {text.count(chr(10), 0, position) + 1}: {problem}")

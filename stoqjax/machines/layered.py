@@ -16,11 +16,13 @@ from stoqjax.machines.hbm import HBM, as_bits
 from stoqjax.machines.pairwise import BoltzmannMachine, finite_array
 from stoqjax.machines.sparse import SparseWeights, entries_of, weight_matrix
 from stoqjax.machines.topology import Topology, check_node_count
+from stoqjax.storage import storable
 
 # Small enough to start near uniform, large enough to break symmetry.
 INITIAL_WEIGHT_SCALE = 0.01
 
 
+@storable
 @struct.dataclass
 class DBM:
     """`E = offset - sum_l biases[l].x_l - sum_l x_l.weights[l].x_(l+1)`; layer 0 is visible."""
@@ -99,6 +101,7 @@ class DBM:
         return self.to_boltzmann_machine().to_hbm()
 
 
+@storable
 @struct.dataclass
 class RBM:
     """`E = offset - a.x - x.W.h - b.h`, with `weights` W of shape (visible, hidden)."""

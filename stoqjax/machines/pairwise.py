@@ -12,6 +12,7 @@ from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.hbm import HBM
 from stoqjax.machines.topology import NodeCounts, Topology, index_rows
+from stoqjax.storage import storable
 
 
 @struct.dataclass
@@ -43,6 +44,7 @@ class _OnGraph(NodeCounts, ABC):
         return HBM.from_groups(self.n_visible, self.n_hidden, groups, offset)
 
 
+@storable
 @struct.dataclass
 class Ising(_OnGraph):
     """`E = offset + sum h s + sum J s s` with spins `s = 2x - 1`, as in dimod."""
@@ -73,6 +75,7 @@ class Ising(_OnGraph):
         return self._expand(self.h, self.J, [-1.0, 1.0], self.offset)
 
 
+@storable
 @struct.dataclass
 class BoltzmannMachine(_OnGraph):
     """`E = offset - sum biases x - sum weights x x` over bits x."""

@@ -10,8 +10,10 @@ from flax import struct
 
 from stoqjax.arrays import Array, Static, namespace
 from stoqjax.machines.pairwise import finite_array
+from stoqjax.storage import storable
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Pattern(Static):
     """Where a matrix has entries. Repeated positions add up."""
@@ -21,6 +23,7 @@ class Pattern(Static):
     columns: np.ndarray
 
 
+@storable
 @struct.dataclass
 class SparseWeights:
     """A matrix with a static pattern, so that `values` alone is traced and trained."""

@@ -5,6 +5,7 @@ same when tied nodes flip together (Kandel and Domany). One pattern is drawn per
 cluster of tied nodes then flips with the odds left by fields and lopsided factors.
 """
 
+from itertools import accumulate
 from typing import Any
 
 import jax.numpy as jnp
@@ -74,11 +75,19 @@ class Clusters:
                 odds = put_rows(odds, start, local)
             return put_rows(parents, start, forest.own_indices(slots, chains)), odds
 
-        scratch = (*self.fields.fold(reset, scratch[:2]), scratch[2])
+        def flatten(parents: Array) -> Array:
+            return self.fields.fold(lambda i, _, p: forest.flatten(p, i * width, width), parents)
+
+        (parents, odds), words = self.fields.fold(reset, scratch[:2]), scratch[2]
         for group, bonds in enumerate(self.bonds):
-            scratch = _tie(bonds, stream.at(move=1 + group), bits, beta, scratch)
-        parents, odds, words = scratch
-        parents = self.fields.fold(lambda i, _, p: forest.flatten(p, i * width, width), parents)
+            tying = stream.at(move=1 + group)
+            parents, odds, words = _tie(bonds, tying, bits, beta, (parents, odds, words))
+            slots, *_, lower, upper = bonds.tiles.arrays
+            if slots.shape[1] == 4:  # Loops are long and thin, so their trees are deep.
+                parents = flatten(parents)
+            n_words = bonds.tiles.count * (lower.shape[1] * chains // forest.WORD)
+            parents = forest.unite(parents, lower.ravel(), upper.ravel(), words, n_words)
+        parents = flatten(parents)
 
         def gather_odds(index: Array, _: Array, flat: Array) -> Array:
             start = index * width
@@ -152,17 +161,12 @@ def _tie(bonds: Bonds, stream: Stream, bits: Array, beta: Array, scratch: Any) -
         # The lowest weight of the table needs no ties.
         untied = jnp.exp(beta * (energy - highest[:, None]))
         shares = _pairing_shares(weight, untied, bonds.lopsided) if arity == 4 else []
-        uniform, bound, chosen = stream.uniform(column(index * width, width)), untied, []
-        for share in shares:
-            chosen.append((uniform >= bound) & (uniform < bound + share))
-            bound = bound + share
-        all_tied = uniform >= bound
-
-        edges = {(0, node): all_tied for node in range(1, arity)}
-        for (partner, rest), paired in zip(_PAIRINGS, chosen, strict=False):
-            edges[0, partner], edges[rest] = all_tied | paired, paired
-        tied = jnp.concatenate([edges[edge] for edge in _edges(arity)])
-        parents, undone = forest.hook(parents, lower, upper, lax.optimization_barrier(tied))
+        bounds = list(accumulate([untied, *shares]))
+        uniform, bound = stream.uniform(column(index * width, width)), bounds[-1]
+        pattern = lax.optimization_barrier(sum((uniform >= b).astype(jnp.int8) for b in bounds))
+        all_tied = pattern == len(bounds)
+        tied = (_ties(arity)[:, None, None] >> pattern[None] & 1).reshape(len(lower), -1) != 0
+        parents, undone = forest.hook(parents, lower, upper, tied)
         words = put_rows(words, index * len(undone), undone)
 
         if bonds.lopsided:
@@ -173,16 +177,21 @@ def _tie(bonds: Bonds, stream: Stream, bits: Array, beta: Array, scratch: Any) -
             odds = odds.at[slots[0]].add(jnp.where(all_tied, log_odds, 0))
         return parents, odds, words
 
-    parents, odds, words = bonds.tiles.fold(tie_tile, scratch)
-    lower, upper = bonds.tiles.arrays[-2:]
-    n_words = bonds.tiles.count * (lower.shape[1] * bits.shape[1] // forest.WORD)
-    return forest.unite(parents, lower.ravel(), upper.ravel(), words, n_words), odds, words
+    return bonds.tiles.fold(tie_tile, scratch)
 
 
 def _edges(arity: int) -> list[tuple[int, int]]:
     """The pairs of a factor's nodes that its patterns can tie."""
     star = [(0, node) for node in range(1, arity)]
     return star + [rest for _, rest in _PAIRINGS] if arity == 4 else star
+
+
+def _ties(arity: int) -> np.ndarray:
+    """Per edge, a bit for each pattern that ties it: no ties, the pairings if any, all tied."""
+    pairings = [{(0, partner), rest} for partner, rest in _PAIRINGS] if arity == 4 else []
+    patterns = [set(), *pairings, {(0, node) for node in range(1, arity)}]
+    bits = [sum((edge in ties) << i for i, ties in enumerate(patterns)) for edge in _edges(arity)]
+    return np.array(bits, np.int8)
 
 
 def _pairing_shares(weight: Any, untied: Array, lopsided: bool) -> list[Array]:

@@ -13,6 +13,8 @@ from stoqjax.arrays import Array
 from stoqjax.sampling.tiles import column, get_rows, on_cpu, put_rows, take
 
 WORD = 32
+# Steps towards the roots per turn of a lane. A step costs a tenth of a turn.
+_CLIMBS = 3
 
 
 def own_indices(slots: Array, chains: int) -> Array:
@@ -53,8 +55,10 @@ def unite(parents: Array, lower: Array, upper: Array, words: Array, n_words: Arr
         high, low = jnp.divmod(index.astype(jnp.uint32), np.uint32(chains))
         carry, chain = jnp.divmod(low * WORD + bit, np.uint32(chains))
         edge, chain = (high * WORD + carry).astype(jnp.int32), chain.astype(jnp.int32)
-        x = take(flat, jnp.where(start, take(lower, edge) * chains + chain, x))
-        y = take(flat, jnp.where(start, take(upper, edge) * chains + chain, y))
+        x = jnp.where(start, take(lower, edge) * chains + chain, x)
+        y = jnp.where(start, take(upper, edge) * chains + chain, y)
+        for _ in range(_CLIMBS):
+            x, y = take(flat, x), take(flat, y)
         word = jnp.where(start, word ^ (1 << bit), word)
         high, low = lax.optimization_barrier((jnp.maximum(x, y), jnp.minimum(x, y)))
         old = take(flat, high)
