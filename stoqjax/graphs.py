@@ -1,11 +1,22 @@
 """Vectorised host algorithms on graphs given as arrays of edges, shape (edges, 2)."""
 
+from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from stoqjax.arrays import ranks_within
+
+# Items that a loop over long arrays handles at once, so that its temporaries stay in cache.
+_CHUNK = 1 << 15
+# Past these sizes, colours are left as the greedy rule made them.
+_BALANCED_COLOURS, _BALANCED_NODES = 64, 1 << 17
+
+
+def chunks(count: int, row_size: int = 1) -> Iterator[slice]:
+    step = max(1, _CHUNK // row_size)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def adjacency(n_nodes: int, edges: np.ndarray) -> Any:
@@ -27,20 +38,67 @@ def components(n_nodes: int, edges: np.ndarray) -> np.ndarray:
 
 def clique_edges(hyperedges: list[np.ndarray] | tuple[np.ndarray, ...]) -> np.ndarray:
     """An edge for each pair of nodes that share a row of one of the arrays."""
-    pairs = [rows[:, pair] for rows in hyperedges for pair in combinations(range(rows.shape[1]), 2)]
-    return np.concatenate([np.empty((0, 2), np.int32), *pairs])
+    pairs = [
+        rows if rows.shape[1] == 2 else rows[:, pair]
+        for rows in hyperedges
+        for pair in combinations(range(rows.shape[1]), 2)
+    ]
+    return pairs[0] if len(pairs) == 1 else np.concatenate([np.empty((0, 2), np.int32), *pairs])
 
 
-def colour(n_nodes: int, edges: np.ndarray) -> np.ndarray:
-    """Colours such that no edge joins equal ones: two if that is possible, else greedy."""
-    edges = edges[edges[:, 0] != edges[:, 1]]
-    # A graph is bipartite when no node meets its own copy in the double cover.
-    shift = np.array([[0, n_nodes]], dtype=np.int32)
-    cover = components(2 * n_nodes, np.concatenate([edges + shift, edges + shift[:, ::-1]]))
-    plain, copy = cover.reshape(2, n_nodes)
-    if np.all(plain != copy):
-        return (plain > copy).astype(np.int32)
-    return _greedy_colours(adjacency(n_nodes, edges))
+def colour(n_nodes: int, edges: np.ndarray, balanced: bool = False) -> np.ndarray:
+    """Colours such that no edge joins equal ones: two if that is possible, else greedy.
+
+    Loops are ignored. With `balanced`, greedy colours are then given like numbers of nodes.
+    """
+    if (sides := _sides(n_nodes, edges)) is not None:
+        return sides
+    graph = adjacency(n_nodes, edges)
+    colours = _greedy_colours(graph)
+    if balanced and colours.max() < _BALANCED_COLOURS and n_nodes < _BALANCED_NODES:
+        _balance(graph, colours)
+    return colours
+
+
+def _sides(n_nodes: int, edges: np.ndarray) -> np.ndarray | None:
+    """The side of each node of a bipartite graph, or None for any other graph.
+
+    A union-find whose links are `2 * parent + (1 if the sides differ)`. In each round every root
+    hangs under its lowest neighbouring root, so that their number at least halves in two rounds.
+    """
+    links = np.arange(0, 2 * n_nodes, 2, dtype=np.int32)
+    while True:
+        hooked, is_done = links.copy(), True
+        for part in chunks(len(edges)):
+            first, second = edges[part].T
+            ours, theirs = links[first], links[second]
+            if np.any((ours == theirs) & (first != second)):
+                return None
+            if (apart := (ours ^ theirs) > 1).any():
+                ours, theirs, is_done = ours[apart], theirs[apart], False
+                high, low = np.maximum(ours, theirs), np.minimum(ours, theirs)
+                np.minimum.at(hooked, high >> 1, low ^ (~high & 1))
+        if is_done:
+            return links & 1
+        links = hooked
+        for part in chunks(n_nodes):
+            while not np.array_equal(
+                up := links[links[part] >> 1] ^ (links[part] & 1), links[part]
+            ):
+                links[part] = up
+
+
+def _balance(graph: Any, colours: np.ndarray) -> None:
+    """Move nodes from large classes to small ones, where they have no neighbour."""
+    counts = np.bincount(colours)
+    share = -(-len(colours) // len(counts))
+    for small in np.argsort(counts)[: np.sum(counts < share)]:
+        blocked = graph @ (colours == small)
+        for large in np.argsort(-counts)[: np.sum(counts > share)]:
+            most = min(counts[large] - share, share - counts[small])
+            moved = np.flatnonzero((colours == large) & ~blocked)[:most]
+            colours[moved], blocked[graph[moved].indices] = small, True
+            counts[[small, large]] += len(moved), -len(moved)
 
 
 def _greedy_colours(graph: Any) -> np.ndarray:
@@ -69,16 +127,22 @@ def _greedy_colours(graph: Any) -> np.ndarray:
     return colours
 
 
-def occurrence_ranks(labels: np.ndarray, bound: int) -> np.ndarray:
-    """For each label, how often it occurred earlier. SciPy's counting sort makes this linear."""
-    from scipy import sparse
-
+def next_ranks(labels: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """How often each label occurred earlier, here or in the counts `seen`, which are updated."""
     count = len(labels)
-    places = np.arange(count, dtype=np.int32)
-    grouped = sparse.csr_array((np.ones(count, bool), (labels, places)), (bound, count))
-    ranks = np.empty(count, np.int32)
-    ranks[grouped.indices] = places - np.repeat(grouped.indptr[:-1], np.diff(grouped.indptr))
+    keys = np.sort(labels.astype(np.int64) << 32 | np.arange(count))
+    ordered = keys >> 32
+    firsts = np.flatnonzero(np.diff(ordered, prepend=-1))
+    repeats = np.diff(firsts, append=count)
+    ranks = np.empty(count, np.int64)
+    ranks[keys & 0xFFFFFFFF] = seen[ordered] + ranks_within(repeats)
+    seen[ordered[firsts]] += repeats
     return ranks
+
+
+def occurrence_ranks(labels: np.ndarray, bound: int) -> np.ndarray:
+    """For each label below `bound`, how often it occurred earlier."""
+    return next_ranks(labels, np.zeros(bound, np.int32)).astype(np.int32)
 
 
 def incidence(hyperedges: list[np.ndarray], n_nodes: int) -> Any:

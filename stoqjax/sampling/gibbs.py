@@ -5,23 +5,25 @@ A path is drawn by filtering forward and sampling backward, in logarithms.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 
-from stoqjax.arrays import Array, namespace, reordering
+from stoqjax.arrays import Array, is_traced, namespace, reordering
+from stoqjax.graphs import chunks
+from stoqjax.sampling.draws import FlatBits, draw_rows
 from stoqjax.sampling.random import Stream
-from stoqjax.sampling.tapes import Kind, SweepPlan, View
+from stoqjax.sampling.tapes import Kind, SweepPlan, View, pieces
 from stoqjax.sampling.tiles import (
+    SELECT_BITS,
     Tiles,
-    column,
+    finite_tables,
     get,
-    get_rows,
     look_up,
     loop,
     put_rows,
-    take,
+    select,
     working_precision,
 )
 
@@ -49,100 +51,142 @@ class Tape:
     def sweep(
         self, stream: Stream, bits: Array, beta: Array, scratch: Array
     ) -> tuple[Array, Array]:
-        def update(segment: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            bits, messages = carry
-            if self.has_paths:
-                return self._draw_paths(stream, bits, beta, messages, segment)
-            return self._draw(stream, bits, segment, beta * self._field(bits, segment)), messages
+        def draw_paths(segment: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            return self._draw_paths(stream, carry[0], beta, carry[1], segment)
 
-        return loop(self.n_segments, update, (bits, scratch))
+        def log_odds(row: Array, bits: FlatBits, _: Array) -> Array:
+            return beta * self._field(bits, row)
+
+        if self.has_paths:
+            return loop(self.n_segments, draw_paths, (bits, scratch))
+        starts, shape = (self.first_slot, self.width), (self.n_segments, self.width)
+        return draw_rows(stream, bits, starts, shape, log_odds), scratch
 
     def _draw_paths(
         self, stream: Stream, bits: Array, beta: Array, messages: Array, segment: Array
     ) -> tuple[Array, Array]:
         length = self.rows.count // self.n_segments
         first = segment * length
+        flat = FlatBits(bits.ravel(), bits.shape[1])
 
         def forward(position: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             messages, previous = carry
-            link = [beta * entry for entry in self._link(bits, first + position)]
+            link = [beta * entry for entry in self._link(flat, first + position)]
             zero, one = jnp.minimum(-previous, 0), jnp.minimum(previous, 0)
-            log_odds = beta * self._field(bits, first + position) + _log_ratio(
+            log_odds = beta * self._field(flat, first + position) + _log_ratio(
                 zero + link[1], one + link[3], zero + link[0], one + link[2]
             )
             return put_rows(messages, position, log_odds[None]), log_odds
 
         messages, _ = loop(length, forward, (messages, jnp.zeros_like(messages[0])))
 
-        def backward(done: Array, bits: Array) -> Array:
+        def backward(done: Array, bits: FlatBits, following: Array) -> Array:
             position = length - 1 - done
             # A path's first row has no link, so it serves as the empty link after the last.
-            after = first + jnp.where(done == 0, 0, position + 1)
-            link = self._link(bits, after)
-            following = get_rows(bits, self.first_slot + after * self.width, self.width) != 0
-            pull = jnp.where(following, link[3] - link[1], link[2] - link[0])
-            return self._draw(stream, bits, first + position, get(messages, position) + beta * pull)
+            link = self._link(bits, first + jnp.where(done == 0, 0, position + 1))
+            pull = jnp.where(following != 0, link[3] - link[1], link[2] - link[0])
+            return get(messages, position) + beta * pull
 
-        return loop(length, backward, bits), messages
+        starts = self.first_slot + (first + length - 1) * self.width, -self.width
+        return draw_rows(stream, bits, starts, (length, self.width), backward), messages
 
-    def _draw(self, stream: Stream, bits: Array, row: Array, log_odds: Array) -> Array:
-        start = self.first_slot + row * self.width
-        return put_rows(bits, start, stream.bernoulli(column(start, self.width), log_odds))
-
-    def _field(self, bits: Array, row: Array) -> Array:
+    def _field(self, bits: FlatBits, row: Array) -> Array:
         """The log-odds of a row's nodes, from all factors but the links."""
-        return _add_up(bits, self.rows[row][0], 1, self.width)[0]
+        return _add_up(bits, self.rows.arrays[0], row, 1, self.width)[0]
 
-    def _link(self, bits: Array, row: Array) -> list[Array]:
+    def _link(self, bits: FlatBits, row: Array) -> list[Array]:
         """Log-weights of (previous node, node) = 00, 01, 10, 11."""
-        return _add_up(bits, self.rows[row][1], 4, self.width)
+        return _add_up(bits, self.rows.arrays[1], row, 4, self.width)
 
 
-def bind_tapes(plan: SweepPlan, tables: list[Array]) -> tuple[Tape, ...]:
-    """Fill a plan with the weights of `finite_tables`."""
+def bind_tapes(plan: SweepPlan, tables: tuple[Array, ...]) -> tuple[Tape, ...]:
+    """Fill a plan with the tables of an HBM."""
     conditionals = {kind: _conditionals(kind, views, tables) for kind, views in plan.views.items()}
     tapes = []
     for tape in plan.tapes:
         rows: Any = [], [], np.empty((tape.n_segments * tape.length, 0))
         for kind, sources, others in tape.incidences:
-            entries = conditionals[kind]
-            weights = namespace(entries).take(entries, sources, axis=0).transpose(0, 1, 2, 4, 5, 3)
-            rows[kind.n_own - 1].append((others, weights))
+            rows[kind.n_own - 1].append((others, _arrange(conditionals[kind], sources)))
         first_slot = np.int32(tape.first_slot)
         tapes.append(Tape(Tiles.of(rows), first_slot, tape.n_segments, tape.width, tape.length > 1))
     return tuple(tapes)
 
 
-def _conditionals(kind: Kind, views: list[View], tables: list[Array]) -> Array:
+def _conditionals(kind: Kind, views: list[View], tables: tuple[Array, ...]) -> Array:
     """Shape (1 + factors, 1 or 4, 2**n_others): log-odds of a node, or log-weights of a link."""
-    xp = namespace(tables)
-    parts = [working_precision(np.zeros((1, kind.n_own**2, 1 << kind.n_others)))]
-    for group, rows, columns in views:
-        chosen = tables[group] if len(rows) == len(tables[group]) else tables[group][rows]
-        energies = xp.take(chosen, reordering(np.array(columns)), axis=1)
-        energies = energies.reshape(len(rows), 1 << kind.n_own, -1)
-        parts.append(
-            working_precision(energies[:, :1] - energies[:, 1:] if kind.n_own == 1 else -energies)
-        )
-    return xp.concatenate(parts)
+
+    def entries(view: View, rows: Any) -> Array:
+        energies = finite_tables(tables[view.group][rows])[:, reordering(np.array(view.columns))]
+        energies = energies.reshape(len(energies), 1 << kind.n_own, -1)
+        return energies[:, :1] - energies[:, 1:] if kind.n_own == 1 else -energies
+
+    shape = kind.n_own**2, 1 << kind.n_others
+    if is_traced(tables):
+        parts = [entries(v, slice(None) if isinstance(v.rows, range) else v.rows) for v in views]
+        return working_precision(jnp.concatenate([jnp.zeros((1, *shape)), *parts]))
+    tables = tuple(map(np.asarray, tables))
+    result = np.zeros((1 + sum(len(view.rows) for view in views), *shape), jnp.result_type(float))
+    for view, rows, numbers in pieces(views):
+        result[numbers] = entries(view, rows)
+    return result
 
 
-def _add_up(bits: Array, factors: list[Any], n_outputs: int, width: int) -> list[Array]:
-    def add_pass(others: Array, tables: Array, totals: list[Array]) -> list[Array]:
-        states = take(bits, others)
-        for state, table in zip(states, tables, strict=True):
-            totals = [total + look_up(table[i], list(state)) for i, total in enumerate(totals)]
-        return totals
+def _arrange(conditionals: Array, sources: np.ndarray) -> Array:
+    """The tables of `sources`, shape (rows, factors, 1 or 4, 2**n_others, passes * width)."""
 
-    totals = [jnp.zeros((width, bits.shape[1]))] * n_outputs
+    def arranged(part: np.ndarray) -> Array:
+        return namespace(conditionals).take(conditionals, part, axis=0).transpose(0, 1, 3, 4, 2)
+
+    if is_traced(conditionals):
+        return arranged(sources)
+    shape = *sources.shape[:2], *conditionals.shape[1:], sources.shape[2]
+    result = np.empty(shape, conditionals.dtype)
+    for part in chunks(len(sources), sources[0].size):
+        result[part] = arranged(sources[part])
+    return result
+
+
+def _add_up(
+    bits: FlatBits, factors: list[Any], row: Array, n_outputs: int, width: int
+) -> list[Array]:
+    """Sum the entries that `bits` pick from the tables of one row."""
+    totals = [jnp.zeros((width, bits.chains))] * n_outputs
     for others, tables in factors:
-        if len(others) == 1:
-            totals = add_pass(others[0], tables[0], totals)
-        else:
-            totals, _ = jax.lax.scan(
-                lambda totals, part: (add_pass(*part, totals), None), totals, (others, tables)
-            )
+        passes = others.shape[-1] // width
+        sums = totals if passes == 1 else [0] * n_outputs
+        for factor, state in enumerate(_states(bits, others, row)):
+            sums = [total + _entry(tables, (row, factor, i), state) for i, total in enumerate(sums)]
+        if passes > 1:
+            parts = lax.optimization_barrier(sums)
+            sums = [part.reshape(passes, width, -1).sum(axis=0) for part in parts]
+            sums = [total + part for total, part in zip(totals, sums, strict=True)]
+        totals = sums
     return totals
+
+
+def _states(bits: FlatBits, others: Array, row: Array) -> list[list[Array]]:
+    """For each factor of a row, the bits of its other nodes."""
+    n_factors, n_others = others.shape[1:3]
+    if bits.chains == 1 and n_others:
+        return [list(state) for state in bits.read_apart(_part(others, row))]
+    return [
+        [bits.read(_part(others, row, factor, other)) for other in range(n_others)]
+        for factor in range(n_factors)
+    ]
+
+
+def _entry(tables: Array, at: tuple[Array, ...], state: list[Array]) -> Array:
+    if len(state) > SELECT_BITS:
+        return look_up(_part(tables, *at), state)
+    return select([_part(tables, *at, entry)[:, None] for entry in range(1 << len(state))], state)
+
+
+def _part(array: Array, *index: Array) -> Array:
+    """`array[index]` as a slice of its own: a CPU does not vectorise slices of a shared one."""
+    rest = array.shape[len(index) :]
+    corner = [np.int32(i) if isinstance(i, int) else i for i in (*index, *(0 for _ in rest))]
+    part = lax.dynamic_slice(array, corner, (1,) * len(index) + rest, allow_negative_indices=False)
+    return lax.reshape(part, rest)
 
 
 def _log_ratio(a: Array, b: Array, c: Array, d: Array) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,12 @@ from flax import struct
 
 from stoqjax import graphs
 from stoqjax.arrays import Array, Static, is_traced
-from stoqjax.errors import InvalidInput
-from stoqjax.machines import HBM, Machine, to_hbm
+from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, Machine, to_hbm
 from stoqjax.machines.topology import Topology, index_rows
+from stoqjax.sampling import dense
 from stoqjax.sampling.clusters import Clusters, bind_clusters
+from stoqjax.sampling.draws import MAX_SLOTS
 from stoqjax.sampling.gibbs import Tape, bind_tapes
 from stoqjax.sampling.paths import Paths, find_paths
 from stoqjax.sampling.random import Stream
@@ -22,6 +25,10 @@ from stoqjax.sampling.tapes import SweepPlan, plan_sweep
 from stoqjax.sampling.tiles import finite_tables
 
 KERNELS = ("gibbs", "paths", "cluster")
+# Kernels index the bits of one share of the chains with int32.
+MAX_SHARE_BITS = 2**31 - 1
+# Matrix products cancel a table's entries against each other, so larger ones would lose accuracy.
+_LARGEST_DENSE_ENERGY = 100.0
 
 
 class State(NamedTuple):
@@ -35,7 +42,7 @@ class State(NamedTuple):
 class Kernel:
     """A Gibbs sweep and, every `cluster_period` sweeps, a cluster move."""
 
-    tapes: tuple[Tape, ...]
+    tapes: tuple[Tape | dense.Layers, ...]
     clusters: Clusters | None
     cluster_period: Array
     n_clamped: int = struct.field(pytree_node=False)
@@ -49,6 +56,11 @@ class Kernel:
     def scratch(self, state: State) -> Any:
         """Working memory for `step`, made once for many sweeps."""
         slots, chains = state.bits.shape
+        if slots > MAX_SLOTS or slots * chains > MAX_SHARE_BITS:
+            raise TooLarge(
+                f"{chains:,} chains of {slots:,} slots are past the limits of {MAX_SLOTS:,} slots "
+                f"and {MAX_SHARE_BITS:,} bits on one core or device; run fewer chains at a time"
+            )
         messages = [tape.scratch(chains) for tape in self.tapes]
         return messages, self.clusters and self.clusters.scratch(slots, chains)
 
@@ -70,25 +82,40 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan(Static):
-    """The moves chosen for a topology. It serves any weights, traced ones included."""
+    """The moves chosen for a topology. It serves any weights, traced ones included.
+
+    With `products`, densely joined layers are drawn by matrix products.
+    """
 
     topology: Topology
     paths: Paths | None
     clamped: np.ndarray
     colours: np.ndarray | None
     clusters: bool
+    products: bool = False
 
     @cached_property
     def sweep(self) -> SweepPlan:
         return _cached_sweep(self)
 
-    def bind(self, machine: HBM, cluster_width: int | None = None) -> Kernel:
-        if machine.topology != self.topology:
+    def bind(self, machine: Machine, cluster_width: int | None = None) -> Kernel:
+        """The kernel for the weights of `machine`, which has the planned topology."""
+        dbm = dense.dense_dbm(machine)
+        hbm = None if dbm else to_hbm(machine)
+        if (hbm.topology if hbm else _layered_topology(dbm.sizes)) != self.topology:
             raise InvalidInput("the kernel was planned for a machine with other factors")
-        tables = [finite_tables(table) for table in machine.tables]
-        factors, sweep = self.topology.factors, self.sweep
-        clusters = bind_clusters(sweep, factors, tables, cluster_width) if self.clusters else None
-        return Kernel(bind_tapes(sweep, tables), clusters, np.int32(1), sweep.n_clamped)
+        sweep = self.sweep
+        if dbm and sweep.layers and not self.clusters:
+            layers = dense.bind_matrices(sweep.layers, dbm)
+            return Kernel((layers,), None, np.int32(1), sweep.n_clamped)
+        tables, factors = (hbm or to_hbm(machine)).tables, self.topology.factors
+        finite = [finite_tables(table) for table in tables if self.clusters or sweep.layers]
+        clusters = bind_clusters(sweep, factors, finite, cluster_width) if self.clusters else None
+        if sweep.layers:
+            tapes: Any = (dense.bind_tables(sweep.layers, self.topology, finite),)
+        else:
+            tapes = bind_tapes(sweep, tables)
+        return Kernel(tapes, clusters, np.int32(1), sweep.n_clamped)
 
     def __repr__(self) -> str:
         blocks = self.topology.n_nodes if self.paths is None else len(self.paths.lengths)
@@ -97,8 +124,19 @@ class Plan(Static):
 
 @lru_cache(maxsize=8)
 def _cached_sweep(plan: Plan) -> SweepPlan:
-    paths = plan.paths or Paths.single_nodes(plan.topology.n_nodes)
-    return plan_sweep(plan.topology, paths, plan.clamped, plan.colours)
+    topology, clamped, colours = plan.topology, plan.clamped, plan.colours
+    paths = plan.paths or Paths.single_nodes(topology.n_nodes)
+    may_multiply = plan.products and colours is None and len(paths.lengths) == topology.n_nodes
+    if may_multiply and (layers := dense.find_layers(topology, clamped)):
+        return SweepPlan(layers.slots, layers.starts[-1], len(clamped), {}, [], layers)
+    return plan_sweep(topology, paths, clamped, colours)
+
+
+@lru_cache(maxsize=8)
+def _layered_topology(sizes: tuple[int, ...]) -> Topology:
+    """Cached, so that a dense machine is not listed edge by edge at each call."""
+    weights = tuple(np.zeros(shape) for shape in pairwise(sizes))
+    return DBM(weights, tuple(map(np.zeros, sizes)), np.zeros(())).to_hbm().topology
 
 
 def plan_kernel(
@@ -117,13 +155,25 @@ def plan_kernel(
     """
     if kernel not in KERNELS:
         raise InvalidInput(f"kernel must be one of {KERNELS} or a plan, not {kernel!r}")
-    hbm = to_hbm(machine)
-    fixed = index_rows([list(clamped)], hbm.n_nodes, lambda _: "clamped", "node")[0]
     if blocks is not None and kernel != "gibbs":
         raise InvalidInput(f"blocks belong to the kernel 'gibbs', not {kernel!r}")
-    paths = None if kernel == "gibbs" or is_traced(hbm) else find_paths(hbm, fixed)
-    colours = None if blocks is None else _checked_colours(hbm.topology, blocks, fixed)
-    return Plan(hbm.topology, paths, fixed, colours, kernel == "cluster")
+    if dbm := dense.dense_dbm(machine):
+        topology = _layered_topology(dbm.sizes)
+    else:
+        topology = to_hbm(machine).topology
+    fixed = index_rows([list(clamped)], topology.n_nodes, lambda _: "clamped", "node")[0]
+    paths = None if kernel == "gibbs" or is_traced(machine) else find_paths(to_hbm(machine), fixed)
+    colours = None if blocks is None else _checked_colours(topology, blocks, fixed)
+    products = dense.may_be_dense(topology) and _suits_products(machine)
+    return Plan(topology, paths, fixed, colours, kernel == "cluster", products)
+
+
+def _suits_products(machine: Machine) -> bool:
+    """Only general tables can forbid a pair, or penalise it far beyond the other weights."""
+    if not isinstance(machine, HBM):
+        return isinstance(machine, DBM | RBM | Ising | BoltzmannMachine)
+    tables = machine.tables[-1]
+    return not is_traced(tables) and bool(finite_tables(tables).max() <= _LARGEST_DENSE_ENERGY)
 
 
 def _checked_colours(

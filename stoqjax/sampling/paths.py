@@ -31,6 +31,10 @@ class Paths(Static):
 
     def locate(self) -> tuple[np.ndarray, np.ndarray]:
         """The path of each node, and its position on it."""
+        if len(self.lengths) == len(self.nodes):
+            path = np.empty_like(self.nodes)
+            path[self.nodes] = np.arange(len(path), dtype=path.dtype)
+            return path, np.zeros(len(path), np.int32)
         path, position = np.empty((2, len(self.nodes)), np.int32)
         path[self.nodes] = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
         position[self.nodes] = ranks_within(self.lengths)

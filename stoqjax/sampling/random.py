@@ -28,7 +28,7 @@ def threefry(key0: Array, key1: Array, x0: Array, x1: Array) -> tuple[Array, Arr
         x1 = ((x1 << rotation) | (x1 >> (32 - rotation))) ^ x0
         if index % 4 == 3:
             turn = index // 4 + 1
-            x0, x1 = x0 + keys[turn % 3], x1 + (keys[(turn + 1) % 3] + np.uint32(turn))
+            x0, x1 = x0 + keys[turn % 3], x1 + keys[(turn + 1) % 3] + np.uint32(turn)
     return x0, x1
 
 
@@ -51,6 +51,14 @@ def fork(seed: Array, first: Array, second: Array = 0) -> Array:
     xp = namespace(seed, first, second)
     counters = (xp.asarray(number).astype(xp.uint32)[None] for number in (first, second))
     return xp.concatenate(threefry(seed[:1], seed[1:], *counters))
+
+
+def fair_bits(seed: Array, shape: tuple[int, int]) -> Array:
+    """Fair bits as int8, 64 to a block. A concrete seed needs no compilation."""
+    xp, count = namespace(seed), shape[0] * shape[1]
+    counters = xp.arange(-(-count // 64), dtype=np.uint32)
+    words = xp.concatenate(threefry(seed[:1], seed[1:], counters, xp.zeros_like(counters)))
+    return xp.unpackbits(words.view(np.uint8), count=count).view(np.int8).reshape(shape)
 
 
 class Stream(NamedTuple):

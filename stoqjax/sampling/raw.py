@@ -1,44 +1,146 @@
 """`run_chains`: a fixed number of sweeps, with no checks of convergence."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stoqjax.arrays import Array, is_traced, whole_number
+from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
+from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import Machine, to_hbm
-from stoqjax.sampling.kernels import Plan, State, plan_kernel
-from stoqjax.sampling.random import Stream, fork, seed_of
-from stoqjax.sampling.shares import Program, Spread
-from stoqjax.sampling.tiles import column, loop, take
+from stoqjax.sampling.dense import dense_dbm
+from stoqjax.sampling.kernels import MAX_SHARE_BITS, Plan, State, plan_kernel
+from stoqjax.sampling.random import Stream, fair_bits, fork, seed_of
+from stoqjax.sampling.shares import LANES, Program, Spread, full_vectors
+from stoqjax.sampling.tiles import loop, on_cpu, working_precision
+
+MAX_RESULT_BITS = 2**33
+MAX_CHAINS = 2**26
+MAX_SWEEPS = 2**31 - 1
+# Node updates between two chances for Ctrl-C.
+_CHUNK_UPDATES = {True: 1 << 30, False: 1 << 34}
+# A CPU's share stays in cache if it holds this many bits, but needs a few vectors of chains.
+_CACHED_BITS = 1 << 18
 
 
 def run_chains(
-    key: Array, machine: Machine, *, chains: int, sweeps: int, kernel: str | Plan = "gibbs"
+    key: Array,
+    machine: Machine,
+    *,
+    chains: int,
+    sweeps: int,
+    kernel: str | Plan = "gibbs",
+    beta: Array = 1.0,
+    clamp: Mapping[int, Array] | None = None,
+    start: Array | None = None,
 ) -> Array:
-    """Bits (chains, nodes), int8, after `sweeps` sweeps from uniformly random states.
+    """Bits (chains, nodes), int8, after `sweeps` sweeps on the weights `exp(-beta * energy)`.
 
-    `kernel` is "gibbs", "paths", "cluster" or the result of `plan_kernel`.
+    `kernel` is "gibbs", "paths", "cluster" or the result of `plan_kernel`. `beta` is one number or
+    one a chain, and `clamp` maps nodes to one bit or one a chain. `start` has shape (nodes,) or
+    (chains, nodes), and is uniformly random by default. A node that a plan clamps and `clamp`
+    leaves out keeps its bit from `start`.
     """
-    seed, hbm = seed_of(key), to_hbm(machine)
-    chains, sweeps = whole_number(chains, "chains", 1), whole_number(sweeps, "sweeps")
-    plan = kernel if isinstance(kernel, Plan) else plan_kernel(hbm, kernel)
-    shared = plan.bind(hbm), plan.sweep.slots, seed, fork(seed, 0), np.int32(sweeps)
-    if is_traced(shared):
-        return _run.function(shared, (np.arange(chains, dtype=np.uint32), None))[0].T
-    spread = Spread(chains, sweeps * hbm.n_nodes)
-    return spread.gather(_run(shared, spread.scatter(None)))[0].T
+    seed, chains = seed_of(key), whole_number(chains, "chains", 1)
+    if not is_traced(sweeps) and whole_number(sweeps, "sweeps") > MAX_SWEEPS:
+        raise TooLarge(f"sweeps is past the limit of {MAX_SWEEPS:,}; continue a run with `start`")
+    if not isinstance(clamp, Mapping | None):
+        raise InvalidInput(f"clamp must map nodes to bits, such as {{0: 1}}, not {clamp!r:.60}")
+    clamp = clamp or {}
+    if not is_traced(machine) and not dense_dbm(machine):
+        machine = to_hbm(machine)
+    plan = kernel if isinstance(kernel, Plan) else plan_kernel(machine, kernel, clamped=clamp)
+    n_nodes = plan.topology.n_nodes
+    if n_nodes * chains > MAX_RESULT_BITS or chains > MAX_CHAINS:
+        raise TooLarge(
+            f"{chains:,} chains of {n_nodes:,} nodes are past the limits of {MAX_CHAINS:,} "
+            f"chains and {MAX_RESULT_BITS:,} bits; run fewer chains at a time"
+        )
+    bound, slots = plan.bind(machine), plan.sweep.slots
+    shape = bound.capacity, chains
+    state = State(
+        _first_bits(fork(seed, 0), plan, shape, clamp, start), _checked_beta(beta, chains)
+    )
+
+    if is_traced(bound, seed, sweeps, state):
+        numbers = np.arange(full_vectors(chains), dtype=np.uint32)
+        if len(numbers) > chains:
+            state = jax.tree.map(lambda array: array[..., numbers % chains], state)
+        shared = jax.lax.stop_gradient((bound, seed, np.int32(0), jnp.int32(sweeps)))
+        return (
+            _run.function(shared, (numbers, jax.lax.stop_gradient(state)))[1].bits[slots, :chains].T
+        )
+
+    widest = MAX_SHARE_BITS // bound.capacity
+    if on_cpu():
+        widest = min(widest, max(4, _CACHED_BITS // bound.capacity // LANES) * LANES)
+    spread = Spread(chains, sweeps * n_nodes, widest)
+    bound, shares = jax.device_put(bound), spread.scatter(state)
+    chunk = max(1, _CHUNK_UPDATES[on_cpu()] // state.bits.size)
+    for done in range(0, sweeps, chunk):
+        shared = bound, seed, np.int32(done), np.int32(min(chunk, sweeps - done))
+        shares = jax.block_until_ready(_run(shared, shares))
+    return np.take(spread.gather([state.bits for _, state in shares]), slots, axis=0).T
 
 
 @Program
-def _run(shared: Any, share: Any) -> tuple[Array, Array]:
-    chains, _ = share
-    kernel, slots, seed, start_seed, sweeps = shared
-    bits = Stream(start_seed, chains).coins(column(0, kernel.capacity))
-    state = State(bits, jnp.ones(len(chains)))
+def _run(shared: Any, share: tuple[Array, State]) -> tuple[Array, State]:
+    (kernel, seed, first, count), (chains, state) = shared, share
     state, _ = loop(
-        sweeps,
-        lambda sweep, carry: kernel.step(Stream(seed, chains), sweep, *carry),
+        count,
+        lambda done, carry: kernel.step(Stream(seed, chains), first + done, *carry),
         (state, kernel.scratch(state)),
     )
-    return take(state.bits, slots), chains
+    return chains, state
+
+
+def _checked_beta(beta: Array, chains: int) -> Array:
+    beta = real_array(beta, "beta")
+    if beta.shape not in ((), (chains,)):
+        raise InvalidInput(f"beta must have shape () or ({chains},), not {beta.shape}")
+    if not is_traced(beta) and not np.all((beta >= 0) & (beta <= np.finfo(np.float32).max)):
+        raise InvalidInput("beta must be finite and not negative")
+    return namespace(beta).broadcast_to(working_precision(beta), (chains,))
+
+
+def _checked_bits(bits: Array, what: str, shape: tuple[int, ...]) -> Array:
+    """Bits of `shape`, whose first axis, that of the chains, may be left out."""
+    bits = bits if hasattr(bits, "shape") else real_array(bits, what)
+    if bits.shape not in (shape[1:], shape):
+        raise InvalidInput(f"{what} must have shape {shape[1:]} or {shape}, not {bits.shape}")
+    xp = namespace(bits)
+    bits = xp.asarray(bits)
+    if xp is np and not np.all((bits == 0) | (bits == 1)):
+        raise InvalidInput(f"{what} must be bits, 0 or 1; convert spins s with (s + 1) // 2")
+    return xp.broadcast_to(bits.astype(np.int8), shape)
+
+
+def _first_bits(
+    seed: Array, plan: Plan, shape: tuple[int, int], clamp: Mapping[int, Array], start: Array | None
+) -> Array:
+    """The first state, of `shape` (slots, chains)."""
+    slots, chains, planned = plan.sweep.slots, shape[1], set(plan.clamped.tolist())
+    if unplanned := set(clamp) - planned:
+        raise InvalidInput(
+            f"the plan moves node {unplanned.pop()}; pass it to plan_kernel(..., clamped=)"
+        )
+    if start is not None:
+        start = _checked_bits(start, "start", (chains, len(slots)))
+        bits = _set_rows(np.zeros(shape, np.int8), slots, start.T)
+    elif unset := planned - set(clamp):
+        raise InvalidInput(f"the plan clamps node {unset.pop()}; give its bit in clamp or start")
+    else:
+        bits = fair_bits(seed, shape)
+    if not clamp:
+        return bits
+    rows = [_checked_bits(bit, f"clamp[{node}]", (chains,)) for node, bit in clamp.items()]
+    return _set_rows(bits, slots[list(clamp)], namespace(rows).stack(rows))
+
+
+def _set_rows(bits: Array, slots: np.ndarray, rows: Array) -> Array:
+    if is_traced(bits, rows):
+        return jnp.asarray(bits).at[slots].set(rows, unique_indices=True)
+    bits[slots] = rows
+    return bits

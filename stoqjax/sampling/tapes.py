@@ -5,32 +5,47 @@ Blocks (single nodes or paths) of like length and degree share a *tape*. A tape 
 along them. The state keeps nodes in this order, in *slots*, so an update writes whole rows.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from stoqjax import graphs
-from stoqjax.arrays import ranks_within, unique_rows
+from stoqjax.errors import TooLarge
 from stoqjax.machines.topology import Topology
+from stoqjax.sampling.dense import LayerPlan
 from stoqjax.sampling.paths import Paths
 from stoqjax.sampling.tiles import on_cpu
 
 # Costs, in units of one neighbour read: drawing a node, and compiling one more tape.
-_DRAW_COST = 12
-_TAPE_COST = 30_000
+_DRAW_COST = 8
+_TAPE_COST = 20_000
+# The fixed cost of a row.
+_ROW_COST = 400
 # A further tape must also save this share of a sweep.
 _TAPE_SHARE = 0.05
 # Table entries that one pass over a row may look up. More would slow compilation.
 _ENTRIES_PER_PASS = 32
+_MAX_INCIDENCES = 2**31 - 2
 
 
 class View(NamedTuple):
     """Rows of one group of factors, with columns reordered to put a block's nodes first."""
 
     group: int
-    rows: np.ndarray
+    rows: np.ndarray | range
     columns: tuple[int, ...]
+
+
+def pieces(views: list[View]) -> Iterator[tuple[View, np.ndarray | slice, slice]]:
+    """Views in pieces that fit the cache: the rows of the group, and their numbers from 1."""
+    first = 1
+    for view in views:
+        for part in graphs.chunks(len(view.rows)):
+            rows = part if isinstance(view.rows, range) else view.rows[part]
+            yield view, rows, slice(first + part.start, first + part.stop)
+        first += len(view.rows)
 
 
 class Kind(NamedTuple):
@@ -43,8 +58,9 @@ class Kind(NamedTuple):
 class Incidences(NamedTuple):
     """For each row of a tape, the factors of one kind.
 
-    `sources` (rows, passes, factors, width) counts through the kind's views from 1; 0 is padding.
-    `others` (rows, passes, factors, n_others, width) holds the slots of the other nodes.
+    `sources` (rows, factors, passes * width) counts through the kind's views from 1; 0 is padding.
+    `others` (rows, factors, n_others, passes * width) holds the slots of the other nodes. A node of
+    high degree has several passes, which run side by side and are then added.
     """
 
     kind: Kind
@@ -68,6 +84,7 @@ class SweepPlan(NamedTuple):
     n_clamped: int
     views: dict[Kind, list[View]]
     tapes: list[TapePlan]
+    layers: LayerPlan | None = None
 
 
 def plan_sweep(
@@ -78,64 +95,56 @@ def plan_sweep(
     n_paths = len(paths.lengths)
     free = np.ones(n_paths, bool)
     free[path[clamped]] = False
-    if colours is None:
-        edges = path[graphs.clique_edges(topology.factors)]
-        colours = graphs.colour(n_paths, edges[free[edges].all(axis=1)] if len(clamped) else edges)
-
     views = _views(topology, path, position, free)
-    members = {
-        kind: np.concatenate([topology.factors[v.group][v.rows][:, v.columns] for v in found])
-        for kind, found in views.items()
-    }
-    # A link belongs to the later of its two nodes.
-    owners = {kind: nodes[:, kind.n_own - 1] for kind, nodes in members.items()}
-    starts = np.cumsum(paths.lengths) - paths.lengths
-    degrees = np.zeros((n_paths, len(views)), np.int64)
-    for index, nodes in enumerate(owners.values()):
-        counts = np.bincount(nodes, minlength=topology.n_nodes)
-        degrees[:, index] = np.maximum.reduceat(counts[paths.nodes], starts)
+    degrees = _degrees(topology, paths, views)
     weights = np.array([min(2 ** (sum(kind) - 2), 16) for kind in views])
+    tape_of, sizes = _buckets(free, paths.lengths, degrees, weights)
+    if colours is None:
+        edges = graphs.clique_edges(topology.factors)
+        edges = edges if np.array_equal(path, np.arange(len(path), dtype=np.int32)) else path[edges]
 
     first_slot, stride = np.zeros((2, n_paths), np.int32)
     first_slot[path[clamped]] = np.arange(len(clamped))
-    tape_of = np.full(n_paths, -1, np.int16)
     tapes: list[TapePlan] = []
     n_slots = len(clamped)
-    for blocks in _buckets(np.flatnonzero(free), paths.lengths, degrees, weights):
-        blocks = blocks[np.argsort(colours[blocks], kind="stable")]
-        counts, length = np.bincount(colours[blocks]), int(paths.lengths[blocks].max())
-        width = _width(counts, length)
+    for index, (length, *most) in enumerate(sizes):
+        blocks = np.flatnonzero(tape_of == index)
+        own = _colours(blocks, n_paths, edges) if colours is None else colours[blocks]
+        counts = np.bincount(own)
+        width = _width(counts, length, _DRAW_COST + weights @ most)
         n_segments = -(-counts // width)
-        segment, lane = np.divmod(ranks_within(counts), width)
-        segment += np.repeat(np.cumsum(n_segments) - n_segments, counts)
-        first_slot[blocks], stride[blocks] = n_slots + segment * length * width + lane, width
-        tape_of[blocks] = len(tapes)
-        tapes.append(TapePlan(n_slots, int(n_segments.sum()), length, width, []))
-        n_slots += int(n_segments.sum()) * length * width
+        first_segments, placed = np.cumsum(n_segments) - n_segments, np.zeros_like(counts)
+        for part in graphs.chunks(len(blocks)):
+            segment, lane = np.divmod(graphs.next_ranks(own[part], placed), width)
+            segment += first_segments[own[part]]
+            first_slot[blocks[part]] = n_slots + segment * length * width + lane
+        stride[blocks], n_rows = width, int(n_segments.sum()) * length
+        incidences = [
+            _no_incidences(kind, n_rows, width, degree)
+            for kind, degree in zip(views, most, strict=True)
+            if degree
+        ]
+        tapes.append(TapePlan(n_slots, int(n_segments.sum()), length, width, incidences))
+        n_slots += n_rows * width
     slots = first_slot[path] + position * stride[path]
-
-    for kind, nodes in owners.items():
-        ranks, on_tape = graphs.occurrence_ranks(nodes, topology.n_nodes), tape_of[path[nodes]]
-        others = np.concatenate(
-            [np.zeros((1, kind.n_others), np.int32), slots[members[kind][:, kind.n_own :]]]
-        )
-        for index, tape in enumerate(tapes):
-            if len(chosen := np.flatnonzero(on_tape == index)):
-                sources = _sources(tape, kind, slots[nodes[chosen]], ranks[chosen], chosen + 1)
-                tape.incidences.append(Incidences(kind, sources, others[sources].swapaxes(3, 4)))
+    for kind, found in views.items():
+        _fill(tapes, kind, found, topology, slots, n_slots)
     return SweepPlan(slots, n_slots, len(clamped), views, tapes)
 
 
 def _views(
     topology: Topology, path: np.ndarray, position: np.ndarray, free: np.ndarray
 ) -> dict[Kind, list[View]]:
+    if sum(nodes.size for nodes in topology.factors) > _MAX_INCIDENCES:
+        raise TooLarge(f"the factors list more than the limit of {_MAX_INCIDENCES:,} nodes")
     views: dict[Kind, list[View]] = {}
+    has_paths, is_free = position.any(), free[path]
     for group, nodes in enumerate(topology.factors):
-        arity, on = nodes.shape[1], path[nodes.T]
+        arity, on = nodes.shape[1], path[nodes.T] if has_paths else nodes.T
         for own in range(arity):
-            alone = free[on[own]]
+            alone = np.ones(len(nodes), bool) if free.all() else is_free[nodes[:, own]]
             selections = {(own,): alone}
-            for other in sorted(set(range(arity)) - {own}):
+            for other in sorted(set(range(arity)) - {own}) if has_paths else ():
                 together = on[other] == on[own]
                 if together.any():
                     alone &= ~together
@@ -144,25 +153,61 @@ def _views(
             for first, selected in selections.items():
                 if selected.any():
                     columns = (*first, *(i for i in range(arity) if i not in first))
-                    view = View(group, np.flatnonzero(selected).astype(np.int32), columns)
-                    views.setdefault(Kind(len(first), arity - len(first)), []).append(view)
+                    rows = range(len(nodes)) if selected.all() else np.flatnonzero(selected)
+                    kind = Kind(len(first), arity - len(first))
+                    views.setdefault(kind, []).append(View(group, rows, columns))
     return dict(sorted(views.items()))
 
 
+def _members(topology: Topology, view: View, rows: np.ndarray | slice, first: int) -> np.ndarray:
+    """Shape (columns, rows): the nodes of a view, from its column `first` on."""
+    return topology.factors[view.group][rows].T[list(view.columns[first:])]
+
+
+def _degrees(topology: Topology, paths: Paths, views: dict[Kind, list[View]]) -> np.ndarray:
+    """Shape (kinds, paths): the most factors on one node. A link belongs to its later node."""
+    counts = np.zeros((len(views), topology.n_nodes), np.int32)
+    for row, (kind, found) in zip(counts, views.items(), strict=True):
+        for view, rows, _ in pieces(found):
+            np.add.at(row, _members(topology, view, rows, kind.n_own - 1)[0], np.int32(1))
+    counts = np.take(counts, paths.nodes, axis=1)
+    if len(paths.lengths) == topology.n_nodes:
+        return counts
+    return np.maximum.reduceat(counts, np.cumsum(paths.lengths) - paths.lengths, axis=1)
+
+
+def _colours(blocks: np.ndarray, n_paths: int, edges: np.ndarray) -> np.ndarray:
+    """Tapes take turns, so only the edges within a tape constrain its colours."""
+    if len(blocks) < n_paths:
+        numbers = np.full(n_paths, -1, np.int32)
+        numbers[blocks] = np.arange(len(blocks), dtype=np.int32)
+        edges = numbers[edges]
+        edges = edges[(edges[:, 0] | edges[:, 1]) >= 0]
+    return graphs.colour(len(blocks), edges, balanced=True)
+
+
 def _buckets(
-    blocks: np.ndarray, lengths: np.ndarray, degrees: np.ndarray, weights: np.ndarray
-) -> list[np.ndarray]:
-    """Group blocks so that padding wastes little and few tapes are compiled."""
-    sizes = np.stack([lengths[blocks], _DRAW_COST + degrees[blocks] @ weights], axis=1)
-    classes, class_of = unique_rows((np.log(sizes) / np.log(1.1)).astype(np.int32))
+    free: np.ndarray, lengths: np.ndarray, degrees: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, list[list[int]]]:
+    """Group the free blocks so that padding wastes little and few tapes are compiled.
+
+    Returns each block's tape, or -1, and each tape's largest length and degrees.
+    """
+    # A class holds blocks whose lengths, and whose costs, are within a tenth of each other.
+    class_of, counts = np.zeros(len(free), np.uint16), np.zeros(1 << 16, np.int64)
+    largest = np.zeros((1 + len(degrees), len(counts)), np.int32)
+    for part in graphs.chunks(len(free)):
+        sizes = np.stack([lengths[part], _DRAW_COST + weights @ degrees[:, part]])
+        grades = np.minimum(np.log(sizes, dtype=np.float32) / np.log(1.1), 255).astype(np.uint16)
+        class_of[part] = classes = (grades[0] << 8 | grades[1]) * free[part]
+        np.add.at(counts, classes, 1)
+        for row, values in zip(largest, [lengths[part], *degrees[:, part]], strict=True):
+            np.maximum.at(row, classes, values)
     # Each bucket is its classes, its number of blocks, and their largest length and degrees.
-    largest = np.zeros((1 + degrees.shape[1], len(classes)), np.int64)
-    for row, values in zip(largest, [lengths, *degrees.T], strict=True):
-        np.maximum.at(row, class_of, values[blocks].astype(np.int64))
-    buckets = [([i], count, largest[:, i]) for i, count in enumerate(np.bincount(class_of))]
+    buckets = [([i], counts[i], largest[:, i]) for i in np.flatnonzero(counts) if i]
 
     def cost(count: int, size: np.ndarray) -> float:
-        return count * size[0] * (1 + (size[0] > 1)) * (_DRAW_COST + size[1:] @ weights)
+        return float(count) * size[0] * (1 + (size[0] > 1)) * (_DRAW_COST + size[1:] @ weights)
 
     def waste(a: tuple, b: tuple) -> float:
         return cost(a[1] + b[1], np.maximum(a[2], b[2])) - cost(*a[1:]) - cost(*b[1:])
@@ -175,26 +220,53 @@ def _buckets(
             break
         a, b = buckets[at : at + 2]
         buckets[at : at + 2] = [(a[0] + b[0], a[1] + b[1], np.maximum(a[2], b[2]))]
-    return [blocks[np.isin(class_of, members)] for members, _, _ in buckets]
+    tape_of = np.full(len(counts), -1, np.int16)
+    for index, (members, _, _) in enumerate(buckets):
+        tape_of[members] = index
+    return tape_of[class_of], [size.tolist() for _, _, size in buckets]
 
 
-def _width(counts: np.ndarray, length: int) -> int:
+def _width(counts: np.ndarray, length: int, cost: float) -> int:
     """Blocks per segment: wide enough to hide a row's overhead, with little padding."""
-    overhead, widest = (8, 256 if length == 1 else 64) if on_cpu() else (4096, 1 << 24)
-    even_shares = -(-counts.max() // np.arange(1, 17))
-    widths = np.concatenate([even_shares, 2 ** np.arange(25)])
-    widths = np.unique(np.where(widths > 64, -(-widths // 16) * 16, widths).clip(1, widest))
+    if on_cpu():
+        # Odd multiples of 16 fill vectors, and keep a row's arrays in different sets of the cache.
+        widths = np.arange(1, 65) if length > 1 else np.r_[1:48, 48:1041:32]
+        overhead = 8.0 if length > 1 else _ROW_COST / cost
+    else:
+        widths, overhead = np.r_[-(-counts.max() // np.arange(1, 17)), 2 ** np.arange(25)], 4096
     costs = (-(-counts[None] // widths[:, None])).sum(axis=1) * (widths + overhead)
     return int(widths[costs.argmin()])
 
 
-def _sources(
-    tape: TapePlan, kind: Kind, slots: np.ndarray, ranks: np.ndarray, numbers: np.ndarray
-) -> np.ndarray:
-    degree = int(ranks.max()) + 1
-    passes = -(-degree // max(1, _ENTRIES_PER_PASS >> (kind.n_others + 2 * kind.n_own - 2)))
-    per_pass = -(-degree // passes)
-    sources = np.zeros((tape.n_segments * tape.length, passes * per_pass, tape.width), np.int32)
-    row, lane = np.divmod(slots - tape.first_slot, tape.width)
-    sources[row, ranks, lane] = numbers
-    return sources.reshape(-1, passes, per_pass, tape.width)
+def _no_incidences(kind: Kind, n_rows: int, width: int, degree: int) -> Incidences:
+    most = max(1, _ENTRIES_PER_PASS >> (kind.n_others + 2 * kind.n_own - 2))
+    passes = 1 if degree <= most else -(-degree // -(-most // 2))
+    n_factors, size = -(-degree // passes), passes * width
+    sources = np.zeros((n_rows, n_factors, size), np.int32)
+    return Incidences(kind, sources, np.zeros((n_rows, n_factors, kind.n_others, size), np.uint32))
+
+
+def _fill(
+    tapes: list[TapePlan],
+    kind: Kind,
+    views: list[View],
+    topology: Topology,
+    slots: np.ndarray,
+    n_slots: int,
+) -> None:
+    """Enter the factors of one kind in the tapes' incidences."""
+    targets = [(tape, found) for tape in tapes for found in tape.incidences if found.kind == kind]
+    seen = np.zeros(n_slots, np.int32)
+    for view, rows, numbers in pieces(views):
+        members = slots[_members(topology, view, rows, kind.n_own - 1)]
+        ranks = graphs.next_ranks(members[0], seen)
+        for tape, (_, sources, others) in targets:
+            n_rows, n_factors, size = sources.shape
+            offsets = members[0] - tape.first_slot
+            chosen = np.flatnonzero((offsets >= 0) & (offsets < n_rows * tape.width))
+            row, lane = np.divmod(offsets[chosen], tape.width)
+            factor, place = np.divmod(ranks[chosen] * tape.width + lane, size)
+            factor += row * np.int64(n_factors)
+            sources.reshape(-1)[factor * size + place] = numbers.start + chosen
+            for other, column in enumerate(members[1:]):
+                others.reshape(-1)[(factor * kind.n_others + other) * size + place] = column[chosen]

@@ -18,7 +18,7 @@ from stoqjax.arrays import Array, is_traced, namespace
 # Stands for an infinite energy, so that differences and products with zero are never NaN.
 FORBIDDEN = 1e30
 # Up to this many bits, a tree of vector selections beats a gather.
-_SELECT_BITS = 4
+SELECT_BITS = 4
 
 
 @struct.dataclass
@@ -123,12 +123,16 @@ def column(start: Array, count: int) -> Array:
 def look_up(table: Array, bits: Sequence[Array], flipped: int = 0) -> Array:
     """Entries of `table` (2**k, width) at k arrays of bits (width, chains), xor `flipped`."""
     size, width = table.shape
-    if len(bits) > _SELECT_BITS:
+    if len(bits) > SELECT_BITS:
         index = jnp.zeros((), jnp.int32)
         for bit in bits:
             index = 2 * index + bit
         return take(table.reshape(-1), (index ^ flipped) * width + column(0, width))
-    entries = [table[entry ^ flipped][:, None] for entry in range(size)]
+    return select([table[entry ^ flipped][:, None] for entry in range(size)], bits)
+
+
+def select(entries: list[Array], bits: Sequence[Array]) -> Array:
+    """The one of 2**k entries that k arrays of bits name, the first being the most significant."""
     for bit in reversed(bits):
         is_set = bit != 0
         entries = [jnp.where(is_set, entries[i + 1], entries[i]) for i in range(0, len(entries), 2)]
