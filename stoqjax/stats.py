@@ -31,12 +31,18 @@ class Estimate:
     def __float__(self) -> float:
         return float(self.value)
 
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}} +- {self.error:{spec}}" if spec else str(self)
+
     def __str__(self) -> str:
         if np.ndim(self.value):
             return f"{self.value} +- {self.error}"
         value, error = float(self.value), float(self.error)
-        if not 0 < error < math.inf:
+        if not (0 < error < math.inf and math.isfinite(value)):
             return f"{value:.12g} +- {error:g}"
+        power = math.floor(math.log10(max(abs(value), error)))
+        if not -5 < power < 10:
+            return f"({Estimate(value / 10.0**power, error / 10.0**power)})e{power}"
         decimals = max(0, 1 - math.floor(math.log10(error)))
         return f"{value:.{decimals}f} +- {error:.{decimals}f}"
 

@@ -39,4 +39,6 @@ def test_frozen_chains_have_no_effective_samples_unless_they_agree():
 def test_estimates_print_to_two_digits_of_their_error():
     assert str(sx.Estimate(-457.04186, 0.2345)) == "-457.04 +- 0.23"
     assert str(sx.Estimate(1234.5, 120.0)) == "1234 +- 120"
+    assert str(sx.Estimate(-3.8e-23, 2.5e-26)) == "(-3.8000 +- 0.0025)e-23"
+    assert f"{sx.Estimate(1.5, 0.25):.1f}" == "1.5 +- 0.2"
     assert str(sx.Estimate(1.5, 0.0)) == "1.5 +- 0"

@@ -15,7 +15,7 @@ from stoqjax.ground.observables import Observables
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.circuit import world_lines
 from stoqjax.quantum.imaginary_time import split
-from stoqjax.quantum.scales import site_scales
+from stoqjax.quantum.scales import bottlenecks, coupling_matrix, site_scales, symmetry_breaking
 from stoqjax.sampling.driver import Budget, Run
 from stoqjax.sampling.kernels import Plan
 from stoqjax.sampling.paths import Paths
@@ -28,6 +28,11 @@ _BASE_STEP = 1.3
 _BASE_STEPS = 12
 # The shortest total time, times the smallest local frequency.
 _SHORTEST_TIME = 6.0
+# Watched world lines: some spread evenly, and those at the ends of the weakest bonds.
+_SPREAD_PROBES = 8
+_WATCHED_BONDS = 16
+# The variance of a spin's average over the middle third, above which it keeps its value.
+_ORDERED = 0.25
 # Sweeps per cluster move, unless more frequent ones pay.
 _RELAXED_PERIOD = 4
 # Cluster moves that have not mixed the chains in this many draws are not worth their cost.
@@ -52,22 +57,29 @@ class Level(NamedTuple):
         return Level(self.fineness + finer, self.length + longer)
 
 
+class Read(NamedTuple):
+    """`spread` is that of single draws. `floor` is the error from rounding and unseen events."""
+
+    mean: np.ndarray
+    error: np.ndarray
+    spread: np.ndarray
+    floor: np.ndarray
+
+
 class Ensemble(NamedTuple):
     run: Run | IndependentDraws
     bound: Bound
 
-    def read(self, entries: slice) -> tuple[np.ndarray, np.ndarray]:
-        """Means and their errors."""
-        summary = self.run.summary()
-        mean = summary.mean + pad_rows(self.bound.constants, len(summary.mean))
-        return mean[entries], np.hypot(summary.error[entries], self.scales(entries)[1])
-
-    def scales(self, entries: slice) -> tuple[np.ndarray, np.ndarray]:
-        """The spread of single draws; and the error from rounding and from events not yet seen."""
-        summary = self.run.summary()
-        unseen = pad_rows(self.bound.jumps, len(summary.mean)) / (summary.draws * summary.chains)
-        floor = unseen + _SINGLE_PRECISION * np.abs(summary.mean)
-        return (summary.error * np.sqrt(summary.ess))[entries], floor[entries]
+    def read(self, entries: slice) -> Read:
+        summary, size = self.run.summary(), len(self.bound.units)
+        units = np.append(self.bound.units, np.ones(len(summary.mean) - size))
+        constants, jumps = (
+            pad_rows(a, len(units)) for a in (self.bound.constants, self.bound.jumps)
+        )
+        floor = jumps / (summary.draws * summary.chains) + _SINGLE_PRECISION * np.abs(summary.mean)
+        widths = np.hypot(summary.error, floor), summary.error * np.sqrt(summary.ess), floor
+        mean = constants + units * summary.mean
+        return Read(mean[entries], *((units * width)[entries] for width in widths))
 
 
 class Ensembles:
@@ -89,6 +101,14 @@ class Ensembles:
         shortest = _SHORTEST_TIME / frequencies.min() / (_BASE_STEPS * self.base_step)
         self.shortest_length = max(0, int(np.ceil(np.log2(shortest))))
 
+        pairs, self.bonds = bottlenecks(coupling_matrix(stoquastic))
+        self.field = symmetry_breaking(stoquastic)
+        self.n_watched = min(
+            _WATCHED_BONDS, np.count_nonzero(self.bonds * self.time(Level(0, 1)) < 1)
+        )
+        spread = np.linspace(0, stoquastic.n_sites - 1, _SPREAD_PROBES)
+        self.probes = np.append(spread, pairs[: self.n_watched]).astype(np.int32)
+
         one_step = self.splitting.circuit(self.base_step, 1)
         self.contracts = may_contract and is_narrow(self.splitting)
         if not self.contracts:
@@ -108,6 +128,18 @@ class Ensembles:
 
     def n_steps(self, level: Level) -> int:
         return 3 if self.splitting.commutes else int(_BASE_STEPS * 2.0 ** sum(level))
+
+    def unresolved(self, level: Level) -> float:
+        """The summed strength of the weak bonds and fields that may not have acted by this time.
+
+        They act slowly only on world lines that keep their value for long, as in an ordered phase.
+        """
+        memory = 4 * self[level].read(slice(-len(self.probes), None)).spread ** 2
+        # Where a term's own sites are not watched, the slowest site stands in for them.
+        scales = np.append(self.bonds, self.field)
+        memories = np.full(len(scales), memory.max())
+        memories[: self.n_watched] = np.sqrt(memory[_SPREAD_PROBES:].reshape(-1, 2).prod(axis=1))
+        return float(scales[(scales * self.time(level) < 1) & (memories > _ORDERED)].sum())
 
     def __getitem__(self, level: Level) -> Ensemble:
         if level not in self.built:
@@ -133,7 +165,7 @@ class Ensembles:
 
         def estimators(slots: np.ndarray) -> Bound:
             arguments = self.splitting, step, circuit, n_steps, slots, self.observables
-            return bind_estimators(*arguments, self.tile)
+            return bind_estimators(*arguments, self.probes, self.tile)
 
         if self.contracts:
             bound = estimators(np.arange(machine.n_nodes, dtype=np.int32))
@@ -160,8 +192,9 @@ class Ensembles:
             run.kernel = dataclasses.replace(run.kernel, cluster_period=period)
             return run.converge(MAX_R_HAT, max_draws)
 
+        # A short run understates the autocorrelation, so it is judged at each visit.
         converges(1)
-        if self.eager is None and run.summary().autocorrelation > 3 * _RELAXED_PERIOD:
+        if self.eager is None and run.summary().autocorrelation > 2.5 * _RELAXED_PERIOD:
             self.eager = True
         if self.eager and not converges(_CLUSTER_PATIENCE):
             self.eager = False

@@ -24,8 +24,6 @@ from stoqjax.quantum.imaginary_time import Splitting
 from stoqjax.sampling.sums import FactorSum
 from stoqjax.sampling.tiles import Tiles, look_up, take, working_precision
 
-# World lines whose averages are watched for stuck chains, though nobody asked for them.
-_PROBES = 12
 _DERIVATIVE_STEP = 1e-4
 _MAX_INSERTION_ENTRIES = 2**27
 
@@ -55,11 +53,16 @@ class Insertions(NamedTuple):
 
 @struct.dataclass
 class Estimators:
-    """A tile of `slices` is the slots of one step's nodes, sites first, and the slice's weight."""
+    """A tile of `slices` is the slots of one step's nodes, sites first, and the slice's weight.
+
+    After the observables come the mean of all bits, and the bits of the sites `probes`. They are
+    watched for stuck chains, though nobody asked for them.
+    """
 
     energy: FactorSum
     slices: Tiles
     insertions: list[Insertions]
+    probes: Array
     n_sites: int = struct.field(pytree_node=False)
     n_operators: int = struct.field(pytree_node=False)
     functions: tuple[Any, ...] = struct.field(pytree_node=False)
@@ -69,9 +72,8 @@ class Estimators:
             step = take(bits, tile[0])
             sites, zeros = step[: self.n_sites], jnp.zeros((self.n_operators, bits.shape[1]))
             operators = sum((part(step, self.n_operators) for part in self.insertions), zeros)
-            probes = sites[:: -(-self.n_sites // _PROBES)]
             filling = sites.mean(axis=0, keepdims=True, dtype=zeros.dtype)
-            parts = operators, evaluate(self.functions, sites), probes, filling
+            parts = operators, evaluate(self.functions, sites), filling, take(sites, self.probes)
             return tile[1] * jnp.concatenate(parts, dtype=zeros.dtype)
 
         zeros = jnp.zeros(jax.eval_shape(lambda: on_slice(self.slices[np.int32(0)])).shape)
@@ -80,13 +82,14 @@ class Estimators:
 
 
 class Bound(NamedTuple):
-    """Estimators, the constant to add to each operator's mean, and the most that one event adds.
+    """Estimators, and how to read those of the energy and the operators.
 
-    Both arrays start with the energy.
+    A value is `constants + units * mean`. One event adds about `jumps` to a mean, at most.
     """
 
     estimators: Estimators
     constants: np.ndarray
+    units: np.ndarray
     jumps: np.ndarray
 
 
@@ -97,6 +100,7 @@ def bind_estimators(
     n_steps: int,
     slots: np.ndarray,
     observables: Observables,
+    probes: np.ndarray,
     width: int,
 ) -> Bound:
     """For the machine of `circuit`, whose nodes lie in `slots`. `n_steps` is a multiple of 3."""
@@ -115,18 +119,22 @@ def bind_estimators(
     renumbered[local.nodes[places]] = np.arange(len(places))
     step_factors = [(renumbered[nodes], tables) for nodes, tables in one_step.to_hbm().groups]
     insertions, constants, jumps = _insertions(observables, step_factors, len(places))
+    jumps = np.append(max((np.abs(tables).max() for tables in slope.tables), default=0.0), jumps)
+    # In the user's units, joules say, float32 squares could underflow.
+    units = np.where(jumps > 0, jumps, 1.0)
     estimators = Estimators(
-        FactorSum.bind(slots, slope.groups, width),
+        FactorSum.bind(
+            slots, [(nodes, tables / units[0]) for nodes, tables in slope.groups], width
+        ),
         Tiles.of(slices),
-        insertions,
+        [i._replace(values=working_precision(i.values / units[1 + i.owners])) for i in insertions],
+        probes,
         splitting.n_sites,
         len(observables.operators),
         tuple(observables.functions.values()),
     )
-    jump = max((np.ptp(tables, axis=1).max() for tables in slope.tables), default=0.0)
-    return Bound(
-        estimators, np.append(slope.offset, constants), np.append(jump, jumps / len(times))
-    )
+    jumps[1:] /= len(times)
+    return Bound(estimators, np.append(slope.offset, constants), units, jumps / units)
 
 
 def _energy_per_step(splitting: Splitting, step: float, circuit: Circuit, n_steps: int) -> HBM:
@@ -184,7 +192,7 @@ def _insertions(
         gain = sum(-costs.min(axis=1).sum(axis=0) for _, costs in changes)
         np.maximum.at(jumps, owners, np.abs(values).max(axis=1) * np.exp(gain))
         changes = [(nodes, working_precision(costs)) for nodes, costs in changes if len(nodes)]
-        insertions.append(Insertions(owners, sites.T, working_precision(values.T), changes))
+        insertions.append(Insertions(owners, sites.T, values.T, changes))
     return insertions, constants, jumps
 
 

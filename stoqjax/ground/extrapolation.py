@@ -55,7 +55,7 @@ class Extrapolation:
         self, ensembles: Ensembles, entries: slice, level: Level, tolerance: Tolerance | None
     ) -> None:
         self.ensembles, self.entries, self._requested = ensembles, entries, tolerance
-        self.level = level
+        self.level = self._first_level = level
         self.reading: Reading | None = None
         # With many entries, some will be several errors from zero by chance.
         self._chance = 2 + math.sqrt(2 * math.log(entries.stop - entries.start))
@@ -64,13 +64,19 @@ class Extrapolation:
     def tolerance(self) -> Tolerance:
         if self._requested:
             return self._requested
-        spread, unseen = self.ensembles[self.level].scales(self.entries)
-        return Tolerance(_DEFAULT_SHARE, max(_DEFAULT_SHARE * spread.max(), 4 * unseen.max()))
+        # Longer times average more slices into a draw, which is no reason to be stricter.
+        reads = [
+            self.ensembles[level].read(self.entries) for level in (self._first_level, self.level)
+        ]
+        enough = max(
+            max(_DEFAULT_SHARE * read.spread.max(), 4 * read.floor.max()) for read in reads
+        )
+        return Tolerance(_DEFAULT_SHARE, enough)
 
     def run(self) -> Reading:
         while True:
             value, noise = self._read(0, 0)
-            if self._too_large(self._settling()[1], value, noise):
+            if self._too_large(self._settling()[1], value, noise) or self._too_early(value):
                 self.level = self.level.shifted(0, 1)
                 continue
             reading = self.reading = self._combine()
@@ -82,11 +88,18 @@ class Extrapolation:
                 return reading
 
     def _read(self, finer: int, longer: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.ensembles[self.level.shifted(finer, longer)].read(self.entries)
+        return self.ensembles[self.level.shifted(finer, longer)].read(self.entries)[:2]
 
     def _too_large(self, bias: Bias, value: np.ndarray, noise: np.ndarray) -> bool:
         allowed = _SYSTEMATIC_SHARE * self.tolerance.at(np.abs(value) + 2 * noise)
         return bool(bias.significant.max() > allowed)
+
+    def _too_early(self, value: np.ndarray) -> bool:
+        """Whether a weak term could still change the value, too slowly to have shown yet."""
+        # A term moves the energy by its own size at most, but can move anything else at will.
+        is_energy = self.entries.start == 0
+        allowed = _SYSTEMATIC_SHARE * self.tolerance.at(value) if is_energy else 0.0
+        return self.ensembles.unresolved(self.level) > allowed
 
     def _settling(self) -> tuple[np.ndarray, Bias]:
         """The factor on the last change that is added to the value, and the error that is left.
@@ -136,7 +149,7 @@ class Extrapolation:
         ensembles = [self.ensembles[level] for level in weights]
         kept = np.array([ensemble.run.summary().draws for ensemble in ensembles])
         costs = np.array([ensemble.run.updates_per_draw for ensemble in ensembles], float)
-        noises = np.array([ensemble.read(self.entries)[1][worst] for ensemble in ensembles])
+        noises = np.array([ensemble.read(self.entries).error[worst] for ensemble in ensembles])
         spreads = np.array(list(weights.values())) * noises * np.sqrt(kept)
 
         def extra_draws(allowed: float) -> np.ndarray:

@@ -103,6 +103,10 @@ def _shape(name: str, function: Callable[[Array], Array], n_sites: int) -> tuple
             f"observable {name!r} cannot be traced by JAX: write it with jax.numpy, without "
             "Python branches on the bits"
         ) from error
+    except (TypeError, ValueError, IndexError) as error:
+        raise InvalidInput(
+            f"observable {name!r} must turn {n_sites} bits into a number or an array: {error}"
+        ) from error
     if result.dtype.kind == "c" or not result.size:
         raise InvalidInput(f"observable {name!r} must give one real number or more")
     return result.shape

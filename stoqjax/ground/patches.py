@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoqjax import graphs
 from stoqjax.ground.contraction import is_narrow, refine_by_overlaps
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.quantum.imaginary_time import Schedule, Splitting, split
-from stoqjax.quantum.scales import site_scales
+from stoqjax.quantum.scales import bottlenecks, coupling_matrix, site_scales
 from stoqjax.quantum.terms import Terms
 
 _PATCH_SITES = 14
@@ -21,7 +20,7 @@ _PATCHES = 4
 _SAFETY = 1.2
 # Longer steps, times the largest frequency, leave the range where the error grows as their square.
 _LONGEST_STEP = 1.5
-_MAX_PATCH_STEPS = 2000
+_MAX_PATCH_STEPS = 500
 
 
 class _Patch(NamedTuple):
@@ -40,11 +39,15 @@ def estimate(stoquastic: Hamiltonian, splitting: Splitting, epsilon: float) -> S
     active = np.flatnonzero(scales.frequency)
     if not len(active):
         return Schedule(1.0, 0, 0.0)
-    couplings = _couplings(stoquastic)
+    couplings = coupling_matrix(stoquastic)
     spread = active[((np.arange(_PATCHES) + 0.5) * len(active) / _PATCHES).astype(int)]
     # The slowest site sets the time, and the fastest the step.
     extremes = active[[scales.frequency[active].argmin(), scales.frequency[active].argmax()]]
-    found = [_study(stoquastic, couplings, seed) for seed in np.unique([*spread, *extremes])]
+    seeds = [[seed] for seed in np.unique([*spread, *extremes]).tolist()]
+    # A weak bond between two ordered regions sets the gap, so one patch lies across the weakest.
+    seeds += bottlenecks(couplings)[0][:1].tolist()
+    hops = any(bank.n_flipped > 1 for bank in splitting.generators)
+    found = [_study(stoquastic, couplings, sites, hops) for sites in seeds]
 
     sampled = sum(patch.commutators for patch in found)
     share = _commutators(stoquastic) / sampled if sampled else 0.0
@@ -65,31 +68,14 @@ def estimate(stoquastic: Hamiltonian, splitting: Splitting, epsilon: float) -> S
     return refine_by_overlaps(splitting, best, epsilon) if is_narrow(splitting) else best
 
 
-def _couplings(hamiltonian: Hamiltonian) -> Any:
-    """A sparse matrix of how strongly each pair of sites is joined."""
-    from scipy import sparse
-
-    shape = (hamiltonian.n_sites,) * 2
-    total = sparse.csr_array(shape)
-    for batch in hamiltonian.batches():
-        pairs = graphs.clique_edges([batch.sites])
-        if len(pairs):
-            diagonal = np.diagonal(batch.matrices, axis1=1, axis2=2)
-            moves = np.abs(batch.matrices * (1 - np.eye(diagonal.shape[1]))).max(axis=(1, 2))
-            strengths = np.resize(np.ptp(diagonal, axis=1) + moves, len(pairs))
-            total += sparse.csr_array((strengths, tuple(pairs.T)), shape)
-    total.eliminate_zeros()
-    return total + total.T
-
-
 def _commutators(hamiltonian: Hamiltonian) -> float:
     """Proportional to the squared Trotter error, for terms of like shape."""
     scales = site_scales(hamiltonian)
     return float(np.sum(scales.rate**2 * (scales.swing_squares + scales.rate**2 / 4)))
 
 
-def _study(stoquastic: Hamiltonian, couplings: Any, seed: int) -> _Patch:
-    sites, pull = [seed], couplings[[seed]].toarray()[0]
+def _study(stoquastic: Hamiltonian, couplings: Any, sites: list[int], hops: bool) -> _Patch:
+    sites, pull = list(sites), couplings[sites].sum(axis=0)
     while len(sites) < _PATCH_SITES:
         pull[sites] = -np.inf
         if pull.max() <= 0:
@@ -102,21 +88,24 @@ def _study(stoquastic: Hamiltonian, couplings: Any, seed: int) -> _Patch:
 
     step = 0.5 / max(site_scales(patch).frequency.max(), np.finfo(float).tiny)
     splitting, trotter = split(patch), 0.0
-    if not splitting.commutes and (time := spectrum.time_to(1e-5)):
-        n_steps = min(math.ceil(time / step), _MAX_PATCH_STEPS)
+    if not splitting.commutes and spectrum.gap < math.inf:
+        n_steps = min(math.ceil(4 / spectrum.gap / step), _MAX_PATCH_STEPS)
         # Comparing with half the step, not with the true state, cancels the finite-time error.
         coarse, fine = (statevector.evolve(splitting, step / k, k * n_steps) for k in (1, 2))
         trotter = float(np.linalg.norm(coarse - fine)) / (0.75 * step**2)
 
     whole = len(sites) < _PATCH_SITES or spectrum.gap == math.inf
-    slowdown = 1.0 if whole else _slowdown(stoquastic, couplings, sites, spectrum.gap)
+    slowdown = 1.0 if whole else _slowdown(stoquastic, couplings, sites, spectrum.gap, hops)
     return _Patch(len(sites), spectrum, trotter, _commutators(patch), slowdown)
 
 
-def _slowdown(stoquastic: Hamiltonian, couplings: Any, sites: list[int], gap: float) -> float:
+def _slowdown(
+    stoquastic: Hamiltonian, couplings: Any, sites: list[int], gap: float, hops: bool
+) -> float:
     """Spin waves have a squared gap linear in the top eigenvalue of the couplings.
 
-    Where that line nears zero the system may be critical, and its gap falls as 1 / length.
+    Where that line nears zero the system may be critical, and its gap falls as 1 / length. With
+    hopping, a tower of states can make it fall as 1 / volume.
     """
     from scipy.sparse import csgraph
 
@@ -128,11 +117,13 @@ def _slowdown(stoquastic: Hamiltonian, couplings: Any, sites: list[int], gap: fl
     extrapolated = math.sqrt(max(gap**2 - _SAFETY * slope * (bulk - large), 0))
 
     strong = couplings >= 0.1 * couplings[sites].max()
-    hops = csgraph.dijkstra(strong, unweighted=True, indices=sites[0])
-    hops[np.isinf(hops)] = 0
-    far = csgraph.dijkstra(strong, unweighted=True, indices=int(hops.argmax()))
+    near = csgraph.dijkstra(strong, unweighted=True, indices=sites[0])
+    near[np.isinf(near)] = 0
+    far = csgraph.dijkstra(strong, unweighted=True, indices=int(near.argmax()))
     inner = csgraph.dijkstra(strong[sites][:, sites], unweighted=True)
     stretch = (1 + far[np.isfinite(far)].max()) / (1 + inner[np.isfinite(inner)].max())
+    if hops:
+        stretch = max(stretch, stoquastic.n_sites / len(sites))
     return _SAFETY * gap / max(extrapolated, gap / max(stretch, 1))
 
 

@@ -132,7 +132,8 @@ class _Search:
             return Schedule(1.0, 0, error)
         # One long step is exact when all terms commute.
         best = self.attempt(self.longest_time, 1) if self.splitting.commutes else None
-        step = 1 / self.frequency
+        # A few huge terms that only forbid states need no short step.
+        step = max(1 / self.frequency, self.longest_time / 1000)
         while best is None or best.error > self.epsilon:
             best = self.attempt(step)
             step *= np.clip(math.sqrt(0.6 * self.epsilon / max(best.error, 1e-300)), 0.1, 0.8)

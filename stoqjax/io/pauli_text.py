@@ -9,20 +9,26 @@ from stoqjax.quantum import Hamiltonian
 
 _TERM = re.compile(r"(?P<coefficient>[^\[\]]*)\[(?P<string>[^\[\]]*)\][\s,;]*")
 _FACTOR = re.compile(r"([IXYZ])[ \t_]*([0-9]{1,18})", re.IGNORECASE)
-# Comments, and a first line of words such as OpenFermion's "QubitOperator:".
-_IGNORED = re.compile(r"#.*|\A\s*[^\W\d][^\[\]\n]*$", re.MULTILINE)
+_COMMENT = re.compile("#.*")
+# Words before the first term, such as OpenFermion's "QubitOperator:", but no bare Pauli factors.
+_TITLE = re.compile(r"\s*(?![IXYZ][0-9]+\b)[^\W\d][^\[\]\n]*$", re.MULTILINE | re.IGNORECASE)
 
 
 def read_paulis(path: str | os.PathLike, n_sites: int | None = None) -> Hamiltonian:
     """Read a Hamiltonian. Terms are joined by `+`, `-` or line ends; `[]` is the identity."""
     text = "\n".join(read_text(path).replace("\N{MINUS SIGN}", "-").splitlines())
-    text = _IGNORED.sub(lambda match: "\n" * match[0].count("\n"), text)
+    text = _COMMENT.sub("", text)
 
     def fault(position: int, problem: str) -> InvalidInput:
         return InvalidInput(f"{path}, line {text.count(chr(10), 0, position) + 1}: {problem}")
 
-    strings, position = [], 0
+    strings: list[tuple[str, list[int], complex]] = []
+    position = title.end() if (title := _TITLE.match(text)) else 0
     while term := _TERM.match(text, position):
+        if strings and not re.search(
+            "[-+\n,;]", text[text.rindex("]", 0, position) : term.start("string")]
+        ):
+            raise fault(position, "terms must be joined by +, - or a line end")
         factors = _FACTOR.findall(term["string"])
         if _FACTOR.sub("", term["string"]).strip(" \t,;*"):
             problem = f"[{term['string']:.40}] is not a string of Pauli factors such as [X0 Z1]"

@@ -14,6 +14,7 @@ from stoqjax.arrays import (
     bit_table,
     is_traced,
     namespace,
+    real_array,
     reordering,
     whole_number,
 )
@@ -203,6 +204,26 @@ class Hamiltonian:
         matrix.eliminate_zeros()
         matrix.sort_indices()
         return matrix
+
+    def __add__(self, other: "Hamiltonian") -> "Hamiltonian":
+        if not isinstance(other, Hamiltonian):
+            return NotImplemented
+        return self.from_batches(self.batches() + other.batches(), max(self.n_sites, other.n_sites))
+
+    def __mul__(self, factor: Array) -> "Hamiltonian":
+        factor = real_array(factor, "a Hamiltonian's factor")
+        if factor.ndim:
+            raise InvalidInput("a Hamiltonian can only be multiplied by a number")
+        batches = [batch._replace(matrices=factor * batch.matrices) for batch in self.batches()]
+        return self.from_batches(batches, self.n_sites)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Hamiltonian":
+        return -1 * self
+
+    def __sub__(self, other: "Hamiltonian") -> "Hamiltonian":
+        return self + -other
 
     def __repr__(self) -> str:
         n_terms = sum(len(sites) for sites in self.layout.sites)

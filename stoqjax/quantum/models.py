@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
+from stoqjax.arrays import Array, is_traced, namespace, positive_number, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Hamiltonian, pauli_terms
 from stoqjax.quantum.terms import NEGATIVE, Terms, check_size
@@ -76,7 +76,8 @@ def rydberg(
         from scipy.spatial import KDTree
 
         # The margin keeps pairs that lie at the cutoff but for rounding.
-        pairs = KDTree(points).query_pairs(cutoff * (1 + 1e-9), output_type="ndarray")
+        radius = positive_number(cutoff, "cutoff") * (1 + 1e-9)
+        pairs = KDTree(points).query_pairs(radius, output_type="ndarray")
     squared = ((points[pairs[:, 0]] - points[pairs[:, 1]]) ** 2).sum(axis=1)
     if not is_traced(squared) and not squared.all():
         raise InvalidInput(f"atoms {tuple(pairs[squared.argmin()].tolist())} share a position")

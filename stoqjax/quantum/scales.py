@@ -1,9 +1,10 @@
-"""Local energy scales of a Hamiltonian, from which time steps are chosen."""
+"""Local energy scales of a Hamiltonian, from which time steps and total times are chosen."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoqjax import graphs
 from stoqjax.quantum.hamiltonian import Hamiltonian
 
 
@@ -37,3 +38,37 @@ def site_scales(hamiltonian: Hamiltonian) -> Scales:
             np.add.at(swing, sites, change)
             np.add.at(swing_squares, sites, change**2)
     return Scales(rate, swing, swing_squares)
+
+
+def coupling_matrix(hamiltonian: Hamiltonian) -> Any:
+    """A sparse matrix of how strongly each pair of sites is joined."""
+    from scipy import sparse
+
+    shape = (hamiltonian.n_sites,) * 2
+    total = sparse.csr_array(shape)
+    for batch in hamiltonian.batches():
+        pairs = graphs.clique_edges([batch.sites])
+        if len(pairs):
+            diagonal = np.diagonal(batch.matrices, axis1=1, axis2=2)
+            moves = np.abs(batch.matrices * (1 - np.eye(diagonal.shape[1]))).max(axis=(1, 2))
+            strengths = np.resize(np.ptp(diagonal, axis=1) + moves, len(pairs))
+            total += sparse.csr_array((strengths, tuple(pairs.T)), shape)
+    total.eliminate_zeros()
+    return total + total.T
+
+
+def bottlenecks(couplings: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The bonds that no stronger path bypasses, weakest first: pairs of sites, and strengths."""
+    from scipy.sparse import csgraph
+
+    tree = csgraph.minimum_spanning_tree(-couplings).tocoo()
+    order = np.argsort(-tree.data, kind="stable")
+    return np.stack([tree.row, tree.col], axis=1)[order], -tree.data[order]
+
+
+def symmetry_breaking(hamiltonian: Hamiltonian) -> float:
+    """A bound on the change in diagonal energy when all sites flip."""
+    diagonals = [np.diagonal(batch.matrices, axis1=1, axis2=2) for batch in hamiltonian.batches()]
+    changes = [np.abs(d - d[:, ::-1]).max(axis=1) for d in diagonals]
+    floors = [1e-12 * np.abs(d).max(axis=1) for d in diagonals]
+    return float(sum(c[c > floor].sum() for c, floor in zip(changes, floors, strict=True)))

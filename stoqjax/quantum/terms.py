@@ -39,7 +39,10 @@ def describe_term(sites: np.ndarray) -> str:
 
 def check_size(count: int, locality: int, name: str) -> None:
     if locality > MAX_LOCALITY:
-        raise TooLarge(f"{name} acts on {locality} sites; the limit is {MAX_LOCALITY}")
+        raise TooLarge(
+            f"{name} acts on {locality} sites; the limit is {MAX_LOCALITY}. A diagonal observable "
+            "can be given as a function of the bits instead"
+        )
     if count * 4**locality > MAX_ENTRIES:
         raise TooLarge(
             f"{count:,} terms on {locality} sites each are past the limit of {MAX_ENTRIES:,} "

@@ -112,6 +112,19 @@ def test_chains_against_free_fermions(name):
     assert_covers(result["zz"], [oracle.zz(0, j) for j in (1, 2, 3)], 0.1)
 
 
+def test_a_weak_bond_between_ordered_regions_is_given_time_to_act():
+    fields, couplings = np.full(8, 0.2), np.array([1, 1, 1, 0.01, 1, 1, 1])
+    wanted = {"ends": paulis([("ZZ", (0, 7), 1)])}
+    result = sx.measure(KEY, sx.tfim(nx.path_graph(8), fields, couplings), wanted, method="chains")
+    assert_covers(result["ends"], FreeFermions(fields, couplings).zz(0, 7), 0.05)
+
+
+@pytest.mark.parametrize("unit", [1e-24, 1e20])
+def test_the_unit_of_energy_does_not_matter(unit):
+    energy = sx.measure(KEY, unit * sx.tfim(sx.lattice(32, periodic=True), 1.0))["energy"]
+    assert_covers(energy, -2 * unit / np.sin(np.pi / 64), 1e-3)
+
+
 def test_a_tolerance_by_name_is_met():
     ring = sx.tfim(sx.lattice(32, periodic=True), 1.0)
     result = sx.measure(KEY, ring, {"m2": squared_magnetisation}, rtol={"m2": 0.02})
@@ -231,6 +244,7 @@ def test_the_measuring_kernel_lowers_for_cuda():
         ({"observables": {"energy": correlations}}, "energy"),
         ({"observables": {"far": paulis([("Z", (9,), 1)])}}, "'far' has 10 sites"),
         ({"observables": {"branch": lambda x: 1 if x[0] else 0}}, "'branch' cannot be traced"),
+        ({"observables": {"odd": lambda x: x @ jnp.ones(3)}}, "'odd' must turn 4 bits"),
         ({"observables": {"log": lambda x: jnp.log(x[0])}}, "'log' is NaN or infinite"),
     ],
 )

@@ -80,6 +80,19 @@ def test_estimated_errors_cover_the_true_ones(hamiltonian):
     assert 0.003 < distance(found, truth) <= found.error.value <= 0.03
 
 
+def test_the_estimate_sees_a_weak_bond():
+    couplings = np.where(np.arange(63) == 16, 0.01, 1.0)
+    found = sx.ground_state(sx.tfim(nx.path_graph(64), 0.5, couplings), 0.1, "l2")
+    # The two ordered halves align across a gap of about 0.015.
+    assert np.exp(-0.015 * found.step * found.n_steps) < 0.1
+
+
+def test_a_blockade_needs_no_short_step():
+    found = sx.ground_state(sx.rydberg([0, 0.05, 1.5, 3], 1.0, 1.0, 1.0))
+    assert found.error.value <= 1e-2
+    assert found.n_steps < 2000
+
+
 def test_a_large_classical_model_is_checked_by_contraction():
     found = sx.ground_state(sx.tfim(nx.path_graph(200), 0.0), 1e-2, "l2")
     overlap = (1 + np.exp(-4 * found.step * found.n_steps)) ** (-199 / 2)

@@ -17,7 +17,7 @@ def read(tmp_path, content):
     "text",
     [
         "-1.0 [Z0 Z1] +\n-0.5 [X2] +\n2.0 []",
-        "QubitOperator:\n(-1+0j) [Z0 Z1] +\n(-0.5-0j) [X2] +\n(2+0j) []\n",
+        "# saved\nQubitOperator:\n(-1+0j) [Z0 Z1] +\n(-0.5-0j) [X2] +\n(2+0j) []\n",
         "\ufeffMy chain, 3 sites\r\n\r\n-1\t[z0\tz1]\r\n\r\n-5E-1 [x2]  # field\r\n2 [ ]\r\n",
         "# [a comment]\n- [Z0, Z1] - 0.5 * [X2] + [] + 1 [I0] +\n",
         "\N{MINUS SIGN}1 [Z0Z1];-.5+0j [X2],2. []",
@@ -46,6 +46,8 @@ def test_random_sums_survive_printing(tmp_path, seed):
         ("1 [X0] +\n0,5 [X1]", "line 2: '.*0,5' is not a coefficient"),
         ("1 [X0]\n3\n2 [X1]", "line 3: .* is not a coefficient"),
         ("1 [X0] +\n1 [X1", "line 2: expected a term"),
+        ("-1 [Z0][Z1]", "joined by"),
+        ("Z0 Z1\n1 [X0]", "not a coefficient"),
         ("1 [0^ 1]", "not a string of Pauli"),
         ("1 [X0 Z0]", "repeats a site"),
         ("nan [X0]", "NaN"),

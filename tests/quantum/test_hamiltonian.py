@@ -45,6 +45,12 @@ def test_models_follow_the_order_of_nodes_and_edges():
     np.testing.assert_allclose(dense(sx.xxz(graph, 0.5, 3)), dense_paulis(bonds, 3))
 
 
+def test_arithmetic():
+    first, second = sx.tfim(nx.path_graph(3), 1.0), from_paulis([("Z", (1,), 1.0)], n_sites=3)
+    total = np.float64(2) * first - second * 0.5
+    np.testing.assert_allclose(dense(total), 2 * dense(first) - dense(second) / 2)
+
+
 def test_parallel_edges_add_and_a_torus_of_side_two_has_single_bonds():
     doubled = sx.tfim(nx.MultiGraph([(0, 1), (0, 1)]), 0)
     np.testing.assert_allclose(dense(doubled), dense_paulis([("ZZ", (0, 1), -2)], 2))
