@@ -13,7 +13,7 @@ from stoqjax.sampling.choice import Contraction
 from stoqjax.sampling.driver import Budget
 from stoqjax.sampling.peaks import Known, Peaks
 from stoqjax.sampling.targets import COMPILE_COST, MAX_HARDNESS, NO_STATE, Target
-from stoqjax.sampling.walks import Walks, base_near
+from stoqjax.sampling.walks import MAX_SECTORS, Walks, base_near
 from stoqjax.stats import Estimate
 
 _PILOT_STEPS = 2 * SEGMENTS
@@ -38,6 +38,7 @@ class _Phase:
         self.schedule, self.batches = schedule, 0
         self.variances, self.allowed, self.lowest = np.zeros(SEGMENTS), 0.0, -math.inf
         self.scouts: Scouts | None = None
+        self.missed, self.travel = scouts.Missed(np.zeros(0)), 0.0
 
     def add(self, runs: Runs, variances: np.ndarray, allowed: float) -> None:
         self.runs: Runs = self.runs.joined(runs) if self.batches else runs
@@ -90,11 +91,11 @@ class Annealer:
         # Under hard constraints, single nodes may be stuck at every temperature that matters.
         walks.bind("cluster" if target.has_zeros else target.local_kernel, 1.0)
         if walks.layers and self.rows is not None:
-            walks.base[: self.rows.shape[1], 0] = base_near(self.rows.mean(axis=0))
+            walks.bases[: self.rows.shape[1], 0] = base_near(self.rows.mean(axis=0))
         schedule = Schedule.of(np.linspace(0, 1, SEGMENTS + 1) ** 2, _PILOT_STEPS)
         for _ in range(_PILOTS):
             self._reserve(_PILOT_STEPS)
-            variances = segment_variances(walks.forward(schedule)[1])
+            variances = segment_variances(walks.forward(schedule).gains)
             schedule = schedule.retuned(variances, _PILOT_STEPS)
         return Schedule.of(schedule.knots, _PILOT_STEPS * np.clip(variances.sum(), 1, 4))
 
@@ -118,7 +119,8 @@ class Annealer:
             of_one_run = estimate.error**2 * phase.runs.size
             ahead = 2 * steps * walks.step_cost * phase.batches * (estimate.error / atol) ** 2
             is_uneven = variance < _MAX_VARIANCE and of_one_run > _UNEVEN and ahead > _COLLECTING
-            if is_due and is_uneven and self._collect(ends, phase):
+            is_collected = is_due and is_uneven and self._collect(ends, phase)
+            if is_collected or self._split(ends[:, : walks.chains], phase):
                 phase = _Phase(phase.schedule)
                 continue
             # Mode weights scatter however slow the run, and only more runs average them.
@@ -137,18 +139,19 @@ class Annealer:
         """Add runs forward and in reverse to the phase, and return where the forward ones end."""
         walks = self.walks
         self._reserve(2 * phase.schedule.steps)
-        bits, gains = walks.forward(phase.schedule)
-        every, allowed = walks.log_weights(gains), walks.allowed(bits)
-        forward = np.where(allowed & self._unknown(bits), every, -np.inf)
+        bits, gains, every = walks.forward(phase.schedule)
+        allowed = walks.allowed(bits)
+        forward = np.where(allowed & walks.at_home(bits) & self._unknown(bits), every, -np.inf)
         weights = np.where(np.isfinite(forward).any(axis=1, keepdims=True), forward, every)
         weights = np.exp(weights - weights.max(axis=1, keepdims=True))
         # Systematic resampling, of all cases at once.
         along = np.cumsum(weights / weights.mean(axis=1, keepdims=True))
         chosen = np.searchsorted(along, np.arange(walks.chains) + walks.rng.uniform(0.001, 0.999))
         back = walks.reverse(phase.schedule, bits[:, chosen])
-        both = np.stack([gains, back], axis=1).reshape(len(gains), 2, walks.cases, -1)
-        runs = Runs(forward[:, None], walks.log_weights(back)[:, None])
+        both = np.stack([gains, back.gains], axis=1).reshape(len(gains), 2, walks.cases, -1)
+        runs = Runs(forward[:, None], back.log_z[:, None])
         phase.add(runs, segment_variances(both).mean(axis=(1, 2)), allowed.mean())
+        phase.travel = abs(gains.sum(axis=0).mean())
         return bits
 
     def _scout(self, phase: _Phase) -> np.ndarray:
@@ -156,15 +159,26 @@ class Annealer:
         walks, steps = self.walks, phase.schedule.steps
         self._reserve(steps * 9 / 8)
         bits = scouts.settled(walks, steps / 8, self.rows)
-        back = walks.log_weights(walks.reverse(phase.schedule, bits))
-        back = np.where(walks.allowed(bits) & self._unknown(bits), back, -np.inf)
+        batch = walks.reverse(phase.schedule, bits)
+        back = np.where(walks.allowed(bits) & self._unknown(bits), batch.log_z, -np.inf)
         phase.scouts = Scouts(back, np.full(back.shape, np.inf))
         if self._bracket(phase).error > self.atol:
-            self._reserve(steps)
-            is_heavy = (back > phase.runs.forward.max(axis=(1, 2))[:, None]).ravel()
-            ceilings = scouts.ceilings(walks, self.peaks, self.known, bits, is_heavy, steps)
-            phase.scouts = Scouts(back, ceilings.reshape(back.shape))
+            self._reserve(2 * steps)
+            batch, seen = batch._replace(log_z=back), phase.runs.forward.max(axis=(1, 2))[:, None]
+            phase.missed = scouts.weigh(walks, self.peaks, self.known, batch, seen, phase.schedule)
+            phase.scouts = Scouts(back, phase.missed.ceilings.reshape(back.shape))
         return bits
+
+    def _split(self, ends: np.ndarray, phase: _Phase) -> bool:
+        """Give the modes that the scouts have weighed a sector of their own, if there are any."""
+        walks, (_, means, log_z) = self.walks, phase.missed
+        count = walks.bases.shape[1]
+        if means is None or count == MAX_SECTORS:
+            return False
+        masses = np.full(count, -np.inf)
+        np.logaddexp.at(masses, walks.sectors, np.logaddexp.reduce(phase.runs.forward[0]))
+        walks.add_sector(means, ends, np.append(masses - math.log(phase.runs.size), log_z))
+        return True
 
     def _collect(self, ends: np.ndarray, phase: _Phase) -> bool:
         """Look for heavy states. True if they are to be summed exactly from now on."""
@@ -188,7 +202,7 @@ class Annealer:
             # States next to the known ones, or as likely as one run, may be beyond the runs' reach.
             doubt = math.exp(edge - value) + math.exp(known - value) / phase.runs.size
             rounding = np.finfo(phase.schedule.knots.dtype).eps / 2
-            doubt += rounding * abs(value - self.walks.log_z_of_base()[0]) * (phase.spread > 0)
+            doubt += rounding * phase.travel
             phase.lowest = value - estimate.error
         self.best = Estimate(value, math.hypot(estimate.error, doubt))
         return self.best

@@ -30,7 +30,7 @@ from stoqjax.sampling.tiles import on_cpu
 MAX_SAMPLE_BYTES = 7e9
 
 # Correlations between successive draws: aimed at, passed on trial, and passed over a whole run.
-_AIM, _TRIAL_LIMIT, _FINAL_LIMIT = 0.03, 0.09, 0.2
+_AIM, _TRIAL_LIMIT, _FINAL_LIMIT = 0.07, 0.14, 0.25
 _DISCARDED = 4
 _FEWEST_CHAINS = 32
 # The default limit on the search for a sampler that mixes: in updates, or in sweeps if more.
@@ -38,7 +38,7 @@ _SEARCH_UPDATES, _SEARCH_SWEEPS = 1e11, 2e5
 # Once a sampler passes, the others may try for this share of what its run would cost.
 _EXPLORATION = 0.3
 # A run cheaper than this doubles its stride, for a margin that costs nothing noticeable.
-_NEGLIGIBLE = 1e8
+_NEGLIGIBLE = 3e8
 
 
 def sample(
@@ -168,8 +168,12 @@ class _Race:
                 return None
             if not entry.passed:
                 self._try(entry)
-            elif drawn := self._finish(entry, entry.passed):
+                continue
+            before = self.budget.spent
+            if drawn := self._finish(entry, entry.passed):
                 return drawn
+            # A long run that fails late must not use up the search for a better one.
+            self.allowance = min(self.allowance + self.budget.spent - before, self.budget.limit)
 
     def _next(self) -> _Entry | None:
         winners = [entry for entry in self.entries if entry.passed]

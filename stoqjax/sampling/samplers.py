@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from stoqjax.arrays import Array
 from stoqjax.sampling import tempering
@@ -21,7 +22,7 @@ from stoqjax.sampling.tiles import loop, working_precision
 # Chains that start cold leave wide, shallow basins for deep ones.
 _COLDEST_QUENCH = 6.0
 _QUENCH_SWEEPS = 16
-_TUNING_TURNS = (8, 16, 32)
+_TUNING_TURNS, _PROBE_TURNS = (8, 16, 32), 8
 _N_TOTALS = 4
 
 
@@ -44,13 +45,18 @@ def record(chunk: Chunk, share: Any) -> tuple[Any]:
         totals = jnp.concatenate([block.totals[1:], latest[None]])
         return Block(block.words << 1 | bits.astype(jnp.uint32), totals)
 
-    def step(done: Array, carry: Any) -> Any:
-        state, scratch, block = carry
-        state, scratch = kernel.step(Stream(chunk.seed, chains), chunk.first + done, state, scratch)
-        is_due = ((chunk.first + done + 1) % stride == 0).astype(np.int32)
-        return state, scratch, loop(is_due, lambda _, block: observe(state, block), block)
+    stream, end = Stream(chunk.seed, chains), chunk.first + chunk.count
 
-    state, _, block = loop(chunk.count, step, (state, kernel.scratch(state), block))
+    def draw(done: Array, carry: Any) -> Any:
+        # A chunk may begin and end between two draws.
+        due = (chunk.first // stride + done + 1) * stride
+        steps = jnp.maximum(due - stride, chunk.first), jnp.minimum(due, end)
+        state, scratch = lax.fori_loop(*steps, lambda i, at: kernel.step(stream, i, *at), carry[:2])
+        is_due = (due <= end).astype(np.int32)
+        return state, scratch, loop(is_due, lambda _, block: observe(state, block), carry[2])
+
+    draws = (end - 1) // stride - chunk.first // stride + 1
+    state, _, block = loop(draws, draw, (state, kernel.scratch(state), block))
     return ((chains, (state, block)),)
 
 
@@ -139,7 +145,7 @@ class TemperedSampler(Sampler):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.betas = tempering.first_ladder(self.target.length)
-        self.hardness, self._turns = 1.0, 0
+        self.hardness, self._turns, self._is_swapping = 1.0, 0, True
 
     @property
     def replicas(self) -> int:
@@ -152,7 +158,7 @@ class TemperedSampler(Sampler):
 
     @property
     def start_cost(self) -> float:
-        return COMPILE_COST + sum(_TUNING_TURNS) * self.step_cost
+        return COMPILE_COST + (sum(_TUNING_TURNS) + _PROBE_TURNS) * self.step_cost
 
     def start(self, bits: np.ndarray) -> None:
         self._adopt(bits)
@@ -161,7 +167,14 @@ class TemperedSampler(Sampler):
         self.place(bits)
         for turns in _TUNING_TURNS:
             self.run(turns, turns)
-            self.retune(resize=turns == _TUNING_TURNS[-1])
+            self.retune(resize=False)
+        # Clusters flip whole modes, which would pass for forgetting.
+        if self.kernel in ("gibbs", "paths"):
+            before, self._is_swapping = self.state.by_rung()[self.bound.slots], False
+            self.run(_PROBE_TURNS, _PROBE_TURNS)
+            after, self._is_swapping = self.state.by_rung(), True
+            first = tempering.needless_rungs(before, after[self.bound.slots])
+            self.betas, self.state = self.betas[first:], Ladders.of(after[:, first:])
 
     def place(self, bits: np.ndarray) -> None:
         """Start each ladder wholly in one state, so that ladders agree only once they forget it."""
@@ -186,7 +199,8 @@ class TemperedSampler(Sampler):
         self.betas, self.state = tempering.retuned(self.betas, self.state, self._turns, resize)
 
     def _moves(self) -> Tempering:
-        return Tempering(self.bound.kernel, self.bound.energy, working_precision(self.betas))
+        betas, is_swapping = working_precision(self.betas), np.bool_(self._is_swapping)
+        return Tempering(self.bound.kernel, self.bound.energy, betas, is_swapping)
 
     def run(self, steps: int, stride: int) -> Block:
         self.state, self._turns = self.state.restarted(), steps

@@ -6,18 +6,27 @@ annealing from its own marginals.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from stoqjax.sampling.annealing import SEGMENTS, Schedule
 from stoqjax.sampling.peaks import Known, Peaks
 from stoqjax.sampling.starts import completed, dispersed_starts
-from stoqjax.sampling.walks import Walks, base_near
+from stoqjax.sampling.walks import Batch, Walks, base_near, likeliest
 
 _COLDEST_QUENCH = 4.0
 _VISITS, _VISIT_STRIDE = 48, 8
 # Margins for what no scout has found: on one mode's bound, and on the sum of the annealed modes.
 _LIKE_MODES, _LIKE_SUMS = 30, 2
+
+
+class Missed(NamedTuple):
+    """The most that each scout may add to log Z; the means and log Z of any annealed modes."""
+
+    ceilings: np.ndarray
+    means: np.ndarray | None = None
+    log_z: float = -math.inf
 
 
 def settled(walks: Walks, steps: float, rows: np.ndarray | None) -> np.ndarray:
@@ -30,12 +39,13 @@ def settled(walks: Walks, steps: float, rows: np.ndarray | None) -> np.ndarray:
     return walks.run(Schedule.of(knots, steps), target.with_clamps(bits))[0]
 
 
-def ceilings(
-    walks: Walks, peaks: Peaks, known: Known, bits: np.ndarray, is_heavy: np.ndarray, steps: int
-) -> np.ndarray:
-    """For each scout that `is_heavy`, the most that modes like its own add to the known sum."""
+def weigh(
+    walks: Walks, peaks: Peaks, known: Known, scouts: Batch, seen: np.ndarray, schedule: Schedule
+) -> Missed:
+    """Weigh the modes of the scouts that outweigh `seen`, the heaviest forward run of each case."""
     from scipy.special import entr
 
+    bits, is_heavy = scouts.bits, (scouts.log_z > seen).ravel()
     still, means = Schedule.of(np.ones(SEGMENTS + 1), 1), np.zeros(bits.shape)
     log_weights, outside = np.zeros((2, walks.chains))
     for _ in range(_VISITS):
@@ -52,16 +62,20 @@ def ceilings(
     bounds = np.where(is_heavy, log_weights + entropies.sum(axis=0), -np.inf)
     bounds += math.log(_LIKE_MODES)
     if not (walks.layers and is_heavy.any()):
-        return bounds
+        return Missed(bounds)
 
     bases = base_near(means)
-    ends, gains = walks.forward(Schedule.of(np.linspace(0, 1, SEGMENTS + 1), steps), bases)
+    local = walks.forward(Schedule.of(np.linspace(0, 1, SEGMENTS + 1), schedule.steps), bases)
     # A state belongs to the scout whose marginals suit it best, so that no mode counts twice.
-    owners = (bases.T @ ends - np.logaddexp(0, bases).sum(axis=0)[:, None]).argmax(axis=0)
-    counts = is_heavy & is_heavy[owners] & known.lacks(peaks.keys(ends))
-    masses = np.where(counts, walks.log_weights(gains, bases)[0], -np.inf)
-    total = np.logaddexp.reduce(masses[owners == np.arange(walks.chains)], initial=-np.inf)
-    # Scouts that drift into the forward runs' modes show nothing about their own.
+    owners = likeliest(bases, local.bits)
+    counts = is_heavy & is_heavy[owners] & known.lacks(peaks.keys(local.bits))
+    # A run that drifts to where forward runs go has left a mode too light to hold it.
+    counts &= (walks.reverse(schedule, local.bits).log_z > seen).ravel()
     if not counts.any():
-        return bounds
-    return np.minimum(bounds, max(total, masses.max()) + math.log(_LIKE_SUMS))
+        return Missed(np.full(walks.chains, -np.inf))
+    masses = np.where(counts, local.log_z[0], -np.inf)
+    total = np.logaddexp.reduce(masses[owners == np.arange(walks.chains)], initial=-np.inf)
+    total = max(total, masses.max())
+    # Each mass comes from a single run, so its root is the safer weight.
+    centre = np.average(means, axis=1, weights=np.exp((masses - masses.max()) / 2))
+    return Missed(np.minimum(bounds, total + math.log(_LIKE_SUMS)), centre, total)

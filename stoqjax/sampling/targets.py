@@ -13,14 +13,15 @@ from flax import struct
 from stoqjax.arrays import Array, bit_table, is_traced
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.exact.queries import Clamp, _query
-from stoqjax.machines import DBM, HBM, RBM, Machine, SparseWeights
+from stoqjax.machines import DBM, HBM, Machine
+from stoqjax.sampling.dense import dense_dbm
 from stoqjax.sampling.kernels import Plan, plan_kernel
 from stoqjax.sampling.sums import FactorSum
 from stoqjax.sampling.tiles import FORBIDDEN, finite_tables, pad_rows, take, working_precision
 
 MAX_STATE_BYTES = 4e9
 MAX_HARDNESS = 4096.0
-COMPILE_COST = 1.5e9
+COMPILE_COST = 1e9
 NO_STATE = " No allowed state was found: the constraints may contradict each other."
 _SWEEP_OVERHEAD = 60
 _DENSE_WEIGHT_COST = 0.025
@@ -78,10 +79,8 @@ class Target:
     @cached_property
     def layers(self) -> DBM | None:
         """The machine, if it is layered and dense."""
-        dbm = self.machine.as_dbm() if isinstance(self.machine, RBM) else self.machine
-        if not isinstance(dbm, DBM) or not dbm.weights:
-            return None
-        return None if any(isinstance(matrix, SparseWeights) for matrix in dbm.weights) else dbm
+        dbm = dense_dbm(self.machine)
+        return dbm if dbm and dbm.weights else None
 
     @cached_property
     def _groups(self) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -158,7 +157,7 @@ class Target:
         if sorted(plan.clamped) != sorted(self.clamped):
             raise InvalidInput("the kernel was planned with other clamped nodes")
         slots, soft = plan.sweep.slots, self.softened(hardness or 1.0)
-        bound = plan.bind(soft if hardness and self.has_zeros else self.hbm)
+        bound = plan.bind(soft if hardness and self.has_zeros else self.machine)
         violations = _sum(slots, [(nodes, forbidden) for nodes, _, forbidden in self._groups])
         if self.layers:
             machine = DBM(self.layers.weights, self.layers.biases, np.zeros(()))

@@ -18,6 +18,7 @@ from stoqjax.sampling.random import Stream
 from stoqjax.sampling.tiles import column, loop, working_precision
 
 MAX_RUNGS = 256
+_FEWEST_RUNGS = 4
 SWEEPS_PER_SWAP = 2
 # The gap in inverse temperature times the energy's deviation, at which 44% of swaps succeed.
 _SPACING = 1.1
@@ -63,6 +64,7 @@ class Tempering:
     kernel: Kernel
     energy: Any
     betas: Array
+    is_swapping: Array = np.True_
 
     def scratch(self, state: Ladders) -> Any:
         return self.kernel.scratch(self._replicas(state))
@@ -91,7 +93,8 @@ class Tempering:
         energies = jnp.zeros_like(energies).at[state.rung, lanes].set(energies, unique_indices=True)
         gains = jnp.diff(self.betas)[:, None] * jnp.diff(energies, axis=0)
         chances, pairs = jnp.exp(jnp.minimum(gains, 0)), column(0, rungs - 1)
-        swaps = ((stream.uniform(pairs) < chances) & ((pairs + turn) % 2 == 0)).astype(jnp.int32)
+        is_offered = self.is_swapping & ((pairs + turn) % 2 == 0)
+        swaps = (is_offered & (stream.uniform(pairs) < chances)).astype(jnp.int32)
         moves = jnp.diff(jnp.pad(swaps, ((1, 1), (0, 0))), axis=0)
         rung = state.rung + moves[state.rung, lanes]
         arrived = state.rising & (rung == rungs - 1)
@@ -111,7 +114,7 @@ def first_ladder(length: float) -> np.ndarray:
 
 
 def _rungs_for(length: float) -> int:
-    return min(MAX_RUNGS, max(4, 2 * math.ceil((length / _SPACING + 1) / 2)))
+    return min(MAX_RUNGS, max(_FEWEST_RUNGS, 2 * math.ceil((length / _SPACING + 1) / 2)))
 
 
 def swap_rates(state: Ladders, turns: int) -> np.ndarray:
@@ -133,6 +136,21 @@ def retuned(
     if count == len(betas):
         return tuned, state.restarted()
     return tuned, Ladders.of(state.by_rung()[:, np.searchsorted(betas, tuned)])
+
+
+def needless_rungs(before: np.ndarray, after: np.ndarray) -> int:
+    """How many hot rungs can go, since the next still forgets its state without any swaps.
+
+    The bits (nodes, rungs, ladders) lie a few sweeps apart. Each rung must move nearly as far as
+    independent draws would, with no node and no ladder left behind.
+    """
+    means, changed = np.mean([before, after], axis=(0, 3)), before != after
+    expected = 2 * means * (1 - means)
+    of_nodes, of_ladders = changed.mean(axis=2), changed.sum(axis=0)
+    forgets = of_ladders.mean(axis=1) > 0.75 * expected.sum(axis=0)
+    forgets &= of_ladders.min(axis=1) > 0.2 * expected.sum(axis=0)
+    forgets &= ((of_nodes > 0.1 * expected) | (expected < 0.3)).all(axis=0)
+    return max(int(np.append(forgets[: 1 - _FEWEST_RUNGS], False).argmin()) - 1, 0)
 
 
 def evenly_spaced(knots: np.ndarray, distances: np.ndarray, count: int) -> np.ndarray:

@@ -62,14 +62,15 @@ def rbm_log_z(weights, visible_bias, hidden_bias):
     return logsumexp(logs)
 
 
-def needle(n, depth, seed=0):
-    """An RBM whose one hidden node rewards one pattern; its log Z; and that mode's share."""
-    pattern = np.random.default_rng(seed).integers(0, 2, n)
+def needle(n, depth, idle=0):
+    """An RBM in which one hidden node rewards one pattern; its log Z; and that mode's share."""
+    pattern = np.random.default_rng(0).integers(0, 2, n)
     weights = 12.0 * (2 * pattern - 1)
     bias = n * np.log(2) + depth - weights @ pattern
     logs = [n * np.log(2), bias + np.logaddexp(0, weights).sum()]
-    machine = sx.RBM.from_arrays(weights[:, None], np.zeros(n), [bias])
-    return machine, logsumexp(logs), softmax(logs)[1]
+    matrix, biases = np.pad(weights[:, None], ((0, 0), (0, idle))), np.pad([bias], (0, idle))
+    machine = sx.RBM.from_arrays(matrix, np.zeros(n), biases)
+    return machine, logsumexp(logs) + idle * np.log(2), softmax(logs)[1]
 
 
 DEGENERATE = {

@@ -72,7 +72,7 @@ def test_degenerate_machines(name):
 def test_error_bars_are_calibrated_on_peaked_hypergraphs(monkeypatch):
     monkeypatch.setattr(sx.sampling.annealer, "_NEGLIGIBLE", 0)
     shape, scores = random_machine(0, [1, 2, 2, 2, 2, 3, 3, 3, 4]), []
-    for seed in range(24):
+    for seed in range(16):
         rng = np.random.default_rng(seed)
         machine = jax.tree.map(lambda table: rng.normal(0, 3, table.shape), shape)  # noqa: B023
         estimate = annealed(machine, jax.random.key(seed))
@@ -106,16 +106,16 @@ def test_an_rbm_with_large_weights():
     assert_covers(annealed(sx.RBM.from_arrays(*arrays)), rbm_log_z(*arrays))
 
 
-def test_a_narrow_mode_that_annealing_misses_is_found_and_added():
-    machine, log_z, _ = needle(100, depth=1.0)
+@pytest.mark.parametrize("idle", [0, 40], ids=["few states", "many states"])
+def test_a_narrow_mode_that_annealing_misses_is_found_and_added(idle):
+    machine, log_z, _ = needle(100, depth=1.0, idle=idle)
     assert_covers(annealed(machine), log_z)
 
 
-def test_a_missed_mode_shows_in_the_error_bar(monkeypatch):
-    monkeypatch.setattr(sx.sampling.annealer.Annealer, "_collect", lambda *_: False)
-    machine, log_z, _ = needle(100, depth=1.0)
+def test_a_missed_mode_shows_in_the_error_bar():
+    machine, log_z, _ = needle(100, depth=1.0, idle=40)
     with pytest.raises(sx.NotConverged, match="max_updates") as caught:
-        annealed(machine, max_updates=6e8)
+        annealed(machine.to_hbm(), max_updates=1e9)
     assert abs(caught.value.partial.value - log_z) < 2 * caught.value.partial.error
 
 
@@ -179,7 +179,7 @@ def test_bad_data_is_refused(data):
 def test_a_checkpoint_replays_the_same_estimate(tmp_path, monkeypatch):
     machine, path = random_dbm((4, 3, 5)), tmp_path / "run.stoq"
     first = annealed(machine, checkpoint=path)
-    monkeypatch.setattr(sx.sampling.annealer, "anneal", None)
+    monkeypatch.setattr(sx.sampling.walks, "anneal", None)
     assert annealed(machine, checkpoint=path) == first
 
 

@@ -39,8 +39,7 @@ def test_narrow_machines_are_contracted():
     assert sx.sample(KEY, machine, 3).hidden is None
 
 
-def test_contraction_takes_over_once_chains_have_cost_as_much():
-    # Wide enough for chains to be tried first, and frozen for them.
+def test_contraction_wins_once_chains_would_cost_as_much():
     machine = MeanField(30, 2, 20.0, 0.0).machine
     contraction = sx.sampling.choice.Contraction(machine, None, None, lambda cost: cost.work)
     assert not contraction.beats(1e8)
