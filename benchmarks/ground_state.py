@@ -16,7 +16,7 @@ def squared_magnetisation(bits: jax.Array) -> jax.Array:
 def time_to_accuracy(
     shape: list[int],
     periodic: bool,
-    field: float,
+    field: float | None,
     observable: str,
     truth: float | None,
     rtol: float,
@@ -24,7 +24,8 @@ def time_to_accuracy(
 ) -> dict[str, float]:
     """Unlike the peer, stoqjax is not told the truth: it stops when its own error bar is met."""
     start = time.perf_counter()
-    hamiltonian = sx.tfim(sx.lattice(*shape, periodic=periodic), field)
+    graph = sx.lattice(*shape, periodic=periodic)
+    hamiltonian = sx.xxz(graph) if field is None else sx.tfim(graph, field)
     wanted = {} if observable == "energy" else {observable: squared_magnetisation}
     estimate = sx.measure(jax.random.key(seed), hamiltonian, wanted, {observable: rtol})[observable]
     figures = {"seconds": time.perf_counter() - start, "value": estimate.value}

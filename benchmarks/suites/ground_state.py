@@ -36,11 +36,13 @@ RACES = {
     "ring of 64, magnetisation to 3%": (
         task([64], True, 1.0, references.RING_64_SQUARED_MAGNETISATION, "m2", 0.03),
         {
-            "alpha": 2,
-            "samples": 256,
-            "learning_rate": 0.01,
-            "diag_shift": 1e-2,
-            "sweep_size": 65,
+            "alpha": 4,
+            "samples": 128,
+            "learning_rate": 0.015,
+            "diag_shift": 2e-2,
+            "sweep_size": 33,
+            "momentum": 0.8,
+            "init_scale": 0.003,
             "hidden_bias": True,
         },
     ),

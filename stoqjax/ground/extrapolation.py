@@ -25,7 +25,7 @@ _FASTEST_DECAY, _NOISY_DECAY, _SLOWEST_DECAY = 0.25, 0.5, 0.9
 # The share of the tolerance that each systematic error may take.
 _SYSTEMATIC_SHARE = 0.55
 # Without a tolerance, the error is cut to this share of the value or of one draw's spread.
-_DEFAULT_SHARE = 0.03
+_DEFAULT_SHARE = 0.02
 _MOST_GROWTH = 4.0
 
 
@@ -56,6 +56,7 @@ class Extrapolation:
     ) -> None:
         self.ensembles, self.entries, self._requested = ensembles, entries, tolerance
         self.level = self._first_level = level
+        self._is_energy = entries.start == 0
         self.reading: Reading | None = None
         # With many entries, some will be several errors from zero by chance.
         self._chance = 2 + math.sqrt(2 * math.log(entries.stop - entries.start))
@@ -97,8 +98,7 @@ class Extrapolation:
     def _too_early(self, value: np.ndarray) -> bool:
         """Whether a weak term could still change the value, too slowly to have shown yet."""
         # A term moves the energy by its own size at most, but can move anything else at will.
-        is_energy = self.entries.start == 0
-        allowed = _SYSTEMATIC_SHARE * self.tolerance.at(value) if is_energy else 0.0
+        allowed = _SYSTEMATIC_SHARE * self.tolerance.at(value) if self._is_energy else 0.0
         return self.ensembles.unresolved(self.level) > allowed
 
     def _settling(self) -> tuple[np.ndarray, Bias]:
@@ -113,7 +113,13 @@ class Extrapolation:
         before, doubt_before = np.abs(middle - early), np.hypot(early_noise, middle_noise)
         change, doubt = np.abs(late - middle), np.hypot(middle_noise, late_noise)
         certain = change > (self._chance + 1) * doubt
-        ratio = change / (before + (self._chance - 1) * doubt_before + np.finfo(float).tiny)
+        # Where noise hides the ratio, the energy is trusted to settle fast, being variational.
+        # Other values can have long tails, as they do with disorder.
+        hidden, slack = (
+            (0, (self._chance - 1) * doubt_before) if self._is_energy else (doubt / 2, 0)
+        )
+        with np.errstate(over="ignore"):
+            ratio = (change + hidden * ~certain) / (before + slack + np.finfo(float).tiny)
         ratio = np.clip(ratio, _FASTEST_DECAY, np.where(certain, _SLOWEST_DECAY, _NOISY_DECAY))
         factor = ratio / (1 - ratio) / 2
         significant = factor * change * (change > self._chance * doubt)

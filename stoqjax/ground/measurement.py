@@ -83,7 +83,7 @@ def measure(
 
     An observable is a `Hamiltonian`, or a `jax.numpy` function of one vector of bits. A tolerance
     is a number, for the energy, or a mapping by name; an error must meet `rtol` or `atol`.
-    Observables without one are measured to about 3%. `method` is "exact" or "chains"; by default
+    Observables without one are measured to about 2%. `method` is "exact" or "chains"; by default
     the cheaper is used. With `checkpoint`, a path, the same call resumes an interrupted run.
 
     Raises `NotConverged` if chains do not mix, or would need more than `max_updates` node updates.

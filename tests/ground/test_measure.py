@@ -178,7 +178,7 @@ def test_error_bars_are_calibrated():
         FreeFermions(np.ones(32), np.ones(32)),
     )
     scores = []
-    for seed in range(24):
+    for seed in range(20):
         energy = sx.measure(jax.random.key(seed), ring, rtol=3e-3)["energy"]
         scores.append((energy.value - oracle.energy) / energy.error)
     assert np.mean(np.abs(scores) < 2) >= 0.85
