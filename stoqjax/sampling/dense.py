@@ -1,11 +1,13 @@
 """Gibbs sweeps by matrix products, for machines whose layers are densely joined."""
 
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 
 from stoqjax import graphs
 from stoqjax.arrays import Array, is_traced, namespace, segment_sum
@@ -14,7 +16,7 @@ from stoqjax.machines import DBM, RBM, Machine, SparseWeights
 from stoqjax.machines.topology import Topology
 from stoqjax.sampling.draws import DRAWS_PER_BLOCK, draw_rows
 from stoqjax.sampling.random import Stream
-from stoqjax.sampling.tiles import FORBIDDEN, get_rows, pad_rows, working_precision
+from stoqjax.sampling.tiles import FORBIDDEN, get_rows, on_cpu, pad_rows, working_precision
 
 # Products win from this mean degree, if this share of the matrices' entries are edges.
 _LEAST_DEGREE = 16
@@ -66,9 +68,8 @@ class Layers:
     def _draw(self, stream: Stream, bits: Array, beta: Array, layer: int) -> Array:
         biases = self.biases[layer][:, None]
         fields = jnp.broadcast_to(biases, (len(biases), bits.shape[1]))
-        for other, matrix in self.weights[layer].items():
-            inputs = bits[self.starts[other] : self.starts[other] + matrix.shape[1]]
-            fields = fields + jnp.matmul(matrix, inputs.astype(float), precision="highest")
+        for other in self.weights[layer]:
+            fields = fields + self._product(bits, layer, other)
         width = len(biases) // DRAWS_PER_BLOCK
         return draw_rows(
             stream,
@@ -77,6 +78,24 @@ class Layers:
             (DRAWS_PER_BLOCK, width),
             lambda row, *_: beta * get_rows(fields, row * width, width),
         )
+
+    def _product(self, bits: Array, layer: int, other: int) -> Array:
+        def inputs(count: int) -> Array:
+            return bits[self.starts[other] : self.starts[other] + count].astype(float)
+
+        matrix = self.weights[layer][other]
+        if bits.shape[1] > 1:
+            return jnp.matmul(matrix, inputs(matrix.shape[1]), precision="highest")
+        # With one chain, a CPU runs a scalar loop if the product is fused, or if it is asked for
+        # the precision that it gives anyway.
+        multiply = partial(jnp.matmul, precision="default" if on_cpu() else "highest")
+        if other < layer:
+            product = multiply(matrix, lax.optimization_barrier(inputs(matrix.shape[1])[:, 0]))
+        else:
+            # The wait is for memory, so both directions read the same matrix.
+            matrix = self.weights[other][layer]
+            product = multiply(lax.optimization_barrier(inputs(len(matrix))[:, 0]), matrix)
+        return pad_rows(lax.optimization_barrier(product)[:, None], len(self.biases[layer]))
 
 
 def dense_dbm(machine: Machine) -> DBM | None:
@@ -167,8 +186,14 @@ def bind_tables(plan: LayerPlan, topology: Topology, tables: list[Array]) -> Lay
     return _assemble(plan, matrices, biases)
 
 
+def keeps_layers(plan: LayerPlan, dbm: DBM) -> bool:
+    """Whether each layer of the plan lies within one layer of the DBM."""
+    ends = [nodes[[0, -1]] for nodes in plan.nodes]
+    return bool(np.equal(*np.searchsorted(np.cumsum(dbm.sizes), ends, side="right").T).all())
+
+
 def bind_matrices(plan: LayerPlan, dbm: DBM) -> Layers:
-    """Fill a plan straight from a dense DBM, each of whose layers is at most two of the plan's."""
+    """Fill a plan straight from a dense DBM whose layers it keeps."""
     starts = np.array([0, *accumulate(dbm.sizes)])
 
     def matrix(rows: np.ndarray, columns: np.ndarray) -> Array:

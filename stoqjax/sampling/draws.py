@@ -21,6 +21,8 @@ from stoqjax.sampling.tiles import column, get_rows, loop, put_rows
 DRAWS_PER_BLOCK = 4
 # Each row of slots has counters to itself: at least 1 + DRAWS_PER_BLOCK a slot, in 32 bits.
 MAX_SLOTS = 2**29
+# In a state of exactly this many bits, a 16-bit slot needs no check of its bounds.
+SHORT_SLOTS = 2**16
 # 2**x on [0, 1] to within 1e-7, highest power first.
 _POWER_SERIES = (1.8775767e-3, 8.9893397e-3, 5.5826318e-2, 2.4015361e-1, 6.9315308e-1, 9.9999994e-1)
 
@@ -39,6 +41,8 @@ class FlatBits(NamedTuple):
 
     def read_apart(self, slots: Array) -> Array:
         """`read` for any shape, as a loop of its own. With one chain, that is the quicker way."""
+        if len(self.flat) == SHORT_SLOTS:
+            slots = slots.astype(np.uint16).astype(np.uint32)
         # Short rows make the loop scalar, which beats the CPU's emulated gathers of bytes.
         rows = self.read(slots.ravel()).reshape(-1, math.gcd(slots.size, 16))
         return lax.optimization_barrier(rows).reshape(*slots.shape, self.chains)

@@ -37,6 +37,8 @@ class Tape:
     n_segments: int = struct.field(pytree_node=False)
     width: int = struct.field(pytree_node=False)
     has_paths: bool = struct.field(pytree_node=False)
+    # Whether the compiler will respect `optimization_barrier`.
+    barriers: bool = struct.field(pytree_node=False, default=True)
 
     @property
     def capacity(self) -> int:
@@ -92,11 +94,36 @@ class Tape:
 
     def _field(self, bits: FlatBits, row: Array) -> Array:
         """The log-odds of a row's nodes, from all factors but the links."""
-        return _add_up(bits, self.rows.arrays[0], row, 1, self.width)[0]
+        return self._add_up(bits, self.rows.arrays[0], row, 1)[0]
 
     def _link(self, bits: FlatBits, row: Array) -> list[Array]:
         """Log-weights of (previous node, node) = 00, 01, 10, 11."""
-        return _add_up(bits, self.rows.arrays[1], row, 4, self.width)
+        return self._add_up(bits, self.rows.arrays[1], row, 4)
+
+    def _add_up(self, bits: FlatBits, factors: Any, row: Array, n_outputs: int) -> list[Array]:
+        """Sum the entries that `bits` pick from the tables of one row."""
+        totals = [jnp.zeros((self.width, bits.chains))] * n_outputs
+        for others, tables in factors:
+            passes = others.shape[-1] // self.width
+            sums = totals if passes == 1 else [0] * n_outputs
+            for factor, state in enumerate(self._states(bits, others, row)):
+                sums = [s + _entry(tables, (row, factor, i), state) for i, s in enumerate(sums)]
+            if passes > 1:
+                parts = lax.optimization_barrier(sums)
+                sums = [part.reshape(passes, self.width, -1).sum(axis=0) for part in parts]
+                sums = [total + part for total, part in zip(totals, sums, strict=True)]
+            totals = sums
+        return totals
+
+    def _states(self, bits: FlatBits, others: Array, row: Array) -> list[list[Array]]:
+        """For each factor of a row, the bits of its other nodes."""
+        n_factors, n_others = others.shape[1:3]
+        if bits.chains == 1 and n_others and self.barriers:
+            return [list(state) for state in bits.read_apart(_part(others, row))]
+        return [
+            [bits.read(_part(others, row, factor, other)) for other in range(n_others)]
+            for factor in range(n_factors)
+        ]
 
 
 def bind_tapes(plan: SweepPlan, tables: tuple[Array, ...]) -> tuple[Tape, ...]:
@@ -144,35 +171,6 @@ def _arrange(conditionals: Array, sources: np.ndarray) -> Array:
     for part in chunks(len(sources), sources[0].size):
         result[part] = arranged(sources[part])
     return result
-
-
-def _add_up(
-    bits: FlatBits, factors: list[Any], row: Array, n_outputs: int, width: int
-) -> list[Array]:
-    """Sum the entries that `bits` pick from the tables of one row."""
-    totals = [jnp.zeros((width, bits.chains))] * n_outputs
-    for others, tables in factors:
-        passes = others.shape[-1] // width
-        sums = totals if passes == 1 else [0] * n_outputs
-        for factor, state in enumerate(_states(bits, others, row)):
-            sums = [total + _entry(tables, (row, factor, i), state) for i, total in enumerate(sums)]
-        if passes > 1:
-            parts = lax.optimization_barrier(sums)
-            sums = [part.reshape(passes, width, -1).sum(axis=0) for part in parts]
-            sums = [total + part for total, part in zip(totals, sums, strict=True)]
-        totals = sums
-    return totals
-
-
-def _states(bits: FlatBits, others: Array, row: Array) -> list[list[Array]]:
-    """For each factor of a row, the bits of its other nodes."""
-    n_factors, n_others = others.shape[1:3]
-    if bits.chains == 1 and n_others:
-        return [list(state) for state in bits.read_apart(_part(others, row))]
-    return [
-        [bits.read(_part(others, row, factor, other)) for other in range(n_others)]
-        for factor in range(n_factors)
-    ]
 
 
 def _entry(tables: Array, at: tuple[Array, ...], state: list[Array]) -> Array:

@@ -105,7 +105,7 @@ class Plan(Static):
         if (hbm.topology if hbm else _layered_topology(dbm.sizes)) != self.topology:
             raise InvalidInput("the kernel was planned for a machine with other factors")
         sweep = self.sweep
-        if dbm and sweep.layers and not self.clusters:
+        if dbm and sweep.layers and not self.clusters and dense.keeps_layers(sweep.layers, dbm):
             layers = dense.bind_matrices(sweep.layers, dbm)
             return Kernel((layers,), None, np.int32(1), sweep.n_clamped)
         tables, factors = (hbm or to_hbm(machine)).tables, self.topology.factors

@@ -1,6 +1,7 @@
 """`run_chains`: a fixed number of sweeps, with no checks of convergence."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,10 +12,12 @@ from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import Machine, to_hbm
 from stoqjax.sampling.dense import dense_dbm
-from stoqjax.sampling.kernels import MAX_SHARE_BITS, Plan, State, plan_kernel
+from stoqjax.sampling.draws import SHORT_SLOTS
+from stoqjax.sampling.gibbs import Tape
+from stoqjax.sampling.kernels import MAX_SHARE_BITS, Kernel, Plan, State, plan_kernel
 from stoqjax.sampling.random import Stream, fair_bits, fork, seed_of
 from stoqjax.sampling.shares import LANES, Program, Spread, full_vectors
-from stoqjax.sampling.tiles import loop, on_cpu, working_precision
+from stoqjax.sampling.tiles import loop, on_cpu, pad_rows, working_precision
 
 MAX_RESULT_BITS = 2**33
 MAX_CHAINS = 2**26
@@ -23,6 +26,9 @@ MAX_SWEEPS = 2**31 - 1
 _CHUNK_UPDATES = {True: 1 << 30, False: 1 << 34}
 # A CPU's share stays in cache if it holds this many bits, but needs a few vectors of chains.
 _CACHED_BITS = 1 << 18
+# So few chains would leave a vector mostly empty, and run quicker one by one.
+_FEW_CHAINS = 4
+_BARRIERS_BY_DEFAULT = jax.__version_info__ >= (0, 11)
 
 
 def run_chains(
@@ -58,31 +64,45 @@ def run_chains(
             f"{chains:,} chains of {n_nodes:,} nodes are past the limits of {MAX_CHAINS:,} "
             f"chains and {MAX_RESULT_BITS:,} bits; run fewer chains at a time"
         )
-    bound, slots = plan.bind(machine), plan.sweep.slots
+    bound = plan.bind(machine)
     shape = bound.capacity, chains
     state = State(
         _first_bits(fork(seed, 0), plan, shape, clamp, start), _checked_beta(beta, chains)
     )
 
-    if is_traced(bound, seed, sweeps, state):
-        numbers = np.arange(full_vectors(chains), dtype=np.uint32)
-        if len(numbers) > chains:
-            state = jax.tree.map(lambda array: array[..., numbers % chains], state)
-        shared = jax.lax.stop_gradient((bound, seed, np.int32(0), jnp.int32(sweeps)))
-        return (
-            _run.function(shared, (numbers, jax.lax.stop_gradient(state)))[1].bits[slots, :chains].T
-        )
+    run = _run_traced if is_traced(bound, seed, sweeps, state) else _run_in_shares
+    bits = run(bound, seed, sweeps, state)
+    return namespace(bits).take(bits, plan.sweep.slots, axis=0).T
 
-    widest = MAX_SHARE_BITS // bound.capacity
+
+def _run_traced(kernel: Kernel, seed: Array, sweeps: Array, state: State) -> Array:
+    """Inside the caller's program, where neither threads nor compiler options are ours."""
+    chains = len(state.beta)
+    numbers = np.arange(full_vectors(chains), dtype=np.uint32)
+    if len(numbers) > chains:
+        state = jax.tree.map(lambda array: array[..., numbers % chains], state)
+    if not _BARRIERS_BY_DEFAULT:
+        tapes = [replace(t, barriers=False) if isinstance(t, Tape) else t for t in kernel.tapes]
+        kernel = replace(kernel, tapes=tuple(tapes))
+    kernel, state = jax.lax.stop_gradient((kernel, state))
+    shared = kernel, seed, np.int32(0), jnp.int32(sweeps)
+    return _run.function(shared, (numbers, state))[1].bits[:, :chains]
+
+
+def _run_in_shares(kernel: Kernel, seed: Array, sweeps: int, state: State) -> np.ndarray:
+    slots, chains = state.bits.shape
+    widest = max(1, MAX_SHARE_BITS // slots)
     if on_cpu():
-        widest = min(widest, max(4, _CACHED_BITS // bound.capacity // LANES) * LANES)
-    spread = Spread(chains, sweeps * n_nodes, widest)
-    bound, shares = jax.device_put(bound), spread.scatter(state)
-    chunk = max(1, _CHUNK_UPDATES[on_cpu()] // state.bits.size)
+        widest = min(widest, max(4, _CACHED_BITS // slots // LANES) * LANES)
+        if chains <= _FEW_CHAINS and all(isinstance(tape, Tape) for tape in kernel.tapes):
+            widest, state = 1, State(pad_rows(state.bits, max(slots, SHORT_SLOTS)), state.beta)
+    spread = Spread(chains, sweeps * slots, widest)
+    kernel, shares = jax.device_put(kernel), spread.scatter(state)
+    chunk = max(1, _CHUNK_UPDATES[on_cpu()] // (slots * chains))
     for done in range(0, sweeps, chunk):
-        shared = bound, seed, np.int32(done), np.int32(min(chunk, sweeps - done))
+        shared = kernel, seed, np.int32(done), np.int32(min(chunk, sweeps - done))
         shares = jax.block_until_ready(_run(shared, shares))
-    return np.take(spread.gather([state.bits for _, state in shares]), slots, axis=0).T
+    return spread.gather([state.bits for _, state in shares])
 
 
 @Program

@@ -20,7 +20,8 @@ from stoqjax.sampling.tiles import on_cpu
 
 # Costs, in units of one neighbour read: drawing a node, and compiling one more tape.
 _DRAW_COST = 8
-_TAPE_COST = 20_000
+_TAPE_COST = 10_000
+_PATH_TAPE_COST = 30_000
 # The fixed cost of a row.
 _ROW_COST = 400
 # A further tape must also save this share of a sweep.
@@ -212,7 +213,8 @@ def _buckets(
     def waste(a: tuple, b: tuple) -> float:
         return cost(a[1] + b[1], np.maximum(a[2], b[2])) - cost(*a[1:]) - cost(*b[1:])
 
-    allowed = _TAPE_COST + _TAPE_SHARE * sum(cost(*bucket[1:]) for bucket in buckets)
+    tape_cost = _PATH_TAPE_COST if largest[0].max() > 1 else _TAPE_COST
+    allowed = tape_cost + _TAPE_SHARE * sum(cost(*bucket[1:]) for bucket in buckets)
     while len(buckets) > 1:
         wastes = [waste(a, b) for a, b in pairwise(buckets)]
         at = int(np.argmin(wastes))

@@ -89,6 +89,13 @@ def test_clamps_and_temperatures_by_chain(as_hbm, clusters):
         assert p_value(bits[bit::2], weights) > 1e-4
 
 
+def test_one_chain_draws_the_same_bits_as_the_first_of_many():
+    def run(chains):
+        return sx.run_chains(KEY, DEEP, chains=chains, sweeps=5, start=np.ones(DEEP.n_nodes))
+
+    np.testing.assert_array_equal(run(1)[0], run(CHAINS)[0])
+
+
 def test_layers_are_found_in_a_shuffled_ising_model(x64):
     rng = np.random.default_rng(1)
     order, couplings = rng.permutation(70), rng.normal(0, 0.2, (30, 40))
@@ -100,6 +107,18 @@ def test_layers_are_found_in_a_shuffled_ising_model(x64):
     drawn = sx.run_chains(KEY, machine, chains=CHAINS, sweeps=1, clamp=clamp)[:, order[30:]]
     expected = expit(-2 * (fields[order[30:]] + (2 * bits - 1) @ couplings))
     np.testing.assert_allclose(drawn.mean(axis=0), expected, atol=2 / np.sqrt(CHAINS))
+
+
+def test_a_thin_tail_is_folded_into_two_layers_with_the_same_weights():
+    dbm = random_dbm((40, 40, *[1] * 14))
+    plan = plan_kernel(dbm)
+    assert len(plan.sweep.layers.nodes) == 2
+    jax.tree.map(np.testing.assert_array_equal, plan.bind(dbm), plan.bind(dbm.to_hbm()))
+
+
+def test_every_node_may_be_clamped():
+    clamp = {node: node % 2 for node in range(DEEP.n_nodes)}
+    assert (sx.run_chains(KEY, DEEP, chains=2, sweeps=1, clamp=clamp) == [*clamp.values()]).all()
 
 
 def test_forbidden_pairs_and_sparse_graphs_keep_the_sparse_kernel():

@@ -143,6 +143,7 @@ def test_degenerate_graphs(kernel):
     def run(machine, **options):
         return sx.run_chains(KEY, machine, chains=4096, sweeps=30, kernel=kernel, **options)
 
+    assert run(sx.HBM.from_factors(0, 0, [])).shape == (4096, 0)
     empty = sx.HBM.from_factors(3, 0, [])
     assert fit_p_value(run(empty), empty) > 1e-4
     apart = sx.HBM.from_factors(5, 0, [((0, 1), [0, 1, 2, 0]), ((3, 4), [2, 0, 0, 1])])
