@@ -70,7 +70,7 @@ def block_gibbs(library: str, side: int, seconds: float) -> dict[str, float | st
         return _timed(thread, range(CORES))
 
     costs = {}
-    for setting in itertools.product(["threefry2x32", "rbg"], [1, 8]):
+    for setting in itertools.product(["threefry2x32", "philox2x32"], [1, 8]):
         costs[setting] = min(run(*setting, 3)[0] for _ in range(2)) / 3
     generator, chains = min(costs, key=lambda setting: costs[setting] / setting[1])
     elapsed, draws = run(generator, chains, int(seconds / costs[generator, chains]))
@@ -130,7 +130,7 @@ def hamon_tempering(side: int, hottest: float, seconds: float) -> dict[str, floa
         compile_cache=False,
     )
     tuning, results = time.perf_counter() - start, []
-    for generator, sweeps in [("threefry2x32", 1), ("threefry2x32", 4), ("rbg", 2)]:
+    for generator, sweeps in [("threefry2x32", 4), *(("philox2x32", k) for k in (1, 2, 4, 8))]:
         plans = [dataclasses.replace(tuned, gibbs_steps_per_round=sweeps) for _ in range(CORES)]
         keys = jax.random.split(jax.random.key(1, impl=generator), (CORES, 1000))
         rounds = 8000 // sweeps
@@ -150,5 +150,4 @@ def hamon_tempering(side: int, hottest: float, seconds: float) -> dict[str, floa
         figures = rates("glass", side, np.stack([draws[:length] for draws, _ in parts]), elapsed)
         setting = f"{tuned.n_chains} rungs, {sweeps} sweeps a swap, {generator}"
         results.append(figures | {"setting": setting, "set-up s": tuning})
-        print(results[-1])
     return max(results, key=lambda figures: figures["ESS/s"])

@@ -51,15 +51,15 @@ def log_z(name: str) -> dict[str, float | str]:
 RUNS = [
     Run(TORUS, "stoqjax", f"{__name__}:sample", {"name": "torus", "side": 128, "n": 4096}),
     *(
-        Run(TORUS, peer, f"{PEERS}:block_gibbs", {"library": peer, "side": 128, "seconds": 15})
+        Run(TORUS, peer, f"{PEERS}:block_gibbs", {"library": peer, "side": 128, "seconds": 12})
         for peer in ("thrml", "hamon")
     ),
     Run(TORUS, "Ocean", f"{PEERS}:ocean", {"side": 128, "seconds": 20}),
-    Run(GLASS, "stoqjax", f"{__name__}:sample", {"name": "glass", "side": 6, "n": 16384}),
+    Run(GLASS, "stoqjax", f"{__name__}:sample", {"name": "glass", "side": 6, "n": 32768}),
     *(
         Run(GLASS, f"hamon from beta {hottest}", f"{PEERS}:hamon_tempering", arguments)
-        for hottest in (0.0, 0.4)
-        for arguments in [{"side": 6, "hottest": hottest, "seconds": 4}]
+        for hottest in (0.0, 0.55)
+        for arguments in [{"side": 6, "hottest": hottest, "seconds": 3}]
     ),
     Run("log Z, critical torus 32x32", "stoqjax", f"{__name__}:log_z", {"name": "torus"}),
     Run("log Z, RBM 784x20", "stoqjax", f"{__name__}:log_z", {"name": "rbm"}),

@@ -18,6 +18,8 @@ from stoqjax.stats import Estimate
 
 _PILOT_STEPS = 2 * SEGMENTS
 _PILOTS = 3
+# Past this much work for the shortest run, a hopeless call is refused on a guess instead.
+_DEAR_PILOT = 1e10
 # The variance of the log-weights above which longer runs beat more runs, and the one aimed at.
 _MAX_VARIANCE, _GOOD_VARIANCE = 0.8, 0.4
 _BATCHES_PER_LENGTH = 4
@@ -69,7 +71,10 @@ class Annealer:
         """An estimate within `atol`, or None as soon as contraction is the cheaper way."""
         self.atol, self.contraction = atol, contraction
         try:
-            self._reserve((_PILOTS + 4) * _PILOT_STEPS)
+            self._reserve(shortest := (_PILOTS + 4) * _PILOT_STEPS)
+            if shortest * self.walks.step_cost > _DEAR_PILOT:
+                # Even independent draws need the squared length of the path, over atol squared.
+                self._reserve((self.target.length / atol) ** 2 / (2 * self.walks.chains))
             self.target.check_room(self.walks.chains)
             return self._refine(self._pilot())
         except _ContractionWins:

@@ -130,6 +130,14 @@ def test_an_unaffordable_tolerance_is_refused_early():
     assert abs(caught.value.partial.value - 952.648) < 3 * caught.value.partial.error
 
 
+def test_a_hopeless_size_is_refused_before_any_run():
+    nodes = np.arange(400_000)
+    edges = np.concatenate([np.stack([nodes, np.roll(nodes, step)], axis=1) for step in (1, 600)])
+    with pytest.raises(sx.NotConverged, match="max_updates") as caught:
+        annealed(sx.Ising.from_arrays(np.zeros(len(nodes)), edges, 0.4))
+    assert caught.value.partial is None
+
+
 @pytest.mark.parametrize("deviation", [0.3, 1.0, 6.0])
 def test_the_bracket_covers_gaussian_work(deviation):
     rng = np.random.default_rng(0)
