@@ -6,6 +6,7 @@ from stoqjax.machines.layered import DBM, RBM
 from stoqjax.machines.pairwise import BoltzmannMachine, Ising
 from stoqjax.machines.sparse import SparseWeights
 from stoqjax.machines.spins import HalfSpins
+from stoqjax.machines.summing import without_units
 
 __all__ = [
     "DBM",
@@ -19,4 +20,5 @@ __all__ = [
     "soften",
     "square",
     "to_hbm",
+    "without_units",
 ]

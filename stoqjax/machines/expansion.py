@@ -60,7 +60,7 @@ def expand(hbm: HBM, epsilon: float, method: str | None, kept: np.ndarray) -> Ex
     if error > epsilon:
         raise InvalidInput(
             f"rounding alone allows an error of {error:.1e}, past epsilon={epsilon:g}; raise "
-            "epsilon, or write huge energies as +inf"
+            "epsilon, or use machines.soften to give forbidden states a penalty of your own"
         )
     return Expansion(_attach(to_bits(base), placed), error)
 

@@ -37,10 +37,10 @@ class Units(NamedTuple):
         return largest
 
 
-def sharpness(tables: np.ndarray, slack: float) -> np.ndarray:
+def sharpness(tables: np.ndarray, slack: float | np.ndarray) -> np.ndarray:
     """Lemma 5's `a`, the least for which all units together leak at most `slack` into a state."""
     arity = tables.shape[1].bit_length() - 1
-    log_share = math.log(slack) - _log_expm1(np.maximum(np.ptp(tables, axis=1), slack))
+    log_share = np.log(slack) - _log_expm1(np.maximum(np.ptp(tables, axis=1), slack))
     # Below this, (1 + x)**(1/k) - 1 is x/k to rounding, and x may underflow.
     floored = np.maximum(log_share, -40)
     return -2 * (_log_expm1(np.log1p(np.exp(floored)) / arity) + log_share - floored)
@@ -51,9 +51,13 @@ def sharp_units(tables: np.ndarray, slack: float) -> Units:
     highest = tables.max(axis=1, keepdims=True)
     owners, states = np.nonzero(tables < highest)
     bits = bit_table(tables.shape[1].bit_length() - 1)[states]
-    weights = sharpness(tables, slack)[owners, None] * (bits - 0.5)
+    # Part of the slack is left for the rounding of large weights and biases.
+    rounding = np.finfo(float).eps * sharpness(tables, slack / 10) * bits.shape[1] / 2
+    leak = np.maximum(slack - rounding, slack / 10)
+    a = sharpness(tables, leak)
+    weights = a[owners, None] * (bits - 0.5)
     biases = _log_expm1((highest - tables)[owners, states]) - (weights * bits).sum(axis=1)
-    return Units(owners, weights, biases, highest + 0 * tables, np.full(len(tables), slack))
+    return Units(owners, weights, biases, highest + 0 * tables, leak + rounding)
 
 
 def exact_units(tables: np.ndarray, lowest_degree: int) -> Units:

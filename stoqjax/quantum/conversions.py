@@ -6,9 +6,10 @@ the constant. They sit above `exact`, because contraction sets the penalties of 
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from stoqjax.arrays import positive_number
+from stoqjax.arrays import positive_number, real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, Machine
 from stoqjax.machines.expansion import METHODS, Expansion, expand
@@ -16,12 +17,10 @@ from stoqjax.machines.folding import fold, middle_layer
 from stoqjax.machines.spins import to_bits, to_spins
 from stoqjax.machines.tables import on_host
 from stoqjax.quantum.marginals import finite_machine, restricted
-from stoqjax.storage import storable
 
 EPSILON = 1e-3
 
 
-@storable
 class Conversion(NamedTuple):
     """`error` bounds the total variation between the visible nodes of `machine` and the source."""
 
@@ -74,17 +73,18 @@ def to_boltzmann_machine(
     return convert(machine, "boltzmann", epsilon, method=method).machine
 
 
-def _as_edges(machine: Machine) -> BoltzmannMachine | None:
+def _as_edges(machine: Any) -> BoltzmannMachine | None:
+    if not isinstance(machine, RBM | DBM | Ising | BoltzmannMachine):
+        return None
+    machine = jax.tree.map(lambda weights: real_array(weights, "a weight"), machine)
     machine = machine.as_dbm() if isinstance(machine, RBM) else machine
     if isinstance(machine, DBM):
         return machine.to_boltzmann_machine()
-    if isinstance(machine, Ising):
-        return to_bits(machine)
-    return machine if isinstance(machine, BoltzmannMachine) else None
+    return to_bits(machine) if isinstance(machine, Ising) else machine
 
 
 def _expand(hbm: HBM, epsilon: float, method: str | None, kept: np.ndarray) -> Expansion:
-    finite, spent = finite_machine(hbm, epsilon / 2)
+    finite, spent = finite_machine(hbm, epsilon / 10)
     expanded, error = expand(finite, epsilon - spent, method, kept)
     return Expansion(expanded, spent + error)
 

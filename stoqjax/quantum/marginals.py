@@ -20,6 +20,8 @@ _MOST_PARTS = 2_000
 _FEW_NEIGHBOURS = 4
 # A penalty that is safe by inspection is kept up to this size; a larger one costs precision.
 _MODEST_PENALTY = 30.0
+# Makes the first penalty that is tried enough for most machines.
+_FIRST_MARGIN = 6.0
 
 
 def finite_machine(hbm: HBM, epsilon: float) -> tuple[HBM, float]:
@@ -29,7 +31,7 @@ def finite_machine(hbm: HBM, epsilon: float) -> tuple[HBM, float]:
     safe = safe_penalty(hbm, epsilon)
     if _is_cheap(hbm):
         log_z = _log_z(hbm)  # This also refuses constraints that contradict each other.
-        penalty = math.log(2 / epsilon)
+        penalty = math.log(hbm.topology.n_factors / epsilon) + _FIRST_MARGIN
         while _MODEST_PENALTY < safe > penalty:
             soft = soften(hbm, penalty)
             excess = _log_z(soft) - log_z + 1e-14 * (abs(log_z) + hbm.n_nodes)

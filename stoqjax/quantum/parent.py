@@ -47,7 +47,7 @@ def classical_hamiltonian(machine: Machine) -> Hamiltonian:
     hbm = on_host(machine)
     batches = [Terms(np.zeros((1, 0), np.int32), hbm.offset.reshape(1, 1, 1), np.zeros(0))]
     for nodes, tables in hbm.groups:
-        check_size(*nodes.shape, f"the factor on nodes {tuple(nodes[0].tolist())}")
+        check_size(len(nodes), nodes.shape[1], f"the factor on nodes {tuple(nodes[0].tolist())}")
         if np.isinf(tables).any():
             raise InvalidInput("a Hamiltonian cannot forbid states; use machines.soften first")
         batches.append(Terms(nodes, tables[:, None] * np.eye(tables.shape[1]), np.zeros(0)))
