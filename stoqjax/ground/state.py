@@ -3,17 +3,26 @@
 import math
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import struct
 
 from stoqjax.arrays import positive_number
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
-from stoqjax.ground import patches
+from stoqjax.ground import patches, sweeps
+from stoqjax.ground.certificates import Promise, certify_sweeps, certify_trotter
 from stoqjax.machines import HBM, square
 from stoqjax.quantum import Circuit, Hamiltonian, statevector
+from stoqjax.quantum.frustration import (
+    ENUMERATED_SITES,
+    has_frustrated_patch,
+    is_lowest,
+    is_shown_free,
+)
 from stoqjax.quantum.imaginary_time import Schedule, Splitting, split
+from stoqjax.quantum.literal import literal_circuit
+from stoqjax.quantum.projectors import Sweeps, ground_spaces
 from stoqjax.quantum.scales import site_scales
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.storage import storable
@@ -21,11 +30,13 @@ from stoqjax.storage import storable
 VERIFIED_SITES = 24
 _MAX_VERIFIED_STEPS = 200_000
 _SMALLEST_EPSILON = 1e-8
+# The part of epsilon that the literal form's padding may take.
+_PADDING_SHARE = 1e-3
 
 
 @storable
 class StateError(NamedTuple):
-    """`kind` is "exact" if `value` was computed from state vectors, else "estimated"."""
+    """`kind` is "exact" (from state vectors), "certified" (from a given gap) or "estimated"."""
 
     value: float
     kind: str
@@ -37,7 +48,8 @@ class StateError(NamedTuple):
 class GroundState:
     """A circuit of `n_steps` steps of length `step`, and its machines.
 
-    Amplitudes are those after conjugating the sites `signs` by Z. Probabilities are unaffected.
+    A sweep of projectors counts as a step of infinite length. Amplitudes are those after
+    conjugating the sites `signs` by Z. Probabilities are unaffected.
     """
 
     circuit: Circuit
@@ -57,11 +69,26 @@ class GroundState:
         return square(self.circuit)
 
 
+class MachineSize(NamedTuple):
+    """The operators of a ground state's circuit, and the size of its `distribution`."""
+
+    n_steps: int
+    n_operators: int
+    n_hidden: int
+    n_factors: int
+    error: StateError
+
+
 def ground_state(
     hamiltonian: Hamiltonian,
     epsilon: float = 1e-2,
     norm: str = "tv",
     *,
+    gap: float | None = None,
+    overlap: float | None = None,
+    unique: bool = False,
+    projectors: bool | None = None,
+    literal: bool = False,
     verified_sites: int = VERIFIED_SITES,
 ) -> GroundState:
     """The ground state as a circuit and as machines, to within `epsilon`.
@@ -69,24 +96,106 @@ def ground_state(
     `norm` is "tv", the total variation of the distribution, or "l2", the 2-norm of the
     wavefunction. A degenerate ground space gives the projection of |+>. Up to `verified_sites`
     sites the error is computed from state vectors; beyond, it is estimated.
+
+    A lower bound on the `gap` above the ground space makes the error certified, at any size. A
+    lower bound on the `overlap` with |+>, or a promise that the ground state is `unique`, can then
+    shorten the circuit. `projectors` (Lemma 2) replace time steps (Lemma 1) if the Hamiltonian is
+    found to be frustration-free; True promises that it is. `literal` gives the paper's padded form.
     """
-    epsilon = positive_number(epsilon, "epsilon")
-    if norm not in ("tv", "l2"):
-        raise InvalidInput(f"norm must be 'tv' or 'l2', not {norm!r}")
-    if epsilon < _SMALLEST_EPSILON:
-        raise InvalidInput(f"epsilon must be at least {_SMALLEST_EPSILON:g}, not {epsilon:g}")
-    stoquastic, signs = stoquastic_form(hamiltonian)
-    splitting = split(stoquastic)
-    if stoquastic.n_sites <= verified_sites:
-        schedule, kind = _Search(stoquastic, splitting, epsilon, norm).cheapest(), "exact"
-    else:
-        schedule, kind = patches.estimate(stoquastic, splitting, epsilon), "estimated"
+    options = gap, overlap, unique, projectors, literal, verified_sites
+    recipe = _Recipe(hamiltonian, epsilon, norm, *options)
+    step, n_steps, _ = recipe.schedule
     try:
-        circuit = splitting.circuit(schedule.step, schedule.n_steps)
+        circuit = recipe.circuit(n_steps)
     except TooLarge as error:
-        raise TooLarge(f"{error}; raise epsilon, or use measure for observables") from None
-    reached = StateError(schedule.error, kind, norm)
-    return GroundState(circuit, signs, reached, schedule.step, schedule.n_steps)
+        remedy = (
+            "give unique=True or an overlap if you can" if gap else "use measure for observables"
+        )
+        raise TooLarge(f"{error}; raise epsilon, or {remedy}") from None
+    return GroundState(circuit, recipe.signs, recipe.error, step, n_steps)
+
+
+def ground_state_size(
+    hamiltonian: Hamiltonian, epsilon: float = 1e-2, norm: str = "tv", **options: Any
+) -> MachineSize:
+    """The size of what `ground_state` would build from these arguments, however large that is."""
+    recipe = _Recipe(hamiltonian, epsilon, norm, **options)
+    n_steps = recipe.schedule.n_steps
+
+    def counts(steps: int) -> list[int]:
+        machine = square(circuit := recipe.circuit(steps))
+        return [len(circuit), machine.n_hidden, machine.topology.n_factors]
+
+    if n_steps <= 3:
+        operators, hidden, factors = counts(n_steps)
+    else:  # Every later step adds the same.
+        pairs = zip(counts(2), counts(3), strict=True)
+        operators, hidden, factors = (two + (n_steps - 2) * (three - two) for two, three in pairs)
+    return MachineSize(n_steps, operators, hidden, factors, recipe.error)
+
+
+class _Recipe:
+    """Which operators a ground state needs and how often, with the error that they reach."""
+
+    def __init__(
+        self,
+        hamiltonian: Hamiltonian,
+        epsilon: float,
+        norm: str,
+        gap: float | None = None,
+        overlap: float | None = None,
+        unique: bool = False,
+        projectors: bool | None = None,
+        literal: bool = False,
+        verified_sites: int = VERIFIED_SITES,
+    ) -> None:
+        epsilon = positive_number(epsilon, "epsilon")
+        if norm not in ("tv", "l2"):
+            raise InvalidInput(f"norm must be 'tv' or 'l2', not {norm!r}")
+        if epsilon < _SMALLEST_EPSILON:
+            raise InvalidInput(f"epsilon must be at least {_SMALLEST_EPSILON:g}, not {epsilon:g}")
+        if gap is None and (overlap is not None or unique):
+            raise InvalidInput("overlap and unique sharpen a certified error, so they need gap")
+        stoquastic, self.signs = stoquastic_form(hamiltonian)
+        self.spaces = spaces = ground_spaces(stoquastic)
+        self.padding = _PADDING_SHARE * epsilon if literal else 0.0
+        n_sites, epsilon = stoquastic.n_sites, min(epsilon - self.padding, 1.0)
+        verified = gap is None and n_sites <= verified_sites
+        search = _Search(stoquastic, split(stoquastic), epsilon, norm) if verified else None
+        if search and projectors is not False:
+            is_free = is_lowest(
+                search.spectrum.energy - search.spectrum.residual, stoquastic, spaces
+            )
+        else:
+            is_free = projectors is not False and is_shown_free(n_sites, spaces)
+        if projectors and not is_free:
+            if search or n_sites <= ENUMERATED_SITES or has_frustrated_patch(n_sites, spaces):
+                raise InvalidInput("projectors need a frustration-free Hamiltonian; leave it unset")
+            is_free = True
+        if is_free:
+            self.splitting: Splitting = Sweeps.of(n_sites, spaces)
+        else:
+            self.splitting = search.splitting if search else split(stoquastic)
+
+        if gap is not None:
+            promise = Promise.checked(stoquastic, gap, overlap, unique)
+            certify = certify_sweeps if is_free else certify_trotter
+            self.schedule, kind = certify(self.splitting, spaces, promise, epsilon), "certified"
+        elif search and is_free:
+            self.schedule, kind = sweeps.verified(self.splitting, search.error, epsilon), "exact"
+        elif search:
+            self.schedule, kind = search.cheapest(), "exact"
+        elif is_free:
+            self.schedule, kind = sweeps.estimated(self.splitting, spaces, epsilon), "estimated"
+        else:
+            self.schedule, kind = patches.estimate(stoquastic, self.splitting, epsilon), "estimated"
+        self.error = StateError(self.schedule.error + self.padding, kind, norm)
+
+    def circuit(self, n_steps: int) -> Circuit:
+        step = self.schedule.step
+        if self.padding:
+            return literal_circuit(self.splitting, self.spaces, step, n_steps, self.padding)
+        return self.splitting.circuit(step, n_steps)
 
 
 class _Search:

@@ -2,6 +2,7 @@
 
 from stoqjax.quantum.circuit import Circuit, PositiveOperator
 from stoqjax.quantum.conversions import convert, to_boltzmann_machine, to_dbm, to_ising, to_rbm
+from stoqjax.quantum.frustration import is_frustration_free
 from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.imaginary_time import trotter
 from stoqjax.quantum.models import lattice, rydberg, tfim, xxz
@@ -14,6 +15,7 @@ __all__ = [
     "classical_hamiltonian",
     "convert",
     "gibbs_machine",
+    "is_frustration_free",
     "lattice",
     "parent_hamiltonian",
     "rydberg",

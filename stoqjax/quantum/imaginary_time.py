@@ -128,10 +128,15 @@ def split(stoquastic: Hamiltonian) -> Splitting:
     return Splitting(stoquastic.n_sites, banks)
 
 
+def flips_site_of(n_sites: int, banks: list[Generators]) -> Any:
+    """A sparse boolean matrix over the terms: whether the row's flips a site of the column's."""
+    flipping = graphs.incidence([bank.sites[:, : bank.n_flipped] for bank in banks], n_sites)
+    return flipping @ graphs.incidence([bank.sites for bank in banks], n_sites).T
+
+
 def _commuting_layers(n_sites: int, banks: list[Generators]) -> list[np.ndarray]:
     """Colour terms so that none flips a site of another in its layer. The largest layer is last."""
-    flipping = graphs.incidence([bank.sites[:, : bank.n_flipped] for bank in banks], n_sites)
-    clashes = flipping @ graphs.incidence([bank.sites for bank in banks], n_sites).T
+    clashes = flips_site_of(n_sites, banks)
     colours = graphs.colour(clashes.shape[0], np.stack(clashes.nonzero(), axis=1))
     by_size = np.argsort(np.argsort(np.bincount(colours), kind="stable"))
     return np.split(by_size[colours], np.cumsum([len(bank.sites) for bank in banks])[:-1])

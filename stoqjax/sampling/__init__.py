@@ -1,6 +1,22 @@
 """Markov kernels, and the host driver that runs them."""
 
+from stoqjax.sampling.bravyi_terhal import walk, walk_matrix
 from stoqjax.sampling.kernels import Plan, plan_kernel
+from stoqjax.sampling.ladders import temper
+from stoqjax.sampling.partition import estimate_log_z, log_likelihood
+from stoqjax.sampling.race import sample
 from stoqjax.sampling.raw import run_chains
+from stoqjax.sampling.samples import Samples
 
-__all__ = ["Plan", "plan_kernel", "run_chains"]
+__all__ = [
+    "Plan",
+    "Samples",
+    "estimate_log_z",
+    "log_likelihood",
+    "plan_kernel",
+    "run_chains",
+    "sample",
+    "temper",
+    "walk",
+    "walk_matrix",
+]

@@ -1,0 +1,219 @@
+"""`walk`: samples of a frustration-free ground state, from the Hamiltonian's terms alone."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from stoqjax.arrays import Array, positive_number, whole_number
+from stoqjax.errors import InvalidInput, NotConverged, TooLarge
+from stoqjax.machines.hbm import as_bits
+from stoqjax.machines.topology import Topology
+from stoqjax.quantum import Hamiltonian, frustration
+from stoqjax.quantum.projectors import GroundSpaces, ground_spaces
+from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.sampling.driver import Budget, Chunk, run_steps
+from stoqjax.sampling.mixing import DRAWS, Block, Tally, watched_pairs
+from stoqjax.sampling.race import MAX_SAMPLE_BYTES
+from stoqjax.sampling.random import Stream, fork, seed_of
+from stoqjax.sampling.samples import Diagnostics, Samples
+from stoqjax.sampling.shares import Program
+from stoqjax.sampling.starts import generator, random_bits
+from stoqjax.sampling.term_moves import TermMoves, Trail, local_moves, rates
+from stoqjax.sampling.tiles import loop, on_cpu, pad_rows, working_precision
+
+# Correlations between successive draws that pass: on trial, and over the whole run.
+_TRIAL_LIMIT, _FINAL_LIMIT = 0.06, 0.15
+# The default limit on the search for a stride: in term updates, or in steps if that is more.
+_SEARCH_UPDATES, _SEARCH_STEPS = 2e9, 2e4
+_DRIFT_SIGMAS = 7.0
+
+_FRUSTRATED = "no state minimises every term, so there is no walk; use measure or ground_state"
+_BAD_START = "no state that minimises every term has weight on start; give another, or none"
+
+
+class WalkMatrix(NamedTuple):
+    """`matrix[x, y]` is the probability of a step from x to y, for `G = 1 - beta (H - E0)`."""
+
+    matrix: Any
+    beta: float
+
+
+def walk(
+    key: Array,
+    hamiltonian: Hamiltonian,
+    n: int,
+    *,
+    start: Any = None,
+    literal: bool = False,
+    max_updates: float | None = None,
+    progress: bool | None = None,
+) -> Samples:
+    """`n` nearly independent samples of a frustration-free ground state; or `NotConverged`.
+
+    By default each term is replaced by the projector with its ground space, and the terms take
+    turns. With `literal`, the steps are those of `walk_matrix`.
+
+    A degenerate ground space splits the strings into classes that no walker leaves. A string of
+    bits as `start` picks its class. Without one, up to 18 sites give the projection of |+>.
+    """
+    seed, n = seed_of(key), whole_number(n, "n")
+    spaces, n_sites = ground_spaces(stoquastic_form(hamiltonian)[0]), hamiltonian.n_sites
+    limit = math.inf if max_updates is None else positive_number(max_updates, "max_updates")
+    if n * n_sites > MAX_SAMPLE_BYTES:
+        raise TooLarge(f"the samples are past the limit of {MAX_SAMPLE_BYTES:.0e} bits; draw fewer")
+    if start is not None and (start := as_bits(start, Topology(n_sites, 0, ()))).ndim > 1:
+        raise InvalidInput(f"start must be one string of {n_sites} bits")
+    rng, shifts = generator(fork(seed, 0)), np.arange(n_sites)[::-1]
+    if n_sites <= frustration.ENUMERATED_SITES:
+        classes = frustration.classes(n_sites, spaces)
+        if not classes.dimension:
+            raise InvalidInput(_FRUSTRATED)
+        if start is not None and not classes.amplitudes[start.astype(int) @ (1 << shifts)]:
+            raise InvalidInput(_BAD_START)
+        if start is None and classes.dimension > 1:
+            strings = rng.choice(1 << n_sites, (n, 1), p=classes.state**2)
+            return Samples((strings >> shifts & 1).astype(np.int8), Diagnostics("exact", float(n)))
+    elif spaces and frustration.has_frustrated_patch(n_sites, spaces):
+        raise InvalidInput(_FRUSTRATED)
+    if not spaces:
+        bits = random_bits(rng, n, n_sites) if start is None else np.tile(start, (n, 1))
+        return Samples(bits.astype(np.int8), Diagnostics("exact", float(n)))
+    with Budget(limit, progress, "walk") as budget:
+        return _Walk(n_sites, spaces, literal, start, seed, budget).samples(n)
+
+
+def walk_matrix(hamiltonian: Hamiltonian) -> WalkMatrix:
+    """The literal walk's SciPy matrix. Rows of strings with amplitude 0 hold its repairs."""
+    from scipy import sparse
+
+    spaces, n_sites = ground_spaces(stoquastic_form(hamiltonian)[0]), hamiltonian.n_sites
+    if n_sites > frustration.ENUMERATED_SITES:
+        raise TooLarge(f"{n_sites} sites are past the limit of {frustration.ENUMERATED_SITES}")
+    if not spaces:
+        return WalkMatrix(sparse.eye_array(1 << n_sites, format="csr"), math.inf)
+    if not frustration.is_shown_free(n_sites, spaces):
+        raise InvalidInput(_FRUSTRATED)
+    total = sum(rates(batch)[batch.which].sum() for batch in spaces)
+    matrix = sparse.csr_array((1 << n_sites,) * 2)
+    for batch in spaces:
+        moves = local_moves(batch, literal=True) * rates(batch)[:, None, None] / total
+        for sites, which in zip(batch.sites, batch.which, strict=True):
+            local, spread = frustration.local_states(n_sites, sites)
+            rows = sparse.csr_array(moves[which])[local].tocoo()
+            targets = rows.row ^ spread[local[rows.row] ^ rows.col]
+            matrix += sparse.csr_array((rows.data, (rows.row, targets)), matrix.shape)
+    return WalkMatrix(matrix, float(1 / (2 * total)))
+
+
+@Program
+def stroll(chunk: Chunk, share: Any) -> tuple[Any]:
+    """Walk, and after every `stride` steps shift one draw into each site's word."""
+    (kernel, stride), (chains, carry) = chunk.shared, share
+
+    def step(done: Array, carry: tuple[Trail, Array]) -> tuple[Trail, Array]:
+        state = kernel.step(Stream(chunk.seed, chains), chunk.first + done, carry[0])
+        is_due = ((chunk.first + done + 1) % stride == 0).astype(np.int32)
+        return state, loop(
+            is_due, lambda _, old: old << 1 | state.bits.astype(jnp.uint32), carry[1]
+        )
+
+    return ((chains, loop(chunk.count, step, carry)),)
+
+
+class _Walk:
+    """Walkers that lengthen their stride until their draws are nearly independent."""
+
+    def __init__(
+        self,
+        n_sites: int,
+        spaces: list[GroundSpaces],
+        literal: bool,
+        start: np.ndarray | None,
+        seed: Array,
+        budget: Budget,
+    ) -> None:
+        self.kernel, self.seed, self.budget = TermMoves.plan(n_sites, spaces, literal), seed, budget
+        self.n_sites, self.has_start = n_sites, start is not None
+        self.count = (128 if n_sites < 1000 else 32) if on_cpu() else 1024
+        rng = generator(fork(seed, 1))
+        # Biased starts reach ordered states of both signs, and sectors of any charge.
+        bits = rng.random((n_sites, self.count)) < np.linspace(0, 1, self.count)
+        if start is not None:
+            bits[:] = start[:, None]
+        self.bits = pad_rows(bits.astype(np.int8), n_sites + 1)
+        self.pairs = watched_pairs(rng, Topology(n_sites, 0, tuple(b.sites for b in spaces)))
+        self.keeps_charge = all(map(_keeps_charge, spaces))
+        self.stride, self.runs, self.step_cost = 1, 0, self.count * self.kernel.updates
+
+    def samples(self, n: int) -> Samples:
+        allowance = self.budget.limit
+        if allowance == math.inf:
+            allowance = max(_SEARCH_UPDATES, _SEARCH_STEPS * self.step_cost)
+        n_blocks, last = max(1, -(-n // (DRAWS * self.count))), None
+        while self.budget.spent + DRAWS * self.stride * self.step_cost <= allowance:
+            last = self._draw(1, n, _TRIAL_LIMIT)
+            if last and last.diagnostics.converged:
+                self.budget.reserve(n_blocks * DRAWS * self.stride * self.step_cost, "the samples")
+                last = self._draw(n_blocks, n, _FINAL_LIMIT)
+                if last and last.diagnostics.converged:
+                    return last
+            self.stride *= 2
+        cause = (
+            "the gap is small, or the ground space is degenerate and needs start="
+            if last or not self.runs
+            else "they still meet amplitudes of 0, so H may be frustrated, or need start="
+        )
+        raise NotConverged(
+            f"the walkers did not mix within max_updates={allowance:.1e}: {cause}", last
+        )
+
+    def _draw(self, n_blocks: int, n: int, limit: float) -> Samples | None:
+        """None if a walker met an amplitude of 0, and so was outside the ground state."""
+        tally, size = Tally(self.pairs), DRAWS * self.count
+        bits, climbs = np.empty((min(n, n_blocks * size), self.n_sites), np.int8), 0.0
+        for number in range(n_blocks):
+            state, words = self._run()
+            if state.faults.any():
+                if self.has_start:
+                    raise InvalidInput(_BAD_START)
+                return None
+            drawn = Block(words, np.zeros(0)).bits(self.n_sites)
+            charges = drawn.sum(axis=1, dtype=float).reshape(DRAWS, 1, self.count)
+            tally.add(Block(words[:-1], charges))
+            rows = bits[number * size : (number + 1) * size]
+            rows[:], climbs = drawn[size - len(rows) :], climbs + state.climbs.astype(float)
+        if self.keeps_charge and np.ptp(charges):
+            raise NotConverged(
+                "the walk keeps the number of ones, and several numbers hold a ground state; "
+                "choose one with start=, or sample ground_state(H).distribution"
+            )
+        verdict = tally.verdict()
+        converged = verdict.correlation <= limit
+        if converged and limit == _FINAL_LIMIT:
+            self._check_drift(np.asarray(climbs), n_blocks * DRAWS * self.stride)
+        figures = len(bits) * verdict.ess_per_draw, verdict.r_hat, converged
+        details: dict[str, Any] = {"kernel": "walk", "chains": self.count, "stride": self.stride}
+        spent = float(self.budget.spent)
+        return Samples(bits, Diagnostics("chains", *figures, updates=spent, **details))
+
+    def _check_drift(self, climbs: np.ndarray, steps: int) -> None:
+        """Ratios of one state cancel around loops. Those of frustrated terms climb for ever."""
+        noise = _DRIFT_SIGMAS * climbs.std() / math.sqrt(self.count)
+        if climbs.mean() > noise + 1e-6 * steps * self.kernel.updates:
+            raise InvalidInput(f"the terms' amplitude ratios disagree around loops: {_FRUSTRATED}")
+
+    def _run(self) -> tuple[Trail, np.ndarray]:
+        zeros = np.zeros(self.count, np.int32)
+        carry = Trail(self.bits, zeros, working_precision(zeros)), self.bits.astype(np.uint32)
+        shared, seed = (self.kernel, np.int32(self.stride)), fork(self.seed, 2, self.runs)
+        steps = DRAWS * self.stride
+        state, words = run_steps(stroll, shared, seed, carry, steps, self.step_cost, self.budget)
+        self.bits, self.runs = state.bits, self.runs + 1
+        return state, words
+
+
+def _keeps_charge(batch: GroundSpaces) -> bool:
+    charges = np.bitwise_count(np.arange(batch.leaders.shape[1]))
+    return bool(np.all((charges[batch.leaders] == charges) | (batch.amplitudes == 0)))
