@@ -4,8 +4,10 @@ import sys
 
 import click
 
+from stoqjax.cli.convert import convert
 from stoqjax.cli.ground_state import ground_state
 from stoqjax.cli.logz import logz
+from stoqjax.cli.sample import sample
 from stoqjax.errors import StoqjaxError
 
 
@@ -15,8 +17,10 @@ def commands() -> None:
     """Stoquastic ground states as classical Boltzmann machines."""
 
 
+commands.add_command(convert)
 commands.add_command(ground_state)
 commands.add_command(logz)
+commands.add_command(sample)
 
 
 def main(arguments: list[str] | None = None) -> int:

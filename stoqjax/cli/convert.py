@@ -1,0 +1,74 @@
+"""`stoqjax convert`: a machine or a ground state in another of the paper's forms."""
+
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stoqjax import io, quantum, storage
+from stoqjax.ground import GroundState, ground_state
+from stoqjax.machines import to_hbm
+from stoqjax.machines.constraints import constraints
+from stoqjax.quantum.conversions import TARGETS
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+POSITIVE = click.FloatRange(min=0, min_open=True)
+
+
+@click.command()
+@click.argument("source", type=FILE)
+@click.argument("out", type=FILE)
+@click.option("--to", type=click.Choice([*TARGETS, "parent"]), default="hbm", show_default=True)
+@click.option("--epsilon", type=POSITIVE, default=1e-3, show_default=True, help="Total variation.")
+@click.option("--gap", type=POSITIVE, help="A lower bound on the gap, to certify a ground state.")
+@click.option("--literal", is_flag=True, help="Use the paper's constructions as printed.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def convert(
+    source: Path,
+    out: Path,
+    to: str,
+    epsilon: float,
+    gap: float | None,
+    literal: bool,
+    as_json: bool,
+) -> None:
+    """Convert SOURCE, write it to OUT, and print its size and error.
+
+    SOURCE is a saved machine, ground state or Hamiltonian, a .uai network, or a file of Pauli
+    terms. A Hamiltonian stands for its ground state. OUT is a .uai network or else an archive.
+    """
+    as_uai = out.suffix.lower() == ".uai"
+    if not out.resolve().parent.is_dir():
+        raise click.UsageError(f"the folder of {out} does not exist")
+    if as_uai and to == "parent":
+        raise click.UsageError("a UAI file cannot hold a Hamiltonian; name a .stoq file")
+    found, spent, kind = _read(source), 0.0, "certified"
+    if isinstance(found, quantum.Hamiltonian):
+        found = ground_state(found, 0.9 * epsilon, gap=gap, literal=literal)
+    elif gap:
+        raise click.UsageError("--gap applies only to a Hamiltonian")
+    if isinstance(found, GroundState):
+        spent, kind, found = found.error.value, found.error.kind, found.distribution
+        epsilon = epsilon - spent if spent < epsilon else epsilon
+    result: Any
+    if to == "parent":
+        result = quantum.parent_hamiltonian(found, epsilon, literal=literal)
+        error = epsilon if constraints(to_hbm(found)) else 0.0
+        sizes = {"sites": result.n_sites, "terms": sum(map(len, result.matrices))}
+    else:
+        result, error = quantum.convert(found, to, epsilon, method="paper" if literal else None)
+        sizes = {"visible": result.n_visible, "hidden": result.n_hidden}
+    (io.write_uai if as_uai else storage.save)(out, result)
+    report = {"type": type(result).__name__, **sizes, "error": spent + error, "kind": kind}
+    lines = (
+        f"{name:9}{value:{'.2e' if name == 'error' else ''}}" for name, value in report.items()
+    )
+    click.echo(json.dumps(report) if as_json else "\n".join(lines))
+
+
+def _read(path: Path) -> Any:
+    if path.suffix == ".stoq" or zipfile.is_zipfile(path):
+        return storage.load(path)
+    return io.read_uai(path) if path.suffix.lower() == ".uai" else io.read_paulis(path)
