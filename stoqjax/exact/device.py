@@ -172,7 +172,6 @@ class DeviceRun:
             def one_tile(tile: Array, messages: Array) -> Array:
                 to_left, to_right = self.semiring.split(
                     *operation.operands(state.tables, tile),
-                    operation.result(state.tables, operation.tables, tile),
                     operation.result(messages, starts, tile),
                     operation.peaks,
                 )

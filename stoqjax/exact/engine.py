@@ -17,7 +17,7 @@ from stoqjax.exact.device import DeviceRun
 from stoqjax.exact.draws import uniforms
 from stoqjax.exact.host import HostRun
 from stoqjax.exact.leaves import add_at
-from stoqjax.exact.plan import Program, Request, program
+from stoqjax.exact.plan import BYTES_PER_ENTRY, Program, Request, program
 from stoqjax.exact.semirings import Logarithms, Maxima, Weights
 from stoqjax.exact.tree import STEP_OVERHEAD
 
@@ -108,7 +108,9 @@ def _traced(found: Program, task: Task, *inputs: Array) -> tuple[Array, Array]:
 
 
 def row_group(found: Program) -> int:
-    return max(int(ROW_GROUP_BYTES / found.cost.memory), 1)
+    """A row also reads the energy vector, and its gradient is another, however much is clamped."""
+    row_bytes = found.cost.memory + BYTES_PER_ENTRY * found.plan.clamping.vector_size
+    return max(int(ROW_GROUP_BYTES / row_bytes), 1)
 
 
 def _rows(

@@ -122,7 +122,7 @@ class HostRun:
             left, right = self._operands(index)
             message = messages.pop(tensor).reshape(len(left), right.shape[1], left.shape[2])
             peaks = self.peaks[first], self.peaks[second]
-            parts = self.semiring.split(left, right, self.tables[tensor], message, peaks)
+            parts = self.semiring.split(left, right, message, peaks)
             for operand, view, part in zip((first, second), self.views[index], parts, strict=True):
                 if operand in rows:
                     rows[operand][:] = view.write(part, self.pool)

@@ -157,7 +157,7 @@ def program(request: Request, backwards: bool) -> Program:
             f"the best contraction found has width {cost.width}, work {cost.work:.2g} and "
             f"{cost.memory / 1e9:.2g} GB of memory, and the limits are "
             f"max_work={request.max_work:.2g} and max_memory={request.max_memory:.2g} bytes. "
-            "Raise them, or use Markov chains through stoqjax.sample"
+            "Raise them, or use Markov chains through stoqjax.sample or stoqjax.estimate_log_z"
         )
     return found
 

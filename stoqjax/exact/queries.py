@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from stoqjax.arrays import Array, is_traced, namespace, positive_number, whole_number
+from stoqjax.arrays import Array, is_traced, namespace, positive_number, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.exact import derivatives
 from stoqjax.exact.clamping import energy_vector, split_vector
@@ -51,16 +51,32 @@ class _Query(NamedTuple):
         return Request(problem, self.request.max_memory, self.request.max_work)
 
 
+def _one_hbm(machine: Machine) -> HBM:
+    """Weights that do not fit the graph would be read as some other machine's."""
+    if np.ndim(getattr(machine, "offset", 0.0)):
+        raise InvalidInput("expected one machine; use jax.vmap for a stack of them")
+    hbm = to_hbm(machine)
+    for nodes, tables in hbm.groups:
+        count, arity = nodes.shape
+        if np.shape(tables) != (count, 1 << arity):
+            raise InvalidInput(
+                f"the weights do not fit the graph: its {count} factors of {arity} nodes have "
+                f"tables of shape {np.shape(tables)}"
+            )
+    return hbm
+
+
 def _query(
     machine: Machine, clamp: Clamp, max_memory: float = MAX_MEMORY, max_work: float = MAX_WORK
 ) -> _Query:
-    hbm = to_hbm(machine)
+    hbm = _one_hbm(machine)
     clamp = {} if clamp is None else clamp
     if not isinstance(clamp, Mapping):
         raise InvalidInput(f"clamp must map nodes to bits, not be a {type(clamp).__name__}")
+    if any(isinstance(node, tuple) for node in clamp):
+        raise InvalidInput("clamp: nodes must be integers, which are positions and not labels")
     nodes = index_rows([list(clamp)], hbm.n_nodes, lambda _: "clamp", "node")[0]
-    bits = list(clamp.values())
-    values = namespace(bits).asarray(bits)
+    values = real_array(list(clamp.values()), "the bits of clamp")
     if values.ndim != 1 or not (is_traced(values) or np.isin(values, (0, 1)).all()):
         raise InvalidInput("clamp must give each node one bit, 0 or 1")
     order = np.argsort(nodes)

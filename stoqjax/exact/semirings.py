@@ -55,9 +55,8 @@ class Logarithms:
         sums = self.xp.exp(logs[1]) @ self.xp.exp(logs[0])
 
         def by_terms() -> Array:
-            largest = self._finite(self._largest(left, right))
-            pieces = (self.xp.exp(t - largest[:, :, None]) for t in self._terms(left, right))
-            return self._log(sum(piece.sum(axis=2) for piece in pieces)) + largest
+            largest, log_sums = self._sums_by_terms(left, right)
+            return log_sums + largest
 
         def by_product() -> Array:
             return self._log(sums) + left_shift + right_shift
@@ -68,25 +67,30 @@ class Logarithms:
         """The first backward message, for a result whose relative weights sum to `total`."""
         return probabilities
 
-    def split(self, left: Array, right: Array, out: Array, message: Array, peaks: Pair) -> Pair:
-        """The messages to both operands, from the message to their product."""
-        xp, out = self.xp, out.reshape(message.shape)
+    def split(self, left: Array, right: Array, message: Array, peaks: Pair) -> Pair:
+        """The messages to both operands, from the message to their product.
+
+        The sums are taken again. The product holds only their logarithms, which are rounded too
+        coarsely beside a large energy for the shares to add up to 1.
+        """
+        xp = self.xp
         if left.shape[1] == 1:
             return message.sum(axis=1, keepdims=True), message.sum(axis=2, keepdims=True)
-        logs, (left_shift, right_shift) = self._shifted(left, right)
-        log_sums = out - left_shift - right_shift
+        logs, _ = self._shifted(left, right)
+        first, second = xp.exp(logs[0]), xp.exp(logs[1])
+        log_sums = self._log(second @ first)
 
         def by_terms() -> Pair:
-            log_out, to_left, to_right = self._finite(out)[:, :, None], [], []
+            largest, log_sums = self._sums_by_terms(left, right)
+            ratio, to_left, to_right = message * xp.exp(-self._finite(log_sums)), [], []
             for terms in self._terms(left, right):
-                joint = xp.exp(terms - log_out) * message[:, :, None]
+                joint = xp.exp(terms - largest[:, :, None]) * ratio[:, :, None]
                 to_left.append(joint.sum(axis=1))
                 to_right.append(joint.sum(axis=3))
             return xp.concatenate(to_left, axis=1), xp.concatenate(to_right, axis=2)
 
         def by_product() -> Pair:
             ratio = message * xp.exp(-self._finite(log_sums))
-            first, second = xp.exp(logs[0]), xp.exp(logs[1])
             return first * (second.swapaxes(1, 2) @ ratio), second * (ratio @ first.swapaxes(1, 2))
 
         return self._if_accurate(log_sums.min(), logs, by_product, by_terms)
@@ -147,6 +151,12 @@ class Logarithms:
         for start in range(0, count, piece):
             yield left[:, None, start : start + piece] + right[:, :, start : start + piece, None]
 
+    def _sums_by_terms(self, left: Array, right: Array) -> Pair:
+        """Each sum's largest term, and its logarithm less that term."""
+        largest = self._finite(self._largest(left, right))
+        pieces = (self.xp.exp(t - largest[:, :, None]) for t in self._terms(left, right))
+        return largest, self._log(sum(piece.sum(axis=2) for piece in pieces))
+
     def _largest(self, left: Array, right: Array) -> Array:
         return reduce(self.xp.maximum, (terms.max(axis=2) for terms in self._terms(left, right)))
 
@@ -193,7 +203,7 @@ class Weights(Logarithms):
     def seed(self, probabilities: Array, total: Array, peak: Array) -> Array:
         return self.divide((probabilities > 0) * (1 / total), peak, 1.0)
 
-    def split(self, left: Array, right: Array, out: Array, message: Array, peaks: Pair) -> Pair:
+    def split(self, left: Array, right: Array, message: Array, peaks: Pair) -> Pair:
         to_left = self.contract(message, right.swapaxes(1, 2), like=left)
         return to_left, self.divide(self.contract(left.swapaxes(1, 2), message), *peaks)
 

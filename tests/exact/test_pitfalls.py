@@ -45,6 +45,23 @@ def test_a_state_that_underflows_and_then_wins(transform):
     )
 
 
+def test_traced_marginals_add_up_beside_large_energies():
+    marginals = jax.jit(exact.factor_marginals)
+    for seed in range(4):
+        machine = random_ising(nx.grid_2d_graph(4, 30), seed, scale=3000.0)
+        # Whole numbers are exact in float32, and these make many states nearly as good as the best.
+        machine = jax.tree.map(lambda x: 3000 * np.sign(x) + np.round(x / 3000), machine)
+        for tables in marginals(machine):
+            assert_allclose(tables.sum(axis=1), 1, atol=1e-5)
+
+
+def test_many_rows_are_not_all_expanded_at_once():
+    rows = jax.ShapeDtypeStruct((10_000, 1000), np.int8)
+    gradient = jax.jit(jax.grad(lambda machine, rows: exact.log_weight(machine, rows).sum()))
+    memory = gradient.lower(chain(1000), rows).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 10 * rows.size
+
+
 @both_ways
 def test_hard_equality(transform):
     machine = sx.HBM.from_factors(2, 0, [((0, 1), EQUAL), ((0,), [0.0, 1.0])])
@@ -125,6 +142,11 @@ def test_empty_batches():
         (lambda: exact.log_z(chain(3), clamp={3: 1}), "outside 0..2"),
         (lambda: exact.log_z(chain(3), clamp={0: -1}), "0 or 1"),
         (lambda: exact.log_z(chain(3), clamp=[0]), "map nodes to bits"),
+        (lambda: exact.log_z(chain(3), clamp={(0, 1): 1}), "not labels"),
+        (lambda: exact.log_z(chain(3), clamp={0: [0, 1], 1: 1}), "bits of clamp"),
+        (lambda: exact.log_z(jax.tree.map(lambda x: np.stack([x, x]), chain(3))), "jax.vmap"),
+        (lambda: exact.log_z(chain(3).replace(h=np.zeros(4))), "do not fit the graph"),
+        (lambda: exact.log_z(chain(3).replace(J=1.0)), "do not fit the graph"),
         (lambda: exact.log_z(chain(3), max_memory=-1), "max_memory"),
         (lambda: exact.log_z(chain(3).replace(J=np.full(2, np.nan))), "NaN"),
         (lambda: exact.log_z(np.ones(3)), "expected a machine"),
@@ -150,8 +172,9 @@ def test_faults_are_named(ask, message):
     ],
 )
 def test_refusals_name_the_cost_and_the_alternative(ask):
-    with pytest.raises(sx.TooLarge, match=r"width \d+, work .* GB .*stoqjax\.sample"):
+    with pytest.raises(sx.TooLarge, match=r"width \d+, work .* GB .*stoqjax\.sample") as error:
         ask()
+    assert "stoqjax.estimate_log_z" in str(error.value)
 
 
 def test_divergence_from_a_state_too_rare_for_a_float():
