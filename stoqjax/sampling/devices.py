@@ -22,7 +22,7 @@ _copies: dict[int, Array] = {}
 
 def device_count() -> int:
     """The devices to use: all of them, unless `jax.default_device` names one."""
-    return jax.device_count() if jax.config.jax_default_device is None else 1
+    return jax.device_count() if jax.default_device.value is None else 1
 
 
 @cache

@@ -121,7 +121,8 @@ def _exp(x: Array) -> Array:
     power = x * float(np.log2(np.e))
     power = jnp.where(power < 80, power, 80)
     whole = jnp.floor(power)
-    fraction, mantissa = power - whole, _POWER_SERIES[0]
+    fraction = power - whole
+    mantissa: Array = _POWER_SERIES[0]
     for coefficient in _POWER_SERIES[1:]:
         mantissa = mantissa * fraction + coefficient
     # Adding 2**23 leaves the whole number in the lowest bits, whence it moves to the exponent.

@@ -105,7 +105,7 @@ class Tape:
         totals = [jnp.zeros((self.width, bits.chains))] * n_outputs
         for others, tables in factors:
             passes = others.shape[-1] // self.width
-            sums = totals if passes == 1 else [0] * n_outputs
+            sums: list[Array] = totals if passes == 1 else [0] * n_outputs
             for factor, state in enumerate(self._states(bits, others, row)):
                 sums = [s + _entry(tables, (row, factor, i), state) for i, s in enumerate(sums)]
             if passes > 1:

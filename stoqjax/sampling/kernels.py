@@ -101,14 +101,14 @@ class Plan(Static):
     def bind(self, machine: Machine, cluster_width: int | None = None) -> Kernel:
         """The kernel for the weights of `machine`, which has the planned topology."""
         dbm = dense.dense_dbm(machine)
-        hbm = None if dbm else to_hbm(machine)
-        if (hbm.topology if hbm else _layered_topology(dbm.sizes)) != self.topology:
+        machine = dbm or to_hbm(machine)
+        if _topology(machine) != self.topology:
             raise InvalidInput("the kernel was planned for a machine with other factors")
         sweep = self.sweep
         if dbm and sweep.layers and not self.clusters and dense.keeps_layers(sweep.layers, dbm):
             layers = dense.bind_matrices(sweep.layers, dbm)
             return Kernel((layers,), None, np.int32(1), sweep.n_clamped)
-        tables, factors = (hbm or to_hbm(machine)).tables, self.topology.factors
+        tables, factors = to_hbm(machine).tables, self.topology.factors
         finite = [finite_tables(table) for table in tables if self.clusters or sweep.layers]
         clusters = bind_clusters(sweep, factors, finite, cluster_width) if self.clusters else None
         if sweep.layers:
@@ -130,6 +130,11 @@ def _cached_sweep(plan: Plan) -> SweepPlan:
     if may_multiply and (layers := dense.find_layers(topology, clamped)):
         return SweepPlan(layers.slots, layers.starts[-1], len(clamped), {}, [], layers)
     return plan_sweep(topology, paths, clamped, colours)
+
+
+def _topology(machine: Machine) -> Topology:
+    dbm = dense.dense_dbm(machine)
+    return _layered_topology(dbm.sizes) if dbm else to_hbm(machine).topology
 
 
 @lru_cache(maxsize=8)
@@ -157,10 +162,7 @@ def plan_kernel(
         raise InvalidInput(f"kernel must be one of {KERNELS} or a plan, not {kernel!r}")
     if blocks is not None and kernel != "gibbs":
         raise InvalidInput(f"blocks belong to the kernel 'gibbs', not {kernel!r}")
-    if dbm := dense.dense_dbm(machine):
-        topology = _layered_topology(dbm.sizes)
-    else:
-        topology = to_hbm(machine).topology
+    topology = _topology(machine)
     fixed = index_rows([list(clamped)], topology.n_nodes, lambda _: "clamped", "node")[0]
     paths = None if kernel == "gibbs" or is_traced(machine) else find_paths(to_hbm(machine), fixed)
     colours = None if blocks is None else _checked_colours(topology, blocks, fixed)
