@@ -2,8 +2,8 @@
 
 import math
 
-# VarBench (github.com/varbench/varbench, commit 390a21e): exact for the tori, variational for 12x12,
-# and quantum Monte Carlo for 10x10.
+# VarBench (github.com/varbench/varbench, commit 390a21e): exact for the tori, variational for
+# 12x12, and quantum Monte Carlo for 10x10.
 OPEN_12X12_ENERGY = -457.041866
 TORUS_6X6_ENERGY = -115.232707303718
 HEISENBERG_4X4_ENERGY = -44.9139328

@@ -37,7 +37,7 @@ _ORDERED = 0.25
 _RELAXED_PERIOD = 4
 # Cluster moves that have not mixed the chains in this many draws are not worth their cost.
 _CLUSTER_PATIENCE = 400
-# Chains that still disagree after this many draws and this share of the budget have failed.
+# After this many draws, chains have failed if agreeing would take this share of the budget.
 _MIXING_DRAWS = 1500
 _MIXING_SHARE = 0.02
 _MAX_STATE_BYTES = 2**29
@@ -113,7 +113,6 @@ class Ensembles:
         self.contracts = may_contract and is_narrow(self.splitting)
         if not self.contracts:
             reach.check_moves(one_step)
-        reach.check_insertions(one_step, observables)
         hops = any(np.isinf(energies).any() for energies in one_step.energies)
         # Whether every sweep has a cluster move; None until chains first prove slow.
         self.eager: bool | None = None
@@ -199,12 +198,15 @@ class Ensembles:
         if self.eager and not converges(_CLUSTER_PATIENCE):
             self.eager = False
         affordable = _MIXING_SHARE * self.budget.limit / run.updates_per_draw
-        if not converges(max(_MIXING_DRAWS, affordable)):
-            raise NotConverged(
-                f"world-line and cluster moves do not mix at time {self.time(level):.3g}: "
-                f"R-hat is {run.summary().r_hat.max():.2f} after {run.draws:,} sweeps, as in a "
-                "glassy or crystalline phase; raise max_updates, or use a smaller system"
-            )
+        while not converges(max(_MIXING_DRAWS, 1.5 * run.draws)):
+            r_hat = run.summary().r_hat.max()
+            if run.draws * (r_hat**2 - 1) / (MAX_R_HAT**2 - 1) > affordable:
+                raise NotConverged(
+                    f"world-line and cluster moves do not mix at time {self.time(level):.3g}: "
+                    f"R-hat is {r_hat:.2f} after {run.draws:,} sweeps, as in a glass, a large "
+                    "crystal, or hopping in a strong field; raise max_updates, loosen rtol, or use "
+                    "a smaller system"
+                )
 
     def _with_room(self, tree: Any, n_slots: int) -> Any:
         """Pad the tiles to the shapes of an earlier level, if they fit, to spare a compilation."""

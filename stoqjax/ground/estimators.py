@@ -1,11 +1,9 @@
 """Quantum expectation values as averages over the machine of `<+| step^N |+>`.
 
 The energy is minus the derivative of log Z with respect to the length of a step, averaged over the
-steps. Other observables are read on the slices in the middle third of the time. An operator that
-flips sites is inserted at a slice: it is weighted by the change in the factors of the next step.
+steps. Other observables are read on the slices in the middle third of the time.
 """
 
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import jax
@@ -13,42 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from stoqjax import graphs
 from stoqjax.arrays import Array
-from stoqjax.errors import TooLarge
+from stoqjax.ground.insertions import Insertions, plan_insertions
 from stoqjax.ground.observables import Observables, evaluate
 from stoqjax.machines import HBM
 from stoqjax.quantum.circuit import Circuit, WorldLines, world_lines
-from stoqjax.quantum.hamiltonian import Flips
 from stoqjax.quantum.imaginary_time import Splitting
 from stoqjax.sampling.sums import FactorSum
-from stoqjax.sampling.tiles import Tiles, look_up, take, working_precision
+from stoqjax.sampling.tiles import Tiles, take, working_precision
 
 _DERIVATIVE_STEP = 1e-4
-_MAX_INSERTION_ENTRIES = 2**27
-
-
-class Insertions(NamedTuple):
-    """Parts of operators with one shape. Nodes count within a step; the last axis is the part.
-
-    `changes` holds, per arity, the nodes (factors, arity, parts) of the factors that a flip
-    touches and the energy (factors, 2**arity, parts) that it costs them.
-    """
-
-    owners: Array
-    nodes: Array
-    values: Array
-    changes: list[tuple[Array, Array]]
-
-    def __call__(self, bits: Array, n_operators: int) -> Array:
-        def add(cost: Array, factor: tuple[Array, Array]) -> tuple[Array, None]:
-            return cost + look_up(factor[1], list(take(bits, factor[0]))), None
-
-        cost = jnp.zeros((len(self.owners), bits.shape[1]))
-        for factors in self.changes:
-            cost, _ = jax.lax.scan(add, cost, factors)
-        terms = look_up(self.values, list(take(bits, self.nodes))) * jnp.exp(-cost)
-        return jax.ops.segment_sum(terms, self.owners, n_operators)
 
 
 @struct.dataclass
@@ -117,8 +89,7 @@ def bind_estimators(
 
     renumbered = np.zeros(len(local.nodes), np.int32)
     renumbered[local.nodes[places]] = np.arange(len(places))
-    step_factors = [(renumbered[nodes], tables) for nodes, tables in one_step.to_hbm().groups]
-    insertions, constants, jumps = _insertions(observables, step_factors, len(places))
+    insertions, constants, jumps = plan_insertions(observables.operators, one_step, renumbered)
     jumps = np.append(max((np.abs(tables).max() for tables in slope.tables), default=0.0), jumps)
     # In the user's units, joules say, float32 squares could underflow.
     units = np.where(jumps > 0, jumps, 1.0)
@@ -168,47 +139,3 @@ def _step_nodes(lines: WorldLines, sites_only: bool) -> np.ndarray:
     """Positions in `lines.nodes`: where each site enters the step, then its later nodes."""
     first = lines.starts[:-1]
     return first if sites_only else np.append(first, np.setdiff1d(range(len(lines.nodes)), first))
-
-
-def _insertions(
-    observables: Observables, factors: list[tuple[np.ndarray, np.ndarray]], n_nodes: int
-) -> tuple[list[Insertions], np.ndarray, np.ndarray]:
-    constants, jumps = np.zeros((2, len(observables.operators)))
-    by_shape: dict[tuple[int, int], list[tuple[int, Flips]]] = defaultdict(list)
-    for owner, operator in enumerate(observables.operators.values()):
-        for part in operator.flips():
-            if part.sites.shape[1]:
-                by_shape[part.n_flipped, part.sites.shape[1]].append((owner, part))
-            else:
-                constants[owner] += part.values.sum()
-    insertions = []
-    for (n_flipped, _), parts in by_shape.items():
-        owners = np.concatenate([np.full(len(part.sites), i, np.int32) for i, part in parts])
-        sites = np.concatenate([part.sites for _, part in parts])
-        values = np.concatenate([part.values for _, part in parts])
-        changes = [
-            _changes(sites[:, :n_flipped], *group, n_nodes) for group in factors if n_flipped
-        ]
-        gain = sum(-costs.min(axis=1).sum(axis=0) for _, costs in changes)
-        np.maximum.at(jumps, owners, np.abs(values).max(axis=1) * np.exp(gain))
-        changes = [(nodes, working_precision(costs)) for nodes, costs in changes if len(nodes)]
-        insertions.append(Insertions(owners, sites.T, values.T, changes))
-    return insertions, constants, jumps
-
-
-def _changes(
-    flipped: np.ndarray, nodes: np.ndarray, tables: np.ndarray, n_nodes: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of `flipped`, the factors of one arity that it touches and their change."""
-    touching = graphs.incidence([flipped], n_nodes) @ graphs.incidence([nodes], n_nodes).T
-    part, factor = touching.nonzero()
-    rank, arity = graphs.occurrence_ranks(part, len(flipped)), nodes.shape[1]
-    shape = (rank.max(initial=-1) + 1, 1 << arity, len(flipped))
-    if np.prod(shape) > _MAX_INSERTION_ENTRIES:
-        raise TooLarge("an observable flips too many sites of high degree; measure fewer at a time")
-    hit = (nodes[factor][:, :, None] == flipped[part][:, None, :]).any(axis=2)
-    after = np.arange(1 << arity) ^ (hit @ (1 << np.arange(arity)[::-1]))[:, None]
-    members, costs = np.zeros((shape[0], arity, shape[2]), np.int32), np.zeros(shape)
-    members[rank, :, part] = nodes[factor]
-    costs[rank, :, part] = tables[factor[:, None], after] - tables[factor]
-    return members, costs

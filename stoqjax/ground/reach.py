@@ -4,12 +4,11 @@ import numpy as np
 
 from stoqjax.arrays import bit_table
 from stoqjax.errors import NotConverged
-from stoqjax.ground.observables import Observables
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.circuit import Circuit, flipped_sites
 from stoqjax.quantum.statevector import MAX_SITES
 
-_REMEDY = f"use method='exact', which takes up to {MAX_SITES} sites"
+REMEDY = f"use method='exact', which takes up to {MAX_SITES} sites"
 
 
 def share_single_flips(stoquastic: Hamiltonian) -> Hamiltonian:
@@ -41,10 +40,7 @@ def share_single_flips(stoquastic: Hamiltonian) -> Hamiltonian:
 
 def check_moves(step: Circuit) -> None:
     """Each operator must have no zeros, or flip two sites together, which loops can undo."""
-    wiring = step.wiring
-    for sites, n_flipped, energies in zip(
-        wiring.sites, wiring.n_flipped, step.energies, strict=True
-    ):
+    for sites, n_flipped, energies in step.banks:
         allowed = np.isfinite(energies)
         movable = allowed.all(axis=1)
         if n_flipped == sites.shape[1] == 2:
@@ -52,26 +48,6 @@ def check_moves(step: Circuit) -> None:
         if not movable.all():
             raise NotConverged(
                 f"the term on sites {tuple(sorted(sites[movable.argmin()].tolist()))} forbids some "
-                f"flips of single sites, so world lines and loops cannot mix; {_REMEDY}, or add a "
+                f"flips of single sites, so world lines and loops cannot mix; {REMEDY}, or add a "
                 "transverse field on those sites"
             )
-
-
-def check_insertions(step: Circuit, observables: Observables) -> None:
-    """An inserted flip is seen only if the next operator on that site could have made it too."""
-    free, tied = np.zeros((2, step.n_sites), bool)
-    wiring = step.wiring
-    for sites, n_flipped, energies in zip(
-        wiring.sites, wiring.n_flipped, step.energies, strict=True
-    ):
-        free[sites[:, :n_flipped]] = True
-        tied[sites[np.isinf(energies).any(axis=1)]] = True
-    for name, operator in observables.operators.items():
-        for part in operator.flips():
-            flipped = part.sites[:, : part.n_flipped]
-            if len(blocked := flipped[tied[flipped] | ~free[flipped]]):
-                raise NotConverged(
-                    f"observable {name!r} flips site {blocked[0]}, which the Hamiltonian cannot "
-                    f"flip alone, so chains cannot estimate it; {_REMEDY}, or measure a diagonal "
-                    "operator"
-                )

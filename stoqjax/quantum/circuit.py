@@ -142,14 +142,17 @@ class Circuit:
         return self.n_operators
 
     @property
+    def banks(self) -> list[tuple[np.ndarray, int, Array]]:
+        """The sites, the number of flipped sites and the energies of each bank."""
+        return list(zip(self.wiring.sites, self.wiring.n_flipped, self.energies, strict=True))
+
+    @property
     def operators(self) -> list[PositiveOperator]:
         """The operators in the order of their application."""
         wiring = self.wiring
         distinct = [
             PositiveOperator(tuple(row[:n_flipped]), tuple(row[n_flipped:]), energies)
-            for sites, n_flipped, bank in zip(
-                wiring.sites, wiring.n_flipped, self.energies, strict=True
-            )
+            for sites, n_flipped, bank in self.banks
             for row, energies in zip(sites.tolist(), bank, strict=True)
         ]
         return [distinct[number] for number in wiring.sequence]

@@ -158,10 +158,23 @@ def test_chains_against_dense_diagonalisation(hamiltonian):
     assert result["op"].error < 0.1
 
 
-def test_hopping_is_sampled_by_loops():
-    hamiltonian = sx.xxz(sx.lattice(8, periodic=True), anisotropy=0.5)
-    energy = eigsh(hamiltonian.to_sparse(), 1, which="SA")[0][0]
-    assert_covers(sx.measure(KEY, hamiltonian, rtol=1e-2, method="chains")["energy"], energy, 1e-2)
+@pytest.mark.parametrize(
+    "hamiltonian",
+    [
+        sx.xxz(sx.lattice(3, 4), anisotropy=0.5),
+        # Hard-core bosons on a triangular strip, with a chemical potential.
+        sx.xxz(nx.circulant_graph(10, [1, 2]), -0.5, -0.3)
+        + paulis([("Z", (site,), 0.15) for site in range(10)]),
+    ],
+)
+def test_hopping_is_sampled_by_loops(hamiltonian):
+    (energy,), state = eigsh(hamiltonian.to_sparse(), 1, which="SA")
+    hop = paulis([("XX", (0, 1), 1), ("YY", (0, 1), 1)], n_sites=hamiltonian.n_sites)
+    wanted = {"hop": hop, "filling": jnp.mean}
+    result = sx.measure(KEY, hamiltonian, wanted, {"energy": 5e-3, "hop": 0.05}, method="chains")
+    assert_covers(result["energy"], energy, 5e-3)
+    assert_covers(result["hop"], state[:, 0] @ hop.to_sparse() @ state[:, 0], 0.05)
+    assert_covers(result["filling"], state[:, 0] ** 2 @ all_bits(hamiltonian.n_sites).mean(axis=1))
 
 
 def test_a_narrow_classical_model_is_contracted():
@@ -193,6 +206,13 @@ def test_what_cannot_mix_raises():
         sx.measure(KEY, paulis(pairs))
     with pytest.raises(sx.NotConverged, match="'x' flips site 3"):
         sx.measure(KEY, sx.xxz(sx.lattice(40)), {"x": paulis([("X", (3,), 1)])})
+
+
+def test_chains_stuck_at_different_fillings_raise():
+    bosons = sx.xxz(nx.circulant_graph(10, [1, 2]), -0.5, -0.3)
+    bosons += paulis([("Z", (site,), 1.2) for site in range(10)])
+    with pytest.raises(sx.NotConverged, match="do not mix"):
+        sx.measure(KEY, bosons, {"filling": jnp.mean}, 0.1, method="chains", max_updates=1e9)
 
 
 def test_an_unaffordable_tolerance_raises_early_with_the_partial_result():
