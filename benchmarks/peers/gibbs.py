@@ -19,7 +19,7 @@ GENERATORS = ("philox2x32", "philox4x32"), ("threefry2x32", "rbg")
 CORES = os.cpu_count()
 
 
-def _on_threads(function, arguments):
+def on_threads(function, arguments):
     with ThreadPoolExecutor(len(arguments)) as pool:
         return list(pool.map(function, arguments))
 
@@ -68,7 +68,7 @@ def block_gibbs(
         return package.sample_states(key, program, schedule, state, [], blocks)
 
     def call(run, shares):
-        return _on_threads(lambda keys: jax.block_until_ready(run(keys)), shares)
+        return on_threads(lambda keys: jax.block_until_ready(run(keys)), shares)
 
     for chains in chain_counts:
         # Both pad every node to the largest degree, which slows them on the uneven graph.
@@ -101,7 +101,7 @@ def ocean(family: str, sizes: list[int], chain_counts: list[int]) -> dict[str, f
             )
 
         start = time.perf_counter()
-        _on_threads(run, shares)
+        on_threads(run, shares)
         return time.perf_counter() - start
 
     figures = {}

@@ -8,12 +8,12 @@ import time
 import numpy as np
 
 from benchmarks.mixing import hard_model, rates
-from benchmarks.peers.gibbs import CORES, _on_threads
+from benchmarks.peers.gibbs import CORES, on_threads
 
 
 def _timed(function, arguments):
     start = time.perf_counter()
-    results = _on_threads(function, arguments)
+    results = on_threads(function, arguments)
     return time.perf_counter() - start, results
 
 
@@ -144,7 +144,7 @@ def hamon_tempering(side: int, hottest: float, seconds: float) -> dict[str, floa
         for plan, row in zip(plans, keys, strict=True):
             plan.sample(row[0], rounds)
             plan.extend(row[-1], rounds)
-        parts = _on_threads(thread, range(CORES))
+        parts = on_threads(thread, range(CORES))
         length = min(len(draws) for draws, _ in parts)
         elapsed = np.mean([taken * length / len(draws) for draws, taken in parts])
         figures = rates("glass", side, np.stack([draws[:length] for draws, _ in parts]), elapsed)

@@ -111,7 +111,8 @@ def measure(
 
 
 def _sample(ensembles: Ensembles, tolerances: dict[str, Tolerance]) -> Measurement:
-    observables, searches = ensembles.observables, {}
+    observables = ensembles.observables
+    searches: dict[str, Extrapolation] = {}
     level = Level(-1, max(ensembles.shortest_length, 1))
     for name in observables.shapes:
         if searches:  # The energy comes first, and the time that it needed is a lower bound.

@@ -18,7 +18,8 @@ def share_single_flips(stoquastic: Hamiltonian) -> Hamiltonian:
     """
     batches = stoquastic.batches()
     matrices = [batch.matrices.copy() for batch in batches]
-    givers, takers = [], []
+    givers: list[tuple] = []
+    takers: list[tuple] = []
     for batch, own in zip(batches, matrices, strict=True):
         flips, states = flipped_sites(batch.signs), np.arange(own.shape[1])
         for position, flipping in enumerate(flips.T):

@@ -141,10 +141,13 @@ def lowest(stoquastic: Hamiltonian) -> Spectrum:
 
     operator = Operator(stoquastic)
     tolerance, n_kept = _RESIDUAL * operator.norm, _KEPT_BASIS_BYTES // operator.diagonal.nbytes
-    diagonal, beside, basis = [], [], []
+    diagonal: list[float] = []
+    beside: list[float] = []
+    basis: list[np.ndarray] = []
     for vector, alpha, beta in islice(_lanczos(operator), _MAX_LANCZOS_STEPS):
         diagonal.append(alpha)
-        basis.append(vector if len(basis) < n_kept else None)
+        if len(basis) < n_kept:
+            basis.append(vector)
         _, ritz = eigh_tridiagonal(diagonal, beside, select="i", select_range=(0, 0))
         if beta * abs(ritz[-1, 0]) <= tolerance:
             break
@@ -158,7 +161,8 @@ def lowest(stoquastic: Hamiltonian) -> Spectrum:
     # Levels closer than the tolerance are one level, in which |+> picks the combination.
     ground = values - values[0] <= tolerance
     amplitudes = vectors[:, ground] @ vectors[0, ground]
-    again = basis if len(basis) <= n_kept else (vector for vector, _, _ in _lanczos(operator))
+    # A basis too large to keep is made a second time.
+    again = basis if len(diagonal) <= n_kept else (vector for vector, _, _ in _lanczos(operator))
     state = np.zeros_like(operator.diagonal)
     for amplitude, vector in zip(amplitudes, again, strict=False):
         state += amplitude * vector
