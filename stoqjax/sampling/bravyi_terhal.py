@@ -66,22 +66,33 @@ def walk(
     if start is not None and (start := as_bits(start, Topology(n_sites, 0, ()))).ndim > 1:
         raise InvalidInput(f"start must be one string of {n_sites} bits")
     rng, shifts = generator(fork(seed, 0)), np.arange(n_sites)[::-1]
+    count = (128 if n_sites < 1000 else 32) if on_cpu() else 1024
+    if not spaces:
+        bits = random_bits(rng, n, n_sites) if start is None else np.tile(start, (n, 1))
+        return Samples(bits.astype(np.int8), Diagnostics("exact", float(n)))
     if n_sites <= frustration.ENUMERATED_SITES:
         classes = frustration.classes(n_sites, spaces)
         if not classes.dimension:
             raise InvalidInput(_FRUSTRATED)
-        if start is not None and not classes.amplitudes[start.astype(int) @ (1 << shifts)]:
-            raise InvalidInput(_BAD_START)
         if start is None and classes.dimension > 1:
             strings = rng.choice(1 << n_sites, (n, 1), p=classes.state**2)
             return Samples((strings >> shifts & 1).astype(np.int8), Diagnostics("exact", float(n)))
-    elif spaces and frustration.has_frustrated_patch(n_sites, spaces):
+        home = classes.amplitudes.argmax() if start is None else start.astype(int) @ (1 << shifts)
+        if not classes.amplitudes[home]:
+            raise InvalidInput(_BAD_START)
+        # Half start anywhere in the class and half where its weight is, so no mode goes unseen.
+        members = np.flatnonzero(classes.labels == classes.labels[home])
+        weights = classes.amplitudes[members] ** 2 + 1 / len(members)
+        bits = rng.choice(members, count, p=weights / weights.sum()) >> shifts[:, None] & 1
+    elif frustration.has_frustrated_patch(n_sites, spaces):
         raise InvalidInput(_FRUSTRATED)
-    if not spaces:
-        bits = random_bits(rng, n, n_sites) if start is None else np.tile(start, (n, 1))
-        return Samples(bits.astype(np.int8), Diagnostics("exact", float(n)))
+    elif start is None:
+        # Biased starts reach ordered states of both signs, and sectors of any charge.
+        bits = rng.random((n_sites, count)) < np.linspace(0, 1, count)
+    else:
+        bits = np.tile(start[:, None], count)
     with Budget(limit, progress, "walk") as budget:
-        return _Walk(n_sites, spaces, literal, start, seed, budget).samples(n)
+        return _Walk(spaces, literal, bits, start is not None, seed, budget).samples(n)
 
 
 def walk_matrix(hamiltonian: Hamiltonian) -> WalkMatrix:
@@ -127,21 +138,16 @@ class _Walk:
 
     def __init__(
         self,
-        n_sites: int,
         spaces: list[GroundSpaces],
         literal: bool,
-        start: np.ndarray | None,
+        bits: np.ndarray,
+        has_start: bool,
         seed: Array,
         budget: Budget,
     ) -> None:
+        (n_sites, self.count), rng = bits.shape, generator(fork(seed, 1))
         self.kernel, self.seed, self.budget = TermMoves.plan(n_sites, spaces, literal), seed, budget
-        self.n_sites, self.has_start = n_sites, start is not None
-        self.count = (128 if n_sites < 1000 else 32) if on_cpu() else 1024
-        rng = generator(fork(seed, 1))
-        # Biased starts reach ordered states of both signs, and sectors of any charge.
-        bits = rng.random((n_sites, self.count)) < np.linspace(0, 1, self.count)
-        if start is not None:
-            bits[:] = start[:, None]
+        self.n_sites, self.has_start = n_sites, has_start
         self.bits = pad_rows(bits.astype(np.int8), n_sites + 1)
         self.pairs = watched_pairs(rng, Topology(n_sites, 0, tuple(b.sites for b in spaces)))
         self.keeps_charge = all(map(_keeps_charge, spaces))

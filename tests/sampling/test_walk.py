@@ -115,6 +115,14 @@ def test_frustration_is_refused_at_any_size():
         sx.walk(KEY, sx.tfim(nx.cycle_graph(21), 0.0, -1.0), 10, max_updates=1e7)
 
 
+@pytest.mark.parametrize(("side", "start"), [(4, None), (4, [0] * 16), (6, None)])
+def test_walkers_stuck_in_two_modes_do_not_pass(side, start):
+    grid = nx.convert_node_labels_to_integers(sx.lattice(side, side))
+    cold = sx.Ising.from_arrays(np.zeros(side**2), np.array(grid.edges), -2.0)
+    with pytest.raises(sx.NotConverged, match="gap is small"):
+        sx.walk(KEY, sx.parent_hamiltonian(cold), 100, start=start, max_updates=2e7)
+
+
 def test_a_long_chain_has_its_known_correlations():
     edges = np.array(nx.path_graph(300).edges)
     parent = sx.parent_hamiltonian(sx.Ising.from_arrays(np.zeros(300), edges, -0.6))
