@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stoqjax.arrays import Array, is_traced
+from stoqjax.arrays import Array, is_traced, namespace
 from stoqjax.errors import InvalidInput
-from stoqjax.exact.engine import Task, contract
-from stoqjax.exact.plan import Request
+from stoqjax.exact.engine import Mixture, Task, contract
+from stoqjax.exact.plan import Request, program
 
 
 def as_result(array: Array) -> jax.Array:
@@ -77,22 +77,31 @@ def _beliefs_backwards(request: Request, inputs: Any, cotangents: Any) -> tuple[
 log_z_and_beliefs.defvjp(_beliefs_forwards, _beliefs_backwards)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def table(request: Request, vector: Array, values: Array) -> jax.Array:
-    """The distribution of the kept nodes."""
-    return as_result(possible(request, Task("table"), vector, values)[1])
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def table(request: Request, in_logs: bool, vector: Array, values: Array) -> jax.Array:
+    """The distribution of the kept nodes, or its logarithm, which does not underflow."""
+    return _table_forwards(request, in_logs, vector, values)[0]
 
 
-def _table_forwards(request: Request, vector: Array, values: Array) -> tuple[Array, Any]:
-    probabilities = table(request, vector, values)
-    return probabilities, (vector, values, probabilities)
+def _table_forwards(request: Request, in_logs: bool, *inputs: Array) -> tuple[Array, Any]:
+    log_z, logs = possible(request, Task("table"), *inputs)
+    return as_result(logs if in_logs else namespace(logs).exp(logs)), (inputs, log_z, logs)
 
 
-def _table_backwards(request: Request, inputs: Any, cotangent: Array) -> tuple[Array, None]:
-    vector, values, probabilities = inputs
-    cotangent = jnp.where(probabilities > 0, cotangent, 0.0)
-    centred = (probabilities * cotangent).sum() - cotangent
-    return as_result(contract(request, Task("beliefs"), vector, values, centred)[1]), None
+def _table_backwards(request: Request, in_logs: bool, saved: Any, cotangent: Array) -> Any:
+    (vector, values), log_z, logs = saved
+    if not is_traced(vector, values) and program(request, backwards=True).plan.sliced:
+        # JAX may have rounded what was saved to float32, which is too coarse to weigh slices.
+        log_z, logs = contract(request, Task("table"), vector, values)
+    xp = namespace(logs, cotangent)
+    cotangent, probabilities = xp.asarray(cotangent), xp.exp(logs)
+    if in_logs:
+        cotangent = xp.where(logs > -np.inf, cotangent, 0.0)
+    else:
+        is_shown = probabilities >= np.finfo(cotangent.dtype).tiny
+        cotangent = probabilities * xp.where(is_shown, cotangent, 0.0)
+    mixture = Mixture(probabilities * cotangent.sum() - cotangent, log_z, logs)
+    return as_result(contract(request, Task("given"), vector, values, mixture)[1]), None
 
 
 table.defvjp(_table_forwards, _table_backwards)

@@ -9,7 +9,7 @@ from stoqjax.arrays import Array, is_traced, namespace, real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.exact.derivatives import as_result
 from stoqjax.exact.engine import is_staging
-from stoqjax.exact.queries import log_prob, probabilities
+from stoqjax.exact.queries import visible_table
 
 # A vector may have been normalised in float32, or printed with few digits.
 SUM_TOLERANCE = 1e-3
@@ -22,20 +22,11 @@ def total_variation(p: Any, q: Any, **options: Any) -> jax.Array:
 
 
 def kl_divergence(p: Any, q: Any, **options: Any) -> jax.Array:
-    """`sum p log(p / q)` in nats, which is +inf if q forbids a state that p allows.
-
-    Under a transformation, a probability of q that underflows counts as forbidden.
-    """
-    xp, first, second = _vectors(p, q, options)
-    allowed, both = first > 0, (first > 0) & (second > 0)
-    log_second = xp.where(both | ~allowed, xp.log(xp.where(both, second, 1.0)), -np.inf)
-    if xp is np and hasattr(q, "to_hbm"):
-        rare = np.flatnonzero(allowed & (second < np.finfo(float).tiny))
-        if len(rare):
-            states = (rare[:, None] >> np.arange(len(second).bit_length() - 1)[::-1]) & 1
-            with jax.enable_x64(True):
-                log_second[rare] = log_prob(q, states, **options)
-    return as_result((first * (xp.log(xp.where(allowed, first, 1.0)) - log_second)).sum())
+    """`sum p log(p / q)` in nats, which is +inf if q forbids a state that p allows."""
+    xp, p, log_q = _vectors(p, q, options, second_in_logs=True)
+    allowed = p > 0
+    log_ratios = xp.log(xp.where(allowed, p, 1.0)) - xp.where(allowed, log_q, 0.0)
+    return as_result((p * log_ratios).sum())
 
 
 def fidelity(p: Any, q: Any, **options: Any) -> jax.Array:
@@ -46,20 +37,22 @@ def fidelity(p: Any, q: Any, **options: Any) -> jax.Array:
     return as_result(xp.where(both, roots, 0.0).sum() ** 2)
 
 
-def _vectors(p: Any, q: Any, options: dict[str, Any]) -> tuple[Any, Array, Array]:
-    p, q = _vector(p, options), _vector(q, options)
+def _vectors(
+    p: Any, q: Any, options: dict[str, Any], second_in_logs: bool = False
+) -> tuple[Any, Array, Array]:
+    p, q = _vector(p, False, options), _vector(q, second_in_logs, options)
     if p.shape != q.shape:
         raise InvalidInput(f"the distributions have {len(p)} and {len(q)} states, which must agree")
     return namespace(p, q), p, q
 
 
-def _vector(source: Any, options: dict[str, Any]) -> Array:
+def _vector(source: Any, in_logs: bool, options: dict[str, Any]) -> Array:
     if hasattr(source, "to_hbm"):
         if is_traced(source, options) or is_staging():
-            return probabilities(source, **options)
+            return visible_table(source, in_logs, **options)
         # Nearly equal distributions differ in digits that float32 does not have.
         with jax.enable_x64(True):
-            return np.asarray(probabilities(source, **options))
+            return np.asarray(visible_table(source, in_logs, **options))
     vector = real_array(source, "a probability vector")
     if vector.ndim != 1:
         raise InvalidInput(f"a probability vector must have one axis, not shape {vector.shape}")
@@ -70,4 +63,7 @@ def _vector(source: Any, options: dict[str, Any]) -> Array:
             "a probability vector must be non-negative and sum to 1; square amplitudes, and "
             "divide counts by their total"
         )
-    return vector / vector.sum()
+    xp, vector = namespace(vector), vector / vector.sum()
+    if not in_logs:
+        return vector
+    return xp.where(vector > 0, xp.log(xp.where(vector > 0, vector, 1.0)), -np.inf)

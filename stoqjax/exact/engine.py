@@ -35,14 +35,23 @@ ROW_GROUP_BYTES = 4e6
 class Task(NamedTuple):
     """What to compute beside log Z, and the argument that it takes.
 
-    "table": the kept nodes' distribution. "beliefs": for each entry of the energy vector, the mean
-    of its indicator times a table over the kept nodes. "draw": `n` states, from a key. "best": a
-    most likely state, with its log-weight in place of log Z. States are their first `n_shown` bits.
+    "table": the kept nodes' log-probabilities. "beliefs": the probability of each entry of the
+    energy vector. "given": those probabilities given each state of the kept nodes, summed with the
+    coefficients of a `Mixture`. "draw": `n` states, from a key. "best": a most likely state, with
+    its log-weight in place of log Z. States are their first `n_shown` bits.
     """
 
-    kind: Literal["table", "beliefs", "draw", "best"]
+    kind: Literal["table", "beliefs", "given", "draw", "best"]
     n: int = 1
     n_shown: int = 0
+
+
+class Mixture(NamedTuple):
+    """A coefficient for each kept state, and the outcome of "table", which weighs the slices."""
+
+    coefficients: Array
+    log_z: Array
+    log_table: Array
 
 
 class Outcome(NamedTuple):
@@ -172,13 +181,21 @@ def _slices(
             if task.kind == "draw":
                 accept = uniforms(xp, argument, stream + n_steps, task.n) < share
                 value = xp.where(accept[:, None], new.value, before.value)
+            elif task.kind == "table":
+                gap = xp.where(is_possible, finite - before.log_z, -np.inf)
+                value = xp.logaddexp(
+                    before.value - xp.logaddexp(0.0, gap), new.value - xp.logaddexp(0.0, -gap)
+                )
+            elif task.kind == "given":
+                value = before.value + new.value
             else:
                 value = (1 - share) * before.value + share * new.value
         return Outcome(log_z, value, before.is_safe & new.is_safe)
 
-    sizes = {"table": 1 << found.plan.n_kept, "beliefs": len(vector)}
-    if task.kind in sizes:
-        value = xp.zeros(sizes[task.kind], vector.dtype)
+    if task.kind == "table":
+        value = xp.full(1 << found.plan.n_kept, -np.inf, vector.dtype)
+    elif task.kind in ("beliefs", "given"):
+        value = xp.zeros(len(vector), vector.dtype)
     else:
         value = xp.zeros((task.n, task.n_shown), np.int8)
     outcome = Outcome(np.array(-np.inf, vector.dtype), value, np.True_)
@@ -213,14 +230,17 @@ def _one_slice(
     weights = semiring.relative_weights(run.result, peaks[-1])
     total = xp.maximum(weights.sum(), 0.5)
     log_z = log_z + semiring.to_log(peaks).sum() + xp.log(total)
-    probabilities = weights / total
+    log_table = semiring.relative_logs(run.result, peaks[-1]) - xp.log(total)
     if task.kind == "table":
-        return Outcome(log_z, probabilities, is_safe)
-    if task.kind == "beliefs":
-        observable = 1.0 if argument is None else xp.asarray(argument)
-        seed = semiring.seed(probabilities, total, peaks[-1]) * observable
-        beliefs = list(map(semiring.probabilities, blocks, run.pull_back(seed)))
-        free = plan.leaves.entry_probabilities(xp, beliefs, (probabilities * observable).sum())
+        return Outcome(log_z, log_table, is_safe)
+    if task.kind in ("beliefs", "given"):
+        shares = weights / total if task.kind == "beliefs" else xp.asarray(argument.coefficients)
+        if task.kind == "given" and plan.sliced:
+            log_shares = (log_z - argument.log_z) + (log_table - argument.log_table)
+            shares = shares * xp.exp(xp.where(log_z + log_table > -np.inf, log_shares, -np.inf))
+        messages = run.pull_back(semiring.seed(shares, weights, peaks[-1]))
+        beliefs = list(map(semiring.probabilities, blocks, messages))
+        free = plan.leaves.entry_probabilities(xp, beliefs, shares.sum())
         if isinstance(semiring, Weights):
             is_safe = is_safe & xp.isfinite(free).all()
         return Outcome(log_z, add_at(xp, len(vector), entries, free), is_safe)

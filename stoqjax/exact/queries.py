@@ -131,6 +131,12 @@ def factor_marginals(
 
 def probabilities(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
     """The `2**n_visible` probabilities of the visible states, node 0 most significant."""
+    return visible_table(machine, False, clamp=clamp, **limits)
+
+
+def visible_table(
+    machine: Machine, in_logs: bool, *, clamp: Clamp = None, **limits: float
+) -> jax.Array:
     query = _query(machine, clamp, **limits)
     hbm, clamped = query.hbm, query.request.problem.clamped
     # Clamped visible nodes stay in the table, with their other value forbidden.
@@ -139,7 +145,8 @@ def probabilities(machine: Machine, *, clamp: Clamp = None, **limits: float) -> 
     wanted = xp.append(query.values[:count], -1)[_places(clamped[:count], hbm.n_nodes)]
     node_tables = xp.where(wanted[:, None] == np.array([[1, 0]]), np.inf, 0.0)
     request = query.reposed(clamped[count:], hbm.n_visible)
-    return derivatives.table(request, energy_vector(hbm, node_tables), query.values[count:])
+    vector = energy_vector(hbm, node_tables)
+    return derivatives.table(request, in_logs, vector, query.values[count:])
 
 
 def _places(nodes: np.ndarray, n_nodes: int) -> np.ndarray:

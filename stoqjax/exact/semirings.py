@@ -45,7 +45,10 @@ class Logarithms:
         return entries - self._finite(peak + other_peak)
 
     def relative_weights(self, entries: Array, peak: Array) -> Array:
-        return self.xp.exp(entries - self._finite(peak))
+        return self.xp.exp(self.relative_logs(entries, peak))
+
+    def relative_logs(self, entries: Array, peak: Array) -> Array:
+        return entries - self._finite(peak)
 
     def contract(self, left: Array, right: Array) -> Array:
         """A matrix product of rescaled rows and columns, or term by term if that underflows."""
@@ -63,8 +66,8 @@ class Logarithms:
 
         return self._if_accurate(self._log(sums.min()), logs, by_product, by_terms)
 
-    def seed(self, probabilities: Array, total: Array, peak: Array) -> Array:
-        """The first backward message, for a result whose relative weights sum to `total`."""
+    def seed(self, probabilities: Array, weights: Array, peak: Array) -> Array:
+        """The first backward message, which gives a result's relative `weights` these shares."""
         return probabilities
 
     def split(self, left: Array, right: Array, message: Array, peaks: Pair) -> Pair:
@@ -196,12 +199,15 @@ class Weights(Logarithms):
     def relative_weights(self, entries: Array, peak: Array) -> Array:
         return self.divide(entries, peak, 1.0)
 
+    def relative_logs(self, entries: Array, peak: Array) -> Array:
+        return self._log(self.relative_weights(entries, peak))
+
     def contract(self, left: Array, right: Array, like: Array = None) -> Array:
         """`like` is an array whose order in memory would suit the result."""
         return right * left if left.shape[1] == 1 else right @ left
 
-    def seed(self, probabilities: Array, total: Array, peak: Array) -> Array:
-        return self.divide((probabilities > 0) * (1 / total), peak, 1.0)
+    def seed(self, probabilities: Array, weights: Array, peak: Array) -> Array:
+        return self.divide(probabilities / (weights + (weights == 0)), peak, 1.0)
 
     def split(self, left: Array, right: Array, message: Array, peaks: Pair) -> Pair:
         to_left = self.contract(message, right.swapaxes(1, 2), like=left)

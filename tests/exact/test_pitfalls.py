@@ -177,9 +177,14 @@ def test_refusals_name_the_cost_and_the_alternative(ask):
     assert "stoqjax.estimate_log_z" in str(error.value)
 
 
-def test_divergence_from_a_state_too_rare_for_a_float():
+@both_ways
+def test_divergence_from_a_state_too_rare_for_a_float(transform):
     rare = sx.BoltzmannMachine.from_arrays([-3000.0, 0.0], [], [])
     assert_allclose(exact.kl_divergence([0, 0, 0.5, 0.5], rare), 3000, rtol=1e-6)
+    divergence = jax.value_and_grad(lambda machine: exact.kl_divergence([0, 0, 0.2, 0.8], machine))
+    value, gradient = transform(divergence)(rare)
+    assert_allclose(value, 3000 + 0.2 * np.log(0.4) + 0.8 * np.log(1.6), rtol=1e-6)
+    assert_allclose(gradient.biases, [-1, -0.3], rtol=1e-6)
 
 
 def test_too_many_rows_are_refused():

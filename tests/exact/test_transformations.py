@@ -132,6 +132,21 @@ def test_distances():
         assert_gradient(gradient, lambda hbm, d=distance: float(d(peaked, hbm)), first.to_hbm())
 
 
+def test_gradient_of_a_sliced_divergence_with_large_energies():
+    with jax.enable_x64(False):
+        hbm = random_ising(nx.complete_graph(13), n_visible=2).to_hbm()
+        hbm = jax.tree.map(np.float32, hbm.replace(offset=20_000.0))
+        limit = exact.cost(hbm).memory / 2
+        assert exact.cost(hbm, max_memory=limit).slices > 1
+        target = np.array([0.1, 0.2, 0.3, 0.4])
+        gradient = jax.grad(exact.kl_divergence, argnums=1)(target, hbm, max_memory=limit)
+
+    def oracle(hbm):
+        return rel_entr(target, Enumeration(hbm).probabilities).sum()
+
+    assert_gradient(gradient, oracle, jax.tree.map(np.float64, hbm))
+
+
 def test_kernels_lower_for_cuda_at_full_precision():
     def everything(machine, key):
         def loss(machine):
