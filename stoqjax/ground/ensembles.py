@@ -44,6 +44,8 @@ _MAX_STATE_BYTES = 2**29
 # A compiled program serves machines up to this many slots, or this much growth.
 _LEAST_ROOM = 1 << 16
 _GROWTH = 4
+# Runs stop when their scatter looks small enough, which favours understated scatters.
+_STOPPING = 1.1
 _SINGLE_PRECISION = 2e-7
 
 
@@ -77,7 +79,11 @@ class Ensemble(NamedTuple):
             pad_rows(a, len(units)) for a in (self.bound.constants, self.bound.jumps)
         )
         floor = jumps / (summary.draws * summary.chains) + _SINGLE_PRECISION * np.abs(summary.mean)
-        widths = np.hypot(summary.error, floor), summary.error * np.sqrt(summary.ess), floor
+        widths = (
+            np.hypot(_STOPPING * summary.error, floor),
+            summary.error * np.sqrt(summary.ess),
+            floor,
+        )
         mean = constants + units * summary.mean
         return Read(mean[entries], *((units * width)[entries] for width in widths))
 

@@ -17,6 +17,7 @@ _ENTRIES_PER_CHUNK = 1 << 22
 _ROUNDING_STEPS = 4
 
 
+@statevector.one_thread()
 def measure_exactly(stoquastic: Hamiltonian, observables: Observables) -> dict[str, Estimate]:
     """Errors bound what is left of the iteration, and rounding."""
     spectrum = statevector.lowest(stoquastic)

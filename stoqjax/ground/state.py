@@ -112,7 +112,7 @@ def ground_state(
             "give unique=True or an overlap if you can" if gap else "use measure for observables"
         )
         raise TooLarge(f"{error}; raise epsilon, or {remedy}") from None
-    return GroundState(circuit, recipe.signs, recipe.error, step, n_steps)
+    return GroundState(circuit, recipe.signs, recipe.error, float(step), n_steps)
 
 
 def ground_state_size(
@@ -137,6 +137,7 @@ def ground_state_size(
 class _Recipe:
     """Which operators a ground state needs and how often, with the error that they reach."""
 
+    @statevector.one_thread()
     def __init__(
         self,
         hamiltonian: Hamiltonian,

@@ -1,10 +1,12 @@
 """Hamiltonians and time steps acting on whole state vectors, in float64 on the host."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from stoqjax.errors import NotConverged, TooLarge
 from stoqjax.quantum.hamiltonian import Hamiltonian
@@ -18,6 +20,13 @@ _MAX_LANCZOS_STEPS = 20_000
 _KEPT_BASIS_BYTES = 1 << 30
 
 Term = tuple[tuple[int, ...], np.ndarray]
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """BLAS threads gain nothing on these thin products, and stall them when cores are busy."""
+    with threadpool_limits(1, user_api="blas"):
+        yield
 
 
 def apply_local(sites: tuple[int, ...], matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
