@@ -56,6 +56,19 @@ def positive_number(value: Any, what: str) -> float:
     return float(number)
 
 
+def key_words(key: Any) -> Array:
+    """The uint32 words of one JAX key."""
+    try:
+        words = jax.random.key_data(key)
+    except TypeError:
+        words = None
+    if words is None or words.ndim != 1:
+        raise InvalidInput(
+            f"the first argument must be one key, such as jax.random.key(0), not {key!r:.60}"
+        )
+    return namespace(words).asarray(words)
+
+
 def bit_table(width: int) -> np.ndarray:
     """All bit strings as rows, shape (2**width, width), with column 0 most significant."""
     return (np.arange(1 << width)[:, None] >> np.arange(width - 1, -1, -1)) & 1

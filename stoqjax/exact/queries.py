@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from stoqjax.arrays import Array, is_traced, namespace, positive_number, real_array, whole_number
+from stoqjax.arrays import (
+    Array,
+    is_traced,
+    key_words,
+    namespace,
+    positive_number,
+    real_array,
+    whole_number,
+)
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.exact import derivatives
 from stoqjax.exact.clamping import energy_vector, split_vector
@@ -240,6 +248,7 @@ def sample(
     **limits: float,
 ) -> jax.Array:
     """Independent samples as int8 bits of shape (n, n_visible), or of all nodes if `hidden`."""
+    key_words(key)  # Refuses anything but one key.
     query, n = _query(machine, clamp, **limits), whole_number(n, "n")
     n_shown = query.hbm.n_nodes if hidden else query.hbm.n_visible
     found = program(query.request, backwards=True)

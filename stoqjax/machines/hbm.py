@@ -115,7 +115,10 @@ class Machine(Protocol):
 
 def as_bits(states: Array, machine: Any) -> Array:
     """`states` as an array, checked to be bits of all the machine's nodes."""
-    states = namespace(states).asarray(states)
+    try:
+        states = namespace(states).asarray(states)
+    except ValueError:
+        raise InvalidInput("states must be a rectangular array of bits") from None
     n_nodes = machine.n_visible + machine.n_hidden
     if states.shape[-1:] != (n_nodes,):
         raise InvalidInput(

@@ -136,8 +136,11 @@ def _checked(
         raise InvalidInput(f"n_visible is {n_visible}, but there are only {n_nodes} nodes")
     if labels is not None:
         labels = tuple(labels)
-        if not len(labels) == len(set(labels)) == n_nodes:
-            raise InvalidInput(f"labels must be {n_nodes} distinct names, one for each node")
+        hashable = all(isinstance(label, Hashable) for label in labels)
+        if not (hashable and len(labels) == len(set(labels)) == n_nodes):
+            raise InvalidInput(
+                f"labels must be {n_nodes} distinct, hashable names, one for each node"
+            )
     topology = Topology(n_visible, n_nodes - n_visible, (edges,))
     offset = finite_array(offset, "offset", ndim=0)
     return topology, labels, on_nodes, on_edges * np.ones(len(edges)), offset

@@ -70,6 +70,8 @@ class SparseWeights:
 def weight_matrix(weights: Any, what: str) -> Array | SparseWeights:
     """A checked dense matrix, or `SparseWeights` for those and for SciPy's sparse matrices."""
     if hasattr(weights, "tocoo"):
+        if weights.ndim != 2:
+            raise InvalidInput(f"{what} must be a matrix, not of shape {weights.shape}")
         entries = weights.tocoo()
         weights = SparseWeights.from_entries(entries.shape, entries.row, entries.col, entries.data)
     if isinstance(weights, SparseWeights):

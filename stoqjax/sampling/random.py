@@ -7,12 +7,10 @@ it does not depend on how chains are shared among cores or devices.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stoqjax.arrays import Array, namespace
-from stoqjax.errors import InvalidInput
+from stoqjax.arrays import Array, key_words, namespace
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
@@ -34,15 +32,7 @@ def threefry(key0: Array, key1: Array, x0: Array, x1: Array) -> tuple[Array, Arr
 
 def seed_of(key: Array) -> Array:
     """Two well mixed words from a JAX key, so that streams of nearby keys never overlap."""
-    try:
-        words = jax.random.key_data(key)
-    except TypeError:
-        words = None
-    if words is None or words.ndim != 1:
-        raise InvalidInput(
-            f"the first argument must be one key, such as jax.random.key(0), not {key!r:.60}"
-        )
-    words = namespace(words).asarray(words)
+    words = key_words(key)
     return fork(words[:2], words[-2], words[-1])
 
 

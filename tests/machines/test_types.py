@@ -103,3 +103,17 @@ def test_constructors_are_traceable():
 def test_faults_are_named(build, message):
     with pytest.raises(sx.InvalidInput, match=message):
         build()
+
+
+def test_malformed_containers_are_refused():
+    from scipy.sparse import coo_array
+
+    pair = sx.Ising.from_arrays([0, 0], [(0, 1)], 1.0)
+    for call, message in [
+        (lambda: pair.energy([[0, 1], [1]]), "rectangular"),
+        (lambda: sx.Ising.from_arrays([0, 0], [(0, 1)], 1.0, labels=[[0], [1]]), "hashable"),
+        (lambda: sx.RBM.from_arrays(coo_array(np.ones(2)), [0, 0], [0]), "matrix"),
+        (lambda: sx.exact.sample(0, pair, 3), "one key"),
+    ]:
+        with pytest.raises(sx.InvalidInput, match=message):
+            call()
