@@ -12,6 +12,7 @@ from stoqjax.sampling.brackets import Runs, Scouts, bracket
 from stoqjax.sampling.choice import Contraction
 from stoqjax.sampling.driver import Budget
 from stoqjax.sampling.peaks import Known, Peaks
+from stoqjax.sampling.starts import farthest_apart
 from stoqjax.sampling.targets import COMPILE_COST, MAX_HARDNESS, NO_STATE, Target
 from stoqjax.sampling.walks import MAX_SECTORS, Walks, base_near
 from stoqjax.stats import Estimate
@@ -27,6 +28,8 @@ _BATCHES_PER_LENGTH = 4
 _UNEVEN, _COLLECTING = 4.0, 5e8
 # Work that nobody notices is always spent, on two more batches.
 _NEGLIGIBLE = 1e8
+# The share of the scouts that may return to modes that earlier scouts showed to be missed.
+_RETURNING = 1 / 4
 
 
 class _ContractionWins(Exception):
@@ -62,6 +65,9 @@ class Annealer:
         self.walks = Walks(target, seed, budget)
         self.peaks, self.known = Peaks(target, self.walks.layers), Known()
         self.best: Estimate | None = None
+        # The columns and states of the last scouts that widened the error past the tolerance.
+        self._suspects = np.zeros(0, int), np.zeros((target.n_nodes, 0), np.int8)
+        self._is_scouted = False
 
     @property
     def spent(self) -> float:
@@ -81,6 +87,8 @@ class Annealer:
             return None
         except NotConverged as error:
             reached = f" The estimate so far is {self.best}." if self.best else ""
+            if self.best and not self._is_scouted:
+                reached += " No search for missed modes has gone into that error."
             if self.best and self.best.value == -math.inf:
                 reached = NO_STATE
             raise NotConverged(f"{error}.{reached}", self.best) from None
@@ -164,14 +172,22 @@ class Annealer:
         walks, steps = self.walks, phase.schedule.steps
         self._reserve(steps * 9 / 8)
         bits = scouts.settled(walks, steps / 8, self.rows)
+        # A mode that was once found must not be lost to a less lucky search.
+        columns, states = self._suspects
+        is_open = self.known.lacks(self.peaks.keys(states))
+        bits[:, columns[is_open]] = states[:, is_open]
         batch = walks.reverse(phase.schedule, bits)
         back = np.where(walks.allowed(bits) & self._unknown(bits), batch.log_z, -np.inf)
-        phase.scouts = Scouts(back, np.full(back.shape, np.inf))
+        phase.scouts, columns = Scouts(back, np.full(back.shape, np.inf)), columns[:0]
         if self._bracket(phase).error > self.atol:
             self._reserve(2 * steps)
             batch, seen = batch._replace(log_z=back), phase.runs.forward.max(axis=(1, 2))[:, None]
             phase.missed = scouts.weigh(walks, self.peaks, self.known, batch, seen, phase.schedule)
             phase.scouts = Scouts(back, phase.missed.ceilings.reshape(back.shape))
+            columns = np.flatnonzero(phase.missed.ceilings > -np.inf)
+            ranks, most = -phase.missed.ceilings[columns], int(_RETURNING * walks.chains)
+            columns = columns[farthest_apart(bits[:, columns], ranks, most)]
+        self._suspects = columns, bits[:, columns]
         return bits
 
     def _split(self, ends: np.ndarray, phase: _Phase) -> bool:
@@ -209,8 +225,11 @@ class Annealer:
             rounding = np.finfo(phase.schedule.knots.dtype).eps / 2
             doubt += rounding * phase.travel
             phase.lowest = value - estimate.error
-        self.best = Estimate(value, math.hypot(estimate.error, doubt))
-        return self.best
+        estimate = Estimate(value, math.hypot(estimate.error, doubt))
+        # Until its own scouts have run, a phase knows nothing of modes that earlier ones found.
+        if phase.scouts is not None or not len(self._suspects[0]):
+            self.best, self._is_scouted = estimate, phase.scouts is not None
+        return estimate
 
     def _unknown(self, bits: np.ndarray) -> np.ndarray:
         return self.known.lacks(self.peaks.keys(bits)).reshape(self.walks.cases, -1)

@@ -31,7 +31,7 @@ class Known(NamedTuple):
     log_edge: float = -math.inf
 
     def lacks(self, keys: list[bytes]) -> np.ndarray:
-        return np.array([key not in self.keys for key in keys])
+        return np.array([key not in self.keys for key in keys], bool)
 
 
 class Peaks:

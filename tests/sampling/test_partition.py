@@ -6,6 +6,7 @@ import pytest
 from scipy.special import logsumexp
 
 import stoqjax as sx
+from stoqjax.sampling import scouts
 from stoqjax.sampling.annealing import SEGMENTS, LayeredPath, ScaledPath, Schedule, Walkers, anneal
 from stoqjax.sampling.brackets import Runs, Scouts, bracket
 from stoqjax.sampling.driver import Budget, Chunk, run_steps
@@ -117,6 +118,26 @@ def test_a_missed_mode_shows_in_the_error_bar():
     with pytest.raises(sx.NotConverged, match="max_updates") as caught:
         annealed(machine.to_hbm(), max_updates=1e9)
     assert abs(caught.value.partial.value - log_z) < 2 * caught.value.partial.error
+
+
+@pytest.mark.parametrize("max_updates", [1.8e8, 5e8], ids=["before new scouts", "after"])
+def test_a_mode_that_scouts_found_once_is_not_forgotten(max_updates, monkeypatch):
+    searches = iter([scouts.dispersed_starts])
+
+    def unlucky(rng, target, count):
+        return np.zeros((target.n_nodes, count), np.int8)
+
+    monkeypatch.setattr(scouts, "dispersed_starts", lambda *given: next(searches, unlucky)(*given))
+    one, log_z, _ = needle(30, depth=1.0)
+    four = np.kron(np.eye(4), one.weights), np.zeros(120), np.tile(one.hidden_bias, 4)
+    with pytest.raises(sx.NotConverged) as caught:
+        annealed(sx.RBM.from_arrays(*four).to_hbm(), max_updates=max_updates)
+    assert abs(caught.value.partial.value - 4 * log_z) < 2 * caught.value.partial.error
+
+
+def test_a_partial_result_says_when_no_scouts_have_run():
+    with pytest.raises(sx.NotConverged, match="No search for missed modes"):
+        annealed(MACHINES["pairs"], atol=1e-9)
 
 
 def test_two_unequal_modes():
