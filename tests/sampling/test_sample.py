@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import stoqjax as sx
-from stoqjax.sampling import samplers
+from stoqjax.sampling import devices, samplers
 from stoqjax.sampling.starts import dispersed_starts
 from stoqjax.sampling.targets import Target
 from tests.lowering import assert_lowers_for_cuda
@@ -174,7 +174,10 @@ def test_a_killed_run_resumes_bit_for_bit_and_its_result_is_saved(tmp_path, monk
     with pytest.raises(sx.InvalidInput, match="another key"):
         run(jax.random.key(1), checkpoint=path)
     chunk, shares = calls[0]
-    assert_lowers_for_cuda(record.function, chunk, shares[0])
+    # On several devices, a share has a first axis that runs over them.
+    first_axis = int(devices.is_sharded(shares))
+    share = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[first_axis:], a.dtype), shares[0])
+    assert_lowers_for_cuda(record.function, chunk, share)
 
 
 @pytest.mark.parametrize(
