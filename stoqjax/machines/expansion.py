@@ -35,19 +35,24 @@ class _Placed(NamedTuple):
 
 def expand(hbm: HBM, epsilon: float, method: str | None, kept: np.ndarray) -> Expansion:
     """Replace interactions by units, except those of pairs with a node marked in `kept`."""
-    wide, narrow = [], []
+    wide, narrow, offset, rounding = [], [], float(hbm.offset), 0.0
     for nodes, tables in hbm.groups:
+        lowest = tables.min(axis=1, keepdims=True)
+        tables, offset = tables - lowest, offset + lowest.sum()
+        # Weights mix a table's entries, so its largest one blurs the others.
+        rounding += np.finfo(float).eps * nodes.shape[1] * tables.max(axis=1).sum()
         is_wide = np.full(len(nodes), nodes.shape[1] > 2)
         if nodes.shape[1] == 2 and method == "paper":
             is_wide = ~kept[nodes].any(axis=1)
         wide += [(nodes[is_wide], tables[is_wide])] if is_wide.any() else []
         narrow += [] if is_wide.all() else [(nodes[~is_wide], tables[~is_wide])]
     # Ranges of the errors in logarithms add, and total variation is at most tanh(range / 4).
-    slack = 3.99 * math.atanh(epsilon) / max(sum(len(nodes) for nodes, _ in wide), 1)
+    budget = 3.99 * math.atanh(epsilon)
+    slack = max(budget - rounding, budget / 10) / max(sum(len(nodes) for nodes, _ in wide), 1)
     placed = [part for group in wide for part in _place(*group, slack, method)]
 
     rests = [(part.nodes, part.units.rest[part.which]) for part in placed]
-    rest = quadratic_part(hbm.topology, narrow + rests, float(hbm.offset))
+    rest = quadratic_part(hbm.topology, narrow + rests, offset)
     direct = kept[rest.edges].any(axis=1)
     couplings, which = np.unique(rest.J[~direct], return_inverse=True)
     pairs = exact_units(np.outer(couplings, [1.0, -1, -1, 1]), 2)
@@ -56,11 +61,12 @@ def expand(hbm: HBM, epsilon: float, method: str | None, kept: np.ndarray) -> Ex
     topology = Topology(hbm.n_visible, hbm.n_hidden, (rest.edges[direct],))
     base = Ising(topology, None, rest.h + fields.h, rest.J[direct], rest.offset + fields.offset)
 
-    error = math.tanh(sum(part.units.slack[part.which].sum() for part in placed) / 4)
+    error = math.tanh((rounding + sum(part.units.slack[part.which].sum() for part in placed)) / 4)
     if error > epsilon:
         raise InvalidInput(
             f"rounding alone allows an error of {error:.1e}, past epsilon={epsilon:g}; raise "
-            "epsilon, or use machines.soften to give forbidden states a penalty of your own"
+            "epsilon, write huge energies as inf, or use machines.soften to give forbidden states "
+            "a penalty of your own"
         )
     return Expansion(_attach(to_bits(base), placed), error)
 

@@ -24,6 +24,8 @@ class Neighbourhoods(NamedTuple):
 
 def on_host(machine: Machine) -> HBM:
     """The HBM with checked float64 weights, for functions that decide from them."""
+    if np.ndim(getattr(machine, "offset", 0.0)):
+        raise InvalidInput("expected one machine, not a stack of them")
     hbm = to_hbm(machine)
     if is_traced(hbm):
         raise InvalidInput("this conversion decides from values; call it outside jit, vmap or grad")
@@ -35,6 +37,16 @@ def on_host(machine: Machine) -> HBM:
             culprit = tuple(nodes[impossible.argmax()].tolist())
             raise InvalidInput(f"every state is forbidden by the factor on nodes {culprit}")
     return HBM(hbm.topology, tables, np.asarray(hbm.offset, float))
+
+
+def without_constants(hbm: HBM) -> HBM:
+    """Constant factors, such as the zeros of a dense weight matrix, join the offset."""
+    groups, offset = [], hbm.offset
+    for nodes, tables in hbm.groups:
+        varies = (tables != tables[:, :1]).any(axis=1)
+        groups.append((nodes[varies], tables[varies]))
+        offset = offset + tables[~varies, 0].sum()
+    return HBM.from_groups(hbm.n_visible, hbm.n_hidden, groups, offset)
 
 
 def walsh(tables: np.ndarray) -> np.ndarray:

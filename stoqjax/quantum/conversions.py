@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from stoqjax.arrays import positive_number, real_array
+from stoqjax.arrays import is_traced, positive_number, real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, Machine
 from stoqjax.machines.expansion import METHODS, Expansion, expand
 from stoqjax.machines.folding import fold, middle_layer
 from stoqjax.machines.spins import to_bits, to_spins
-from stoqjax.machines.tables import on_host
+from stoqjax.machines.tables import on_host, without_constants
 from stoqjax.quantum.marginals import finite_machine, restricted
 
 EPSILON = 1e-3
+
+_Pairwise = RBM | DBM | Ising | BoltzmannMachine
 
 
 class Conversion(NamedTuple):
@@ -41,6 +43,8 @@ def convert(
         raise InvalidInput(f"cannot convert to {to!r}; choose one of {', '.join(TARGETS)}")
     if method not in METHODS:
         raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
+    if isinstance(machine, _Pairwise) and not is_traced(machine):
+        on_host(machine)  # Checks the weights, which some conversions only copy.
     return Conversion(*TARGETS[to](machine, epsilon, method))
 
 
@@ -74,7 +78,7 @@ def to_boltzmann_machine(
 
 
 def _as_edges(machine: Any) -> BoltzmannMachine | None:
-    if not isinstance(machine, RBM | DBM | Ising | BoltzmannMachine):
+    if not isinstance(machine, _Pairwise):
         return None
     machine = jax.tree.map(lambda weights: real_array(weights, "a weight"), machine)
     machine = machine.as_dbm() if isinstance(machine, RBM) else machine
@@ -118,7 +122,7 @@ def _dbm(machine: Machine, epsilon: float, method: str | None) -> tuple[DBM, flo
 def _rbm(machine: Machine, epsilon: float, method: str | None) -> tuple[RBM, float]:
     if isinstance(machine, RBM):
         return machine, 0.0
-    hbm = restricted(on_host(machine))
+    hbm = restricted(without_constants(on_host(machine)))
     edges, error = _expand(hbm, epsilon, method, np.arange(hbm.n_nodes) >= hbm.n_visible)
     dbm = fold(edges, np.arange(edges.n_nodes) >= hbm.n_visible)
     return RBM(dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset), error

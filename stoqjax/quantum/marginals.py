@@ -7,6 +7,7 @@ import numpy as np
 
 from stoqjax import exact, graphs
 from stoqjax.errors import TooLarge
+from stoqjax.exact.queries import visible_table
 from stoqjax.machines import HBM
 from stoqjax.machines.constraints import constraints, safe_penalty, soften
 from stoqjax.machines.summing import sum_out, without_nodes
@@ -107,9 +108,10 @@ def _visible_energies(hbm: HBM) -> np.ndarray:
     try:
         if hbm.n_nodes > 10 * _MOST_NODES or exact.cost(hbm, max_width=40).width > 40:
             raise TooLarge("the machine is too wide or too long to contract")
-        with jax.enable_x64(True), np.errstate(divide="ignore"):
-            probabilities = np.asarray(exact.probabilities(hbm, max_work=10 * _MOST_WORK))
-            return -np.log(probabilities) - _log_z(hbm)
+        # In logarithms, since other factors may favour a state whose probability underflows here.
+        with jax.enable_x64(True):
+            logs = np.asarray(visible_table(hbm, True, max_work=10 * _MOST_WORK))
+        return -logs - _log_z(hbm)
     except TooLarge:
         raise _too_dear("contracting them takes too much work") from None
 

@@ -6,7 +6,13 @@ from stoqjax.arrays import positive_number, unique_rows
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import HBM, Machine
 from stoqjax.machines.constraints import single_flips_connect
-from stoqjax.machines.tables import Neighbourhoods, closed_adjacency, neighbourhoods, on_host
+from stoqjax.machines.tables import (
+    Neighbourhoods,
+    closed_adjacency,
+    neighbourhoods,
+    on_host,
+    without_constants,
+)
 from stoqjax.quantum.hamiltonian import Hamiltonian, Layout
 from stoqjax.quantum.marginals import finite_machine
 from stoqjax.quantum.terms import Terms, check_size, entry_signs
@@ -26,7 +32,7 @@ def parent_hamiltonian(
     Forbidden states keep amplitude 0 if single flips are known to join the allowed ones. Otherwise
     the ground state would not be unique, and they get a total probability of at most `epsilon`.
     """
-    hbm, epsilon = on_host(machine), positive_number(epsilon, "epsilon")
+    hbm, epsilon = without_constants(on_host(machine)), positive_number(epsilon, "epsilon")
     if not hbm.n_nodes:
         raise InvalidInput("the machine has no nodes, so its Hamiltonian would have no sites")
     adjacency = closed_adjacency(hbm)

@@ -179,3 +179,50 @@ def test_refusals_name_the_remedy():
     for options in ({"epsilon": 0}, {"method": "best"}):
         with pytest.raises(sx.InvalidInput, match=next(iter(options))):
             sx.to_dbm(machine, **options)
+
+
+def test_summing_out_keeps_states_whose_local_probability_underflows():
+    bond = [0, 900.0, 900, 0]
+    factors = [(pair, bond) for pair in ((0, 2), (2, 3), (3, 1))]
+    machine = sx.HBM.from_factors(2, 2, [*factors, ((0,), [0, -1e3]), ((1,), [-1e3, 0])])
+    found = sx.convert(machine, "rbm")
+    assert_kept(found, layered_log_output(found.machine), log_output(machine), 1e-3)
+
+
+@pytest.mark.parametrize("target", ["dbm", "rbm", "ising"])
+def test_the_error_counts_the_rounding_of_huge_energies(target):
+    def machine(height, shift=0.0):
+        second = np.array([0, 1, 3, 0]) + shift
+        return sx.HBM.from_factors(3, 0, [((0, 1), [0, height, 0.1, 2]), ((1, 2), second)])
+
+    def output(converted):
+        return (
+            log_output(converted.to_hbm()) if target == "ising" else layered_log_output(converted)
+        )
+
+    for height in (1e15, 1e30):
+        with pytest.raises(sx.InvalidInput, match="write huge energies as inf"):
+            sx.convert(machine(height), target)
+    found = sx.convert(machine(1e11), target)
+    assert_kept(found, output(found.machine), log_output(machine(1e11)), 1e-3)
+    shifted = sx.convert(machine(1.0, 1e15), target).machine.replace(offset=np.zeros(()))
+    assert total_variation(output(shifted), log_output(machine(1.0))) < 1e-12
+
+
+def test_zeros_in_a_dense_matrix_do_not_stop_summing_out():
+    def dbm(size):
+        return sx.DBM.from_arrays([np.eye(size)] * 2, [np.ones(size)] * 3)
+
+    rbm, one = sx.to_rbm(dbm(20)), layered_log_output(dbm(1))
+    assert rbm.n_hidden == 0
+    assert_allclose(rbm.visible_bias, one[1] - one[0])
+    assert_allclose(-rbm.offset, 20 * one[0])
+
+
+@pytest.mark.parametrize("target", ["dbm", "rbm", "ising", "boltzmann"])
+def test_diverged_weights_and_stacks_are_refused(target):
+    rbm = sx.RBM.from_arrays(np.ones((2, 2)), np.ones(2), np.ones(2))
+    with pytest.raises(sx.InvalidInput, match="NaN"):
+        sx.convert(rbm.replace(weights=np.full((2, 2), np.nan)), target)
+    with pytest.raises(sx.InvalidInput, match="stack"):
+        sx.convert(jax.tree.map(lambda leaf: np.stack([leaf, leaf]), rbm), target)

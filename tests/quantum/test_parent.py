@@ -72,3 +72,10 @@ def test_a_wide_term_is_refused():
     star = sx.Ising.from_arrays(np.zeros(10_001), [(0, i) for i in range(1, 10_001)], 1.0)
     with pytest.raises(sx.TooLarge, match="node 0"):
         sx.parent_hamiltonian(star)
+
+
+def test_zeros_in_a_dense_matrix_join_no_nodes():
+    rbm = sx.RBM.from_arrays(np.eye(12), np.ones(12), -np.ones(12))
+    terms = sx.parent_hamiltonian(rbm).terms
+    assert [sites for sites, _ in terms] == [(i, i + 12) for i in range(12)]
+    assert_allclose(terms[0][1] @ np.exp(np.array([0, -1, 1, 1]) / 2), 0, atol=1e-12)
