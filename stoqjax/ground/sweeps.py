@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from stoqjax.errors import NotConverged
+from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.quantum import frustration, statevector
 from stoqjax.quantum.imaginary_time import Schedule, Splitting
 from stoqjax.quantum.projectors import GroundSpaces, Sweeps
@@ -55,6 +55,8 @@ def estimated(sweeps: Splitting, spaces: list[GroundSpaces], epsilon: float) -> 
 
 def _needed(spaces: list[GroundSpaces], sites: np.ndarray, epsilon: float) -> int:
     inside = frustration.within(spaces, sites)
-    truth = frustration.classes(len(sites), inside).state
-    sweeps = Sweeps.of(len(sites), inside)
+    classes = frustration.classes(len(sites), inside)
+    if not classes.dimension:
+        raise InvalidInput("projectors need a frustration-free Hamiltonian; leave it unset")
+    truth, sweeps = classes.state, Sweeps.of(len(sites), inside)
     return max(verified(sweeps, lambda s: float(np.linalg.norm(s - truth)), epsilon).n_steps, 1)

@@ -159,3 +159,11 @@ def test_estimated_sweeps_cover_the_true_error():
 def test_false_promises_are_refused(options):
     with pytest.raises(sx.InvalidInput, match=next(iter(options))):
         sx.ground_state(sx.tfim(nx.path_graph(4), 1.0), **options)
+
+
+def test_frustration_that_only_a_large_patch_shows_is_refused():
+    bonds = [((i, i + 1), np.diag([0, 1.0, 1, 0])) for i in range(29)]
+    pins = [((0,), np.diag([1.0, 0])), ((14,), np.diag([0, 1.0]))]
+    hamiltonian = sx.Hamiltonian.from_terms([*bonds, *pins, ((28, 29), -np.ones((4, 4)))])
+    with pytest.raises(sx.InvalidInput, match="frustration-free"):
+        sx.ground_state(hamiltonian, projectors=True)
