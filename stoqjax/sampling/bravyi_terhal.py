@@ -89,6 +89,7 @@ def walk(
     elif start is None:
         # Biased starts reach ordered states of both signs, and sectors of any charge.
         bits = rng.random((n_sites, count)) < np.linspace(0, 1, count)
+        spaces += _idle_flips(n_sites, spaces)
     else:
         bits = np.tile(start[:, None], count)
     with Budget(limit, progress, "walk") as budget:
@@ -218,6 +219,12 @@ class _Walk:
         state, words = run_steps(stroll, shared, seed, carry, steps, self.step_cost, self.budget)
         self.bits, self.runs = state.bits, self.runs + 1
         return state, words
+
+
+def _idle_flips(n_sites: int, spaces: list[GroundSpaces]) -> list[GroundSpaces]:
+    """Terms -X on the sites that no term holds, where the projection of |+> is |+>."""
+    idle = np.setdiff1d(np.arange(n_sites), np.concatenate([b.sites.ravel() for b in spaces]))
+    return ground_spaces(Hamiltonian.from_paulis([("X", site, -1) for site in idle], n_sites))
 
 
 def _keeps_charge(batch: GroundSpaces) -> bool:

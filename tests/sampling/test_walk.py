@@ -139,3 +139,10 @@ def test_the_kernel_lowers_for_cuda(literal):
     carry = Trail(bits, np.zeros(4, np.int32), np.zeros(4, np.float32)), bits.astype(np.uint32)
     chunk = Chunk((kernel, np.int32(2)), np.ones(2, np.uint32), np.int32(0), np.int32(8))
     assert_lowers_for_cuda(stroll.function, chunk, (np.arange(4, dtype=np.uint32), carry))
+
+
+def test_sites_that_no_term_holds_are_uniform_at_any_size():
+    hamiltonian = sx.Hamiltonian.from_terms([TRAP[0], ((1,), np.diag([1.0, 0]))], 24)
+    bits = np.asarray(sx.walk(KEY, hamiltonian, 4000, max_updates=1e7).visible)
+    assert bits[:, 1].all()
+    assert fits(bits[:, [0, 2, 22, 23]], np.full(16, 1 / 16))
