@@ -26,12 +26,15 @@ def random_bits(rng: np.random.Generator, n_nodes: int, count: int) -> np.ndarra
 
 def dispersed_starts(rng: np.random.Generator, target: Target, count: int) -> np.ndarray:
     """Bits (nodes, count), before clamping. The even columns are uniformly random."""
-    machine, bits = target.softened(), random_bits(rng, target.n_nodes, count)
+    free = target.conditioned()
+    machine, bits = free.softened(), random_bits(rng, target.n_nodes, count)
     if not target.n_nodes:
         return bits
     visible, votes = np.arange(target.n_nodes) < machine.n_visible, _votes(machine)
     special = np.stack([votes, ~votes, visible, ~visible, visible | True, visible & False], axis=1)
-    grown = _grown(rng, machine, target.pulls)
+    grown = _grown(rng, machine, free.pulls)
+    if free is not target:
+        grown = target.with_clamps(grown)
     grown = grown[:, farthest_apart(grown, energies(machine, grown), count // 2 - 6)]
     chosen = np.concatenate([special, grown], axis=1)[:, : count // 2]
     bits[:, 1 : 2 * chosen.shape[1] : 2] = chosen

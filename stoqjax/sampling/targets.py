@@ -94,10 +94,15 @@ class Target:
             groups.append((nodes, np.where(forbidden, 0, finite_tables(tables)), forbidden))
         return groups
 
-    def _check_satisfiable(self, nodes: np.ndarray, forbidden: np.ndarray) -> None:
+    def _wanted(self) -> np.ndarray:
+        """The bit that each node is clamped to, or -1 if it is free or there are several cases."""
         wanted = np.full(self.n_nodes, -1)
         if self.values.shape[1] == 1:
             wanted[self.clamped] = self.values[:, 0]
+        return wanted
+
+    def _check_satisfiable(self, nodes: np.ndarray, forbidden: np.ndarray) -> None:
+        wanted = self._wanted()
         for column, bits in zip(nodes.T, bit_table(nodes.shape[1]).T, strict=True):
             forbidden = forbidden | (wanted[column][:, None] == 1 - bits)
         if (impossible := forbidden.all(axis=1)).any():
@@ -132,6 +137,23 @@ class Target:
                 tables = np.where(forbidden, penalties[:, None], tables)
             groups.append(tables)
         return HBM(self.hbm.topology, tuple(groups), np.zeros(()))
+
+    def conditioned(self) -> "Target":
+        """The softened machine with a single case's clamped bits read into its tables."""
+        if self.values.shape[1] > 1 or not len(self.clamped):
+            return self
+        wanted, groups, pending = self._wanted(), [], self.softened().groups
+        while pending:
+            nodes, tables = pending.pop()
+            tables, left = np.asarray(tables), np.ones(len(nodes), bool)
+            for column, bits in enumerate(wanted[nodes].T):
+                if len(rows := np.flatnonzero(left & (bits >= 0))):
+                    halves = tables.reshape(len(nodes), 1 << column, 2, -1)[rows, :, bits[rows]]
+                    others = np.delete(nodes[rows], column, axis=1)
+                    pending.append((others, halves.reshape(len(rows), -1)))
+                    left[rows] = False
+            groups.append((nodes[left], tables[left]))
+        return Target.of(HBM.from_groups(self.hbm.n_visible, self.hbm.n_hidden, groups), None)
 
     @cached_property
     def length(self) -> float:

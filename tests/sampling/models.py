@@ -73,6 +73,16 @@ def needle(n, depth, idle=0):
     return machine, logsumexp(logs) + idle * np.log(2), softmax(logs)[1]
 
 
+def gated_needle(n, depth):
+    """A gate that rewards copying clamped bits through three layers: machine, clamp and log Z."""
+    gate, copied = 4 * n, np.arange(3 * n)
+    reward = 3 * n * (np.log(2) - np.log1p(np.exp(-12))) + depth
+    factors = [((gate, i, i + n), [0, 0, 0, 0, 0, 12, 12, 0]) for i in copied]
+    machine = sx.HBM.from_factors(4 * n, 1, [*factors, ((gate,), [0, -reward])])
+    clamp = dict(enumerate(np.random.default_rng(0).integers(0, 2, n).tolist()))
+    return machine, clamp, 3 * n * np.log(2) + np.logaddexp(0, depth)
+
+
 DEGENERATE = {
     "no nodes": (sx.HBM.from_factors(0, 0, [], offset=1.0), None),
     "no factors": (sx.HBM.from_factors(3, 1, []), None),

@@ -14,7 +14,7 @@ from stoqjax.sampling.random import seed_of
 from stoqjax.sampling.targets import Target
 from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import all_bits, log_output, log_weights
-from tests.sampling.models import DEGENERATE, MeanField, needle, rbm_log_z, torus
+from tests.sampling.models import DEGENERATE, MeanField, gated_needle, needle, rbm_log_z, torus
 from tests.sampling.test_kernels import CONSTRAINED, MACHINES, random_machine
 
 KEY = jax.random.key(0)
@@ -111,6 +111,11 @@ def test_an_rbm_with_large_weights():
 def test_a_narrow_mode_that_annealing_misses_is_found_and_added(idle):
     machine, log_z, _ = needle(100, depth=1.0, idle=idle)
     assert_covers(annealed(machine), log_z)
+
+
+def test_a_narrow_mode_that_the_clamped_bits_place_is_found():
+    machine, clamp, log_z = gated_needle(40, depth=3.0)
+    assert_covers(annealed(machine, clamp=clamp, max_updates=3e9), log_z)
 
 
 def test_a_missed_mode_shows_in_the_error_bar():

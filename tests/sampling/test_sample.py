@@ -9,7 +9,8 @@ from stoqjax.sampling import devices, samplers
 from stoqjax.sampling.starts import dispersed_starts
 from stoqjax.sampling.targets import Target
 from tests.lowering import assert_lowers_for_cuda
-from tests.sampling.models import DEGENERATE, MeanField, needle, torus
+from tests.oracles import all_bits
+from tests.sampling.models import DEGENERATE, MeanField, gated_needle, needle, torus
 from tests.sampling.test_kernels import CONSTRAINED, MACHINES, fit_p_value, random_machine
 
 KEY = jax.random.key(0)
@@ -91,6 +92,20 @@ def test_a_deep_mode_that_random_starts_miss_is_never_ignored():
     assert share > 0.7
     with pytest.raises(sx.NotConverged):
         sx.sample(KEY, machine, 100, method="chains", kernel="gibbs", max_updates=2e8)
+
+
+def test_a_deep_mode_that_the_clamped_bits_place_is_never_ignored():
+    machine, clamp, _ = gated_needle(40, depth=3.0)
+    with pytest.raises(sx.NotConverged, match="effective sample size 0"):
+        sx.sample(KEY, machine, 100, clamp=clamp, kernel="gibbs", tempering=False, max_updates=1e7)
+
+
+def test_conditioning_keeps_the_distribution_of_the_free_nodes():
+    machine, clamp = MACHINES["hypergraph"], {1: 1, 2: 0, 5: 1, 7: 0}
+    free = Target.of(machine, clamp).conditioned().hbm
+    bits = Target.of(machine, clamp).with_clamps(all_bits(machine.n_nodes).T).T
+    assert np.ptp(free.energy(bits) - machine.energy(bits)) < 1e-4
+    assert not any(np.isin(nodes, list(clamp)).any() for nodes in free.topology.factors)
 
 
 def test_starts_find_a_planted_state_of_three_spin_terms():
