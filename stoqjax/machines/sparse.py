@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 
 from stoqjax.arrays import Array, Static, namespace
+from stoqjax.errors import InvalidInput
 from stoqjax.machines.pairwise import finite_array
 from stoqjax.storage import storable
 
