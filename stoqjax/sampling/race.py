@@ -73,7 +73,7 @@ def sample(
             f"{n:,} samples of {n_shown:,} bits are past the limit of {MAX_SAMPLE_BYTES:.0e} "
             "bits; draw fewer at a time"
         )
-    if not (kernel is None or isinstance(kernel, Plan) or kernel in KERNELS):
+    if not (isinstance(kernel, Plan | None) or (isinstance(kernel, str) and kernel in KERNELS)):
         raise InvalidInput(f"kernel must be one of {KERNELS} or a plan, not {kernel!r}")
     if kernel is not None or tempering:
         if method == "exact":
@@ -210,7 +210,11 @@ class _Race:
         cost = count * DRAWS * sampler.stride * sampler.step_cost
         is_cheap = cost < _NEGLIGIBLE and self.budget.spent + 2 * cost < self.allowance
         sampler.stride *= 1 + is_cheap
-        self.budget.reserve(2 * cost if is_cheap else entry.run_cost(self.n), f"{self.n:,} samples")
+        ahead = 2 * cost if is_cheap else entry.run_cost(self.n)
+        if self.budget.spent + ahead > self.budget.limit:
+            tally.add(trial[0])
+            self._keep((-1, 0), sampler, tally.verdict(), *trial)
+        self.budget.reserve(ahead, f"{self.n:,} samples")
         bits = np.empty((self.n, self.n_shown), np.int8)
         for number in range(count):
             block, allowed = sampler.draw(0) if number or is_cheap else trial
@@ -232,11 +236,17 @@ class _Race:
             return True
         entry.passed, entry.correlation = None, max(verdict.correlation, 1 - allowed.mean())
         rank = entry.correlation, -entry.sampler.stride
-        if self.best is None or rank < self.best[0]:
-            bits = block.bits(self.n_shown)[allowed][: self.n]
-            self.best = rank, bits, self._diagnostics(entry.sampler, verdict, len(bits), False)
+        self._keep(rank, entry.sampler, verdict, block, allowed)
         entry.sampler.adapt(min(max(entry.shortfall, 1.5), 4), not allowed.all())
         return False
+
+    def _keep(
+        self, rank: Any, sampler: Sampler, verdict: Verdict, block: Block, allowed: np.ndarray
+    ) -> None:
+        """The draws of the lowest rank are the partial result."""
+        if self.best is None or rank < self.best[0]:
+            bits = block.bits(self.n_shown)[allowed][: self.n]
+            self.best = rank, bits, self._diagnostics(sampler, verdict, len(bits), False)
 
     def _diagnostics(self, sampler: Sampler, verdict: Verdict, n: int, good: bool) -> Diagnostics:
         figures = n * verdict.ess_per_draw, verdict.r_hat, good

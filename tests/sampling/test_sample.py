@@ -87,6 +87,15 @@ def test_frozen_chains_raise_with_the_partial_result():
     assert not partial.diagnostics.converged
 
 
+def test_chains_that_mix_but_run_out_of_budget_leave_their_good_draws():
+    machine = MACHINES["pairs"]
+    with pytest.raises(sx.NotConverged, match="samples would take") as caught:
+        sx.sample(KEY, machine, 10**7, hidden=True, method="chains", max_updates=1e8)
+    partial = caught.value.partial
+    assert partial.diagnostics.ess > 0.75 * len(partial.visible) > 0
+    assert fit_p_value(every_node(partial), machine) > 1e-4
+
+
 def test_a_deep_mode_that_random_starts_miss_is_never_ignored():
     machine, _, share = needle(100, depth=1.0)
     assert share > 0.7
@@ -201,6 +210,7 @@ def test_a_killed_run_resumes_bit_for_bit_and_its_result_is_saved(tmp_path, monk
         ({"n": -1}, "whole number"),
         ({"method": "quick"}, "method must be"),
         ({"kernel": "loops"}, "kernel must be"),
+        ({"kernel": np.zeros(3)}, "kernel must be"),
         ({"kernel": "gibbs", "method": "exact"}, "belong to chains"),
         ({"clamp": {99: 0}}, "outside"),
         ({"clamp": {0: -1}}, "one bit"),
