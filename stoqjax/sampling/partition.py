@@ -41,7 +41,7 @@ def estimate_log_z(
     It is exact where that is cheaper, unless `method` is "chains". If `max_updates` do not reach
     `atol`, it raises `NotConverged`. A call that is stopped resumes from `checkpoint`.
     """
-    seed, target, atol = seed_of(key), Target.of(machine, clamp), positive_number(atol, "atol")
+    seed, target, atol = seed_of(key), Target.of(machine, clamp), _tolerance(atol)
     with Budget(_limit(target, max_updates), progress, "log Z", checkpoint) as budget:
         return _log_z(seed, target, clamp, atol, method, budget)
 
@@ -62,7 +62,7 @@ def log_likelihood(
     The error is that of log Z, and of the sums over hidden nodes where those too need annealing.
     The options are those of `estimate_log_z`.
     """
-    seed, target, atol = seed_of(key), Target.of(machine, None), positive_number(atol, "atol")
+    seed, target, atol = seed_of(key), Target.of(machine, None), _tolerance(atol)
     rows = as_visible_bits(data, target.hbm)
     rows = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1]).astype(np.int8)
     if not len(rows):
@@ -81,6 +81,11 @@ def log_likelihood(
             return less(_log_z(fork(seed, 0), target, None, left, method, budget, rows))
         except NotConverged as error:
             raise NotConverged(str(error), error.partial and less(error.partial)) from None
+
+
+def _tolerance(atol: float) -> float:
+    """Kept to where its square neither overflows nor vanishes."""
+    return min(max(positive_number(atol, "atol"), 1e-50), 1e50)
 
 
 def _limit(target: Target, max_updates: float | None) -> float:

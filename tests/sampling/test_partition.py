@@ -156,6 +156,12 @@ def test_an_unaffordable_tolerance_is_refused_early():
     assert abs(caught.value.partial.value - 952.648) < 3 * caught.value.partial.error
 
 
+def test_extreme_tolerances_do_not_overflow():
+    with pytest.raises(sx.NotConverged):
+        annealed(MACHINES["pairs"], atol=1e-200)
+    assert sx.log_likelihood(KEY, MACHINES["pairs"], [[0] * 6], atol=1e200).error == 0
+
+
 def test_a_hopeless_size_is_refused_before_any_run():
     nodes = np.arange(400_000)
     edges = np.concatenate([np.stack([nodes, np.roll(nodes, step)], axis=1) for step in (1, 600)])
