@@ -31,8 +31,10 @@ _SHORTEST_TIME = 6.0
 # Watched world lines: some spread evenly, and those at the ends of the weakest bonds.
 _SPREAD_PROBES = 8
 _WATCHED_BONDS = 16
-# The variance of a spin's average over the middle third, above which it keeps its value.
+# The memory above which a spin keeps its value.
 _ORDERED = 0.25
+# Ordered regions couple at high order, so they get this time, times the typical frequency.
+_PATCHY_TIME = 400.0
 # Sweeps per cluster move, unless more frequent ones pay.
 _RELAXED_PERIOD = 4
 # Cluster moves that have not mixed the chains in this many draws are not worth their cost.
@@ -105,6 +107,7 @@ class Ensembles:
         frequencies = frequencies[frequencies > 0] if frequencies.any() else np.ones(1)
         self.base_step = _BASE_STEP / frequencies.max()
         shortest = _SHORTEST_TIME / frequencies.min() / (_BASE_STEPS * self.base_step)
+        self.patchy_time = _PATCHY_TIME / np.median(frequencies)
         self.shortest_length = max(0, int(np.ceil(np.log2(shortest))))
 
         pairs, self.bonds = bottlenecks(coupling_matrix(stoquastic))
@@ -139,12 +142,22 @@ class Ensembles:
 
         They act slowly only on world lines that keep their value for long, as in an ordered phase.
         """
-        memory = 4 * self[level].read(slice(-len(self.probes), None)).spread ** 2
+        memory = self._memory(level)
         # Where a term's own sites are not watched, the slowest site stands in for them.
         scales = np.append(self.bonds, self.field)
         memories = np.full(len(scales), memory.max())
         memories[: self.n_watched] = np.sqrt(memory[_SPREAD_PROBES:].reshape(-1, 2).prod(axis=1))
         return float(scales[(scales * self.time(level) < 1) & (memories > _ORDERED)].sum())
+
+    def is_patchy(self, level: Level) -> bool:
+        """Whether ordered regions lie among fluctuating sites, and may yet align."""
+        memory = self._memory(level)
+        mixed = memory.max() > max(_ORDERED, 2 * memory.min())
+        return bool(mixed and self.time(level) < self.patchy_time)
+
+    def _memory(self, level: Level) -> np.ndarray:
+        """For each watched spin, the variance of its average over the middle third of the time."""
+        return 4 * self[level].read(slice(-len(self.probes), None)).spread ** 2
 
     def __getitem__(self, level: Level) -> Ensemble:
         if level not in self.built:

@@ -98,8 +98,10 @@ class Extrapolation:
     def _too_early(self, value: np.ndarray) -> bool:
         """Whether a weak term could still change the value, too slowly to have shown yet."""
         # A term moves the energy by its own size at most, but can move anything else at will.
-        allowed = _SYSTEMATIC_SHARE * self.tolerance.at(value) if self._is_energy else 0.0
-        return self.ensembles.unresolved(self.level) > allowed
+        unresolved = self.ensembles.unresolved(self.level)
+        if self._is_energy:
+            return unresolved > _SYSTEMATIC_SHARE * self.tolerance.at(value)
+        return unresolved > 0 or self.ensembles.is_patchy(self.level)
 
     def _settling(self) -> tuple[np.ndarray, Bias]:
         """The factor on the last change that is added to the value, and the error that is left.

@@ -183,7 +183,16 @@ class _Recipe:
             certify = certify_sweeps if is_free else certify_trotter
             self.schedule, kind = certify(self.splitting, spaces, promise, epsilon), "certified"
         elif search and is_free:
-            self.schedule, kind = sweeps.verified(self.splitting, search.error, epsilon), "exact"
+            try:
+                self.schedule, kind = (
+                    sweeps.verified(self.splitting, search.error, epsilon),
+                    "exact",
+                )
+            except NotConverged:
+                if projectors:
+                    raise
+                # Projectors cannot see a splitting that is tiny beside its term; time steps can.
+                self.splitting, self.schedule, kind = search.splitting, search.cheapest(), "exact"
         elif search:
             self.schedule, kind = search.cheapest(), "exact"
         elif is_free:

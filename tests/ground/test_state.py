@@ -87,6 +87,14 @@ def test_the_estimate_sees_a_weak_bond():
     assert np.exp(-0.015 * found.step * found.n_steps) < 0.1
 
 
+def test_time_steps_take_over_where_projectors_are_blind():
+    singlet = np.array([0, 1, -1, 0]) / np.sqrt(2)
+    bond = np.outer(singlet, singlet) + np.diag([0, 0, 0, 5e-8])
+    found = sx.ground_state(sx.Hamiltonian.from_terms([((i, i + 1), bond) for i in range(3)]))
+    assert found.step < np.inf
+    assert found.error.value <= 1e-2
+
+
 def test_a_blockade_needs_no_short_step():
     found = sx.ground_state(sx.rydberg([0, 0.05, 1.5, 3], 1.0, 1.0, 1.0))
     assert found.error.value <= 1e-2
