@@ -1,0 +1,114 @@
+import dataclasses
+import json
+import zipfile
+from pathlib import Path
+
+import jax
+import networkx as nx
+import numpy as np
+import pytest
+from scipy import sparse
+
+import stoqjax as sx
+from stoqjax import storage
+
+RELEASED = Path(__file__).parent / "data" / "version-1.stoq"
+
+
+def models():
+    """One of each kind of model. The released file holds these, and some results."""
+    hamiltonian, weights = sx.xxz(nx.path_graph(3), 1.0, 0.5), np.arange(6.0).reshape(2, 3) / 8
+    return {
+        "hamiltonian": hamiltonian,
+        "operator": sx.PositiveOperator.from_matrix((1,), [[1, 0], [1, 1]]),
+        "hbm": sx.HBM.from_factors(1, 1, [((1, 0), [0, np.inf, 1, 2])], offset=0.5),
+        "ising": sx.Ising.from_arrays([1, -1], [(0, 1)], [0.5], labels=["a", (0, 1)]),
+        "boltzmann": sx.BoltzmannMachine.from_arrays([1, -1], [(0, 1)], [0.5], n_visible=1),
+        "rbm": sx.RBM.from_arrays(weights, [1, 2], [3, 4, 5]),
+        "dbm": sx.DBM.from_arrays(
+            [sparse.coo_array(weights), weights.T], [[1, 2], [3, 4, 5], [6, 7]]
+        ),
+        "plain": [None, True, 2**70, -np.inf, "é", np.float32(2), {(1, 2): frozenset([3])}],
+    }
+
+
+def results():
+    hamiltonian, key = models()["hamiltonian"], jax.random.key(0)
+    choices = sx.ground.measurement.Choices(*[1.0] * 7)
+    return {
+        "state": sx.ground_state(hamiltonian),
+        "exact": sx.measure(key, hamiltonian, {"bits": lambda bits: bits}),
+        "chains": sx.Measurement(
+            {"energy": sx.Estimate(1.0, 0.1)}, "chains", {"energy": choices}, 9
+        ),
+        "samples": sx.sample(key, models()["rbm"], 5),
+    }
+
+
+def assert_same(loaded, original):
+    if isinstance(original, np.ndarray | jax.Array):
+        np.testing.assert_array_equal(loaded, np.asarray(original), strict=True)
+        return
+    assert type(loaded) is type(original)
+    if dataclasses.is_dataclass(original):
+        for field in dataclasses.fields(original):
+            assert_same(getattr(loaded, field.name), getattr(original, field.name))
+    elif isinstance(original, dict):
+        assert_same(list(loaded.items()), list(original.items()))
+    elif isinstance(original, tuple | list):
+        for pair in zip(loaded, original, strict=True):
+            assert_same(*pair)
+    else:
+        np.testing.assert_equal(loaded, original)
+
+
+@pytest.mark.parametrize("build", [models, results])
+def test_everything_survives_a_round_trip(tmp_path, build):
+    original = build()
+    sx.save(tmp_path / "all.stoq", original)
+    assert_same(sx.load(tmp_path / "all.stoq"), original)
+
+
+def test_a_released_file_still_opens():
+    loaded = sx.load(RELEASED)
+    assert_same({name: loaded[name] for name in models()}, models())
+    energy = np.linalg.eigvalsh(loaded["hamiltonian"].to_sparse().toarray())[0]
+    assert loaded["exact"]["energy"].value == pytest.approx(energy)
+    assert loaded["chains"].choices["energy"].step == 1
+    assert loaded["state"].distribution.n_visible == 3
+    assert loaded["samples"].visible.shape == (5, 2)
+
+
+def test_damage_is_refused_by_name_or_is_harmless(tmp_path):
+    path, original, refused = tmp_path / "broken.stoq", models()["rbm"], 0
+    sx.save(path, original)
+    whole = path.read_bytes()
+    for at in range(0, len(whole), 7):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :]):
+            path.write_bytes(damaged)
+            try:
+                assert_same(sx.load(path), original)
+            except sx.InvalidInput as error:
+                refused += "broken.stoq" in str(error)
+    assert refused > 1.5 * len(whole) / 7
+
+
+def test_a_newer_file_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "new.stoq", "w") as archive:
+        manifest = {"format": "stoqjax", "version": storage.VERSION + 1, "value": 0}
+        archive.writestr("manifest.json", json.dumps(manifest))
+    with pytest.raises(sx.InvalidInput, match=r"new\.stoq .*newer.*upgrade"):
+        sx.load(tmp_path / "new.stoq")
+
+
+def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    sx.save(tmp_path / "kept.stoq", 1)
+    with pytest.raises(sx.InvalidInput, match="cannot save a function"):
+        sx.save(tmp_path / "kept.stoq", interrupt)
+    monkeypatch.setattr(np.lib.format, "write_array", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        sx.save(tmp_path / "kept.stoq", np.ones(3))
+    assert [sx.load(path) for path in tmp_path.iterdir()] == [1]
