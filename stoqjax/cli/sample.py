@@ -35,6 +35,8 @@ def sample(
     """
     if out and not out.resolve().parent.is_dir():
         raise click.UsageError(f"the folder of {out} does not exist")
+    if out and out.exists() and out.samefile(model):
+        raise click.UsageError(f"writing to {out} would overwrite the model")
     is_saved = model.suffix == ".stoq" or zipfile.is_zipfile(model)
     machine = storage.load(model) if is_saved else io.read_uai(model)
     # A saved ground state stands for its distribution.

@@ -74,7 +74,7 @@ def _one_hbm(machine: Machine) -> HBM:
     return hbm
 
 
-def _query(
+def checked_query(
     machine: Machine, clamp: Clamp, max_memory: float = MAX_MEMORY, max_work: float = MAX_WORK
 ) -> _Query:
     hbm = _one_hbm(machine)
@@ -101,7 +101,7 @@ def cost(
     With `max_width`, the answer is a quick estimate from the cheap orders alone. Each is dropped as
     soon as it is wider, and if all are, the cost is that of a plain sweep: an upper bound.
     """
-    request = _query(machine, clamp, **limits).request
+    request = checked_query(machine, clamp, **limits).request
     if max_width is None:
         return full_cost(request)
     return quick_cost(request.problem, whole_number(max_width, "max_width"))
@@ -113,7 +113,7 @@ def log_z(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Arra
     >>> round(float(log_z(HBM.from_factors(3, 0, []))), 4)
     2.0794
     """
-    query = _query(machine, clamp, **limits)
+    query = checked_query(machine, clamp, **limits)
     inputs = query.inputs
     if is_traced(inputs):
         return derivatives.log_z(query.request, *inputs)
@@ -127,14 +127,14 @@ def _beliefs(query: _Query) -> list[Array]:
 
 def marginals(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
     """P(node = 1) for every node, visible nodes first."""
-    return as_result(_beliefs(_query(machine, clamp, **limits))[-1][:, 1])
+    return as_result(_beliefs(checked_query(machine, clamp, **limits))[-1][:, 1])
 
 
 def factor_marginals(
     machine: Machine, *, clamp: Clamp = None, **limits: float
 ) -> tuple[jax.Array, ...]:
     """The distribution of each factor's nodes, laid out like `to_hbm(machine).tables`."""
-    return tuple(map(as_result, _beliefs(_query(machine, clamp, **limits))[:-1]))
+    return tuple(map(as_result, _beliefs(checked_query(machine, clamp, **limits))[:-1]))
 
 
 def probabilities(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
@@ -145,7 +145,7 @@ def probabilities(machine: Machine, *, clamp: Clamp = None, **limits: float) -> 
 def visible_table(
     machine: Machine, in_logs: bool, *, clamp: Clamp = None, **limits: float
 ) -> jax.Array:
-    query = _query(machine, clamp, **limits)
+    query = checked_query(machine, clamp, **limits)
     hbm, clamped = query.hbm, query.request.problem.clamped
     # Clamped visible nodes stay in the table, with their other value forbidden.
     count = int(np.searchsorted(clamped, hbm.n_visible))
@@ -169,7 +169,7 @@ def log_weight(
     """log f(x), the sum over hidden nodes, for visible states of shape (..., n_visible)."""
     if isinstance(machine, RBM) and not clamp:
         return -machine.free_energy(states)
-    query = _query(machine, clamp, **limits)
+    query = checked_query(machine, clamp, **limits)
     return as_result(_log_weights(query, states))
 
 
@@ -223,7 +223,7 @@ def _traced_log_weights(request: Request, vector: Array, rows: Array) -> jax.Arr
 
 def log_prob(machine: Machine, states: Array, *, clamp: Clamp = None, **limits: float) -> jax.Array:
     """The log-probability of visible states of shape (..., n_visible); -inf if forbidden."""
-    query = _query(machine, clamp, **limits)
+    query = checked_query(machine, clamp, **limits)
     if is_traced(query.hbm, query.values):
         normaliser = derivatives.log_z(query.request, *query.inputs)
     else:
@@ -249,7 +249,7 @@ def sample(
 ) -> jax.Array:
     """Independent samples as int8 bits of shape (n, n_visible), or of all nodes if `hidden`."""
     key_words(key)  # Refuses anything but one key.
-    query, n = _query(machine, clamp, **limits), whole_number(n, "n")
+    query, n = checked_query(machine, clamp, **limits), whole_number(n, "n")
     n_shown = query.hbm.n_nodes if hidden else query.hbm.n_visible
     found = program(query.request, backwards=True)
     _check_total(query.request, n, "samples", found.cost.sampling_work(n), n * n_shown)
@@ -265,7 +265,7 @@ def sample(
 
 def most_likely(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
     """A state of all nodes, visible first, with the lowest energy."""
-    query = _query(machine, clamp, **limits)
+    query = checked_query(machine, clamp, **limits)
     task = Task("best", 1, query.hbm.n_nodes)
     return as_result(possible(query.request, task, *_constant(query.inputs))[1][0])
 

@@ -1,7 +1,7 @@
 """Checkpoints, as a journal of the chunks that a call has run.
 
 Host decisions depend only on the results of chunks. A resumed call therefore starts from the top,
-reads results from the journal for as long as it has them, and ends bit for bit like an unbroken one.
+reads results from the journal while it has them, and ends bit for bit like an unbroken one.
 """
 
 import hashlib

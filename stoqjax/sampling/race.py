@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from stoqjax import exact
-from stoqjax.arrays import Array, positive_number, whole_number
+from stoqjax.arrays import Array, is_traced, positive_number, whole_number
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.exact.queries import Clamp
-from stoqjax.machines import Machine
+from stoqjax.machines import Machine, without_units
 from stoqjax.sampling.choice import Contraction
 from stoqjax.sampling.driver import Budget
 from stoqjax.sampling.kernels import KERNELS, Plan
@@ -65,6 +65,9 @@ def sample(
     >>> sample(jax.random.key(0), sx.Ising.from_arrays([0, 0], [(0, 1)], -1), 5).visible.shape
     (5, 2)
     """
+    # Hidden nodes may be summed out unless the caller refers to them.
+    if clamp is None and not (hidden or isinstance(kernel, Plan) or is_traced(machine)):
+        machine = without_units(machine)
     seed, target, n = seed_of(key), Target.of(machine, clamp), whole_number(n, "n")
     n_visible = target.hbm.n_visible
     n_shown = target.n_nodes if hidden else n_visible

@@ -12,7 +12,7 @@ from flax import struct
 
 from stoqjax.arrays import Array, bit_table, is_traced
 from stoqjax.errors import InvalidInput, TooLarge
-from stoqjax.exact.queries import Clamp, _query
+from stoqjax.exact.queries import Clamp, checked_query
 from stoqjax.machines import DBM, HBM, Machine
 from stoqjax.sampling.dense import dense_dbm
 from stoqjax.sampling.kernels import Plan, plan_kernel
@@ -73,7 +73,7 @@ class Target:
 
     @classmethod
     def of(cls, machine: Machine, clamp: Clamp) -> "Target":
-        query = _query(machine, clamp)
+        query = checked_query(machine, clamp)
         return cls(machine, query.hbm, query.request.problem.clamped, query.values[:, None])
 
     @cached_property

@@ -70,3 +70,11 @@ def test_failures_are_one_line(arguments, message, capsys):
     assert not rows
     assert message in report
     assert report.count("\n") == 1
+
+
+def test_the_model_is_not_overwritten(tmp_path, capsys):
+    path = tmp_path / "model.stoq"
+    sx.save(path, sx.HBM.from_factors(2, 0, []))
+    assert main(["sample", str(path), "-o", str(path)]) != 0
+    assert "overwrite" in capsys.readouterr().err
+    assert sx.load(path).n_visible == 2

@@ -64,5 +64,5 @@ def test_summing_sharp_units_out_keeps_the_weights(seed):
 def test_chains_mix_once_sharp_units_are_summed_out():
     terms = random_terms(np.random.default_rng(0), 4, 1)
     state = sx.ground_state(sx.Hamiltonian.from_terms(terms), 5e-3)
-    samples = sx.sample(KEY, without_units(sx.to_dbm(state.distribution)), 2000, method="chains")
+    samples = sx.sample(KEY, sx.to_dbm(state.distribution), 2000, method="chains")
     assert fits(samples.visible, projection_of_plus(terms, 4)[0] ** 2)
