@@ -1,20 +1,17 @@
 """`stoqjax convert`: a machine or a ground state in another of the paper's forms."""
 
 import json
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import click
 
 from stoqjax import io, quantum, storage
+from stoqjax.cli.files import FILE, POSITIVE, check_output, is_archive
 from stoqjax.ground import GroundState, ground_state
 from stoqjax.machines import to_hbm
 from stoqjax.machines.constraints import constraints
 from stoqjax.quantum.conversions import TARGETS
-
-FILE = click.Path(dir_okay=False, path_type=Path)
-POSITIVE = click.FloatRange(min=0, min_open=True)
 
 
 @click.command()
@@ -40,8 +37,7 @@ def convert(
     terms. A Hamiltonian stands for its ground state. OUT is a .uai network or else an archive.
     """
     as_uai = out.suffix.lower() == ".uai"
-    if not out.resolve().parent.is_dir():
-        raise click.UsageError(f"the folder of {out} does not exist")
+    check_output(out, source)
     if as_uai and to == "parent":
         raise click.UsageError("a UAI file cannot hold a Hamiltonian; name a .stoq file")
     found, spent, kind = _read(source), 0.0, "certified"
@@ -69,6 +65,6 @@ def convert(
 
 
 def _read(path: Path) -> Any:
-    if path.suffix == ".stoq" or zipfile.is_zipfile(path):
+    if is_archive(path):
         return storage.load(path)
     return io.read_uai(path) if path.suffix.lower() == ".uai" else io.read_paulis(path)

@@ -9,10 +9,8 @@ import click
 import jax
 
 from stoqjax import exact, io
+from stoqjax.cli.files import FILE, POSITIVE
 from stoqjax.exact.plan import MAX_MEMORY, MAX_WORK
-
-FILE = click.Path(dir_okay=False, path_type=Path)
-POSITIVE = click.FloatRange(min=0, min_open=True)
 
 
 @click.command()

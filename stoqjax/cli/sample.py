@@ -1,6 +1,5 @@
 """`stoqjax sample`: samples of a saved machine or of a UAI network."""
 
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,8 @@ import jax
 import numpy as np
 
 from stoqjax import io, sampling, storage
+from stoqjax.cli.files import FILE, check_output, is_archive
 from stoqjax.sampling.kernels import KERNELS
-
-FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
@@ -33,12 +31,9 @@ def sample(
 
     Samples are rows of bits. How they were drawn goes to standard error.
     """
-    if out and not out.resolve().parent.is_dir():
-        raise click.UsageError(f"the folder of {out} does not exist")
-    if out and out.exists() and out.samefile(model):
-        raise click.UsageError(f"writing to {out} would overwrite the model")
-    is_saved = model.suffix == ".stoq" or zipfile.is_zipfile(model)
-    machine = storage.load(model) if is_saved else io.read_uai(model)
+    if out:
+        check_output(out, model)
+    machine = storage.load(model) if is_archive(model) else io.read_uai(model)
     # A saved ground state stands for its distribution.
     machine = getattr(machine, "distribution", machine)
     clamp = io.read_uai_evidence(evidence) if evidence else None
