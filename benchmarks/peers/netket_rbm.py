@@ -2,8 +2,8 @@
 
 NetKet is told the true answer, and pays nothing for deciding when to stop or for a final
 measurement. Two times are taken. "first touch" is when a short running mean first comes close
-enough, which the noise of training can cause long before the state settles. "seconds" is when the
-mean over the last fifth of the run does, which is what a user without the answer could read off.
+enough, which noise or divergence can cause. "seconds" is when the mean over the last fifth of the
+run does and then stays so over a further third as many steps, which are not charged.
 """
 
 import time
@@ -71,24 +71,28 @@ def time_to_accuracy(
         diag_shift=diag_shift,
         momentum=momentum,
     )
-    totals, window = [0.0], RUNNING_MEAN_DRAWS // samples
+    totals, times, window = [0.0], [0.0], RUNNING_MEAN_DRAWS // samples
     result: dict[str, float | bool] = {}
+
+    def mean(first: int, last: int) -> float:
+        return float((totals[last] - totals[first]) / (last - first))
+
+    def is_close(first: int, last: int) -> bool:
+        return 0 <= first < last and abs(mean(first, last) / truth - 1) <= rtol
 
     def keep_going(_step: int, log: dict, _driver: object) -> bool:
         if observable == "energy":
             totals.append(totals[-1] + float(log["Energy"].mean.real))
         else:
             totals.append(totals[-1] + np.mean(np.mean(np.asarray(state.samples), axis=-1) ** 2))
-        seconds, steps = time.perf_counter() - start, len(totals) - 1
-        if steps < window:
-            return True
-        recent, value = (
-            (totals[-1] - totals[-1 - n]) / n for n in (window, max(window, steps // 5))
-        )
-        if abs(recent / truth - 1) <= rtol:
-            result.setdefault("first touch", seconds)
-        reached = bool(abs(value / truth - 1) <= rtol)
-        result.update(seconds=seconds, value=float(value), reached=reached)
+        times.append(time.perf_counter() - start)
+        steps = len(totals) - 1
+        if is_close(steps - window, steps):
+            result.setdefault("first touch", times[-1])
+        then = steps - max(window, steps // 4)
+        reached = is_close(then - max(window, then // 5), then) and is_close(then, steps)
+        seconds = times[then] if reached else times[-1]
+        result.update(seconds=seconds, value=mean(max(then, 0), steps), reached=reached)
         return not reached and seconds < limit_seconds and bool(np.isfinite(log["Energy"].mean))
 
     driver.run(10**9, callback=keep_going, show_progress=False)

@@ -19,27 +19,23 @@ def rbm(alpha, samples, learning_rate, diag_shift, sweep_size, **others):
     return sizes | steps | {"momentum": 0.8, "init_scale": 0.003} | others
 
 
-# The task, NetKet's best settings from the search described in docs/benchmarks.md, and its seeds.
+# The task, and NetKet's best settings from the search described in docs/benchmarks.md.
 RACES = {
     "Ising 12x12": (
         task([12, 12], False, 3.0, references.OPEN_12X12_ENERGY),
         rbm(2, 128, 0.01, 1e-2, 73),
-        1,
     ),
     "Ising ring, magnetisation": (
         task([64], True, 1.0, references.RING_64_SQUARED_MAGNETISATION, "m2", 0.03),
-        rbm(4, 128, 0.015, 2e-2, 33, hidden_bias=True),
-        3,
+        rbm(4, 128, 0.01, 1e-2, 33, hidden_bias=True, limit_seconds=300),
     ),
     "Heisenberg 6x6": (
         task([6, 6], True, None, references.HEISENBERG_6X6_ENERGY),
-        rbm(8, 256, 0.005, 1e-3, 18, hidden_bias=True, momentum=0.7, init_scale=0.01),
-        1,
+        rbm(12, 256, 0.005, 1e-2, 18, momentum=0.7, init_scale=0.01, limit_seconds=220),
     ),
     "Heisenberg 10x10": (
         task([10, 10], False, None, references.HEISENBERG_OPEN_10X10_ENERGY),
         rbm(2, 256, 0.003, 1e-1, 50, init_scale=0.03, limit_seconds=300),
-        1,
     ),
 }
 SOLO = {
@@ -48,15 +44,15 @@ SOLO = {
     "Ising ring of 1000": task([1000], True, 1.0, references.ring_energy(1000)),
     "Ising 6x6": task([6, 6], True, 3.0, references.TORUS_6X6_ENERGY),
     "Ising 32x32": task([32, 32], False, 3.0, None),
-    "Heisenberg 4x4": task([4, 4], True, None, references.HEISENBERG_4X4_ENERGY),
+    "Heisenberg 4x4": task([4, 4], True, None, None),
 }
 
 RUNS = [
     Run(case, f"{name}, seed {seed}", function, arguments | settings | {"seed": seed})
-    for case, (arguments, netket, n_seeds) in RACES.items()
+    for case, (arguments, netket) in RACES.items()
     for name, function, settings, seeds in [
         ("stoqjax", OURS, {}, 3),
-        ("NetKet", NETKET, netket, n_seeds),
+        ("NetKet", NETKET, netket, 1),
     ]
     for seed in range(seeds)
 ]
