@@ -1,0 +1,38 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_importing_changes_nothing_and_loads_nothing_heavy():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+import stoqjax
+from jax._src import xla_bridge
+assert before.items() <= jax.config.values.items()
+assert not xla_bridge.backends_are_initialized()
+assert not {"dimod", "dwave", "matplotlib", "cotengra", "networkx"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_between_pages_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / (target or page.name)).read_text()
+        headings = [re.sub(r"[^\w -]", "", h).lower() for h in re.findall(r"(?m)^#+ (.*)", text)]
+        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/hamiltonians.md", "docs/files.md"])
+def test_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / name).read_text())
+    assert examples
+    exec("\n".join(examples), {})
