@@ -1,9 +1,8 @@
 """Runs of chains on the machines of one Hamiltonian, over a grid of time steps and total times."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from stoqjax.arrays import Array
@@ -20,7 +19,8 @@ from stoqjax.sampling.driver import Budget, Run
 from stoqjax.sampling.kernels import Plan
 from stoqjax.sampling.paths import Paths
 from stoqjax.sampling.random import fork
-from stoqjax.sampling.tiles import Tiles, on_cpu, pad_rows
+from stoqjax.sampling.room import Room
+from stoqjax.sampling.tiles import on_cpu, pad_rows
 
 MAX_R_HAT = 1.1
 # The time step at fineness 0, times the largest local frequency; and the steps at length 0.
@@ -43,9 +43,6 @@ _CLUSTER_PATIENCE = 400
 _MIXING_DRAWS = 1500
 _MIXING_SHARE = 0.02
 _MAX_STATE_BYTES = 2**29
-# A compiled program serves machines up to this many slots, or this much growth.
-_LEAST_ROOM = 1 << 16
-_GROWTH = 4
 # Runs stop when their scatter looks small enough, which favours understated scatters.
 _STOPPING = 1.1
 _SINGLE_PRECISION = 2e-7
@@ -129,7 +126,7 @@ class Ensembles:
         self.lines_move = not hops or any(part.n_flipped == 1 for part in stoquastic.flips())
         self.n_chains, self.tile = (32, 512) if on_cpu() else (128, 1 << 14)
         self.built: dict[Level, Ensemble] = {}
-        self._room: tuple[Any, list[int]] | None = None
+        self._room = Room()
 
     def time(self, level: Level) -> float:
         return _BASE_STEPS * self.base_step * 2.0**level.length
@@ -195,7 +192,7 @@ class Ensembles:
         bound, n_slots = estimators(plan.sweep.slots), plan.sweep.n_slots
         kernel = plan.bind(machine, self.tile)
         kernel = kernel if self.lines_move else dataclasses.replace(kernel, tapes=())
-        kernel, observer = self._with_room((kernel, bound.estimators), n_slots)
+        kernel, observer = self._room.fit((kernel, bound.estimators), n_slots)
         # Straight world lines are never forbidden.
         sites = np.random.default_rng(seed).integers(2, size=(circuit.n_sites, self.n_chains))
         start = np.zeros((n_slots, self.n_chains), np.int8)
@@ -226,16 +223,3 @@ class Ensembles:
                     "crystal, or hopping in a strong field; raise max_updates, loosen rtol, or use "
                     "a smaller system"
                 )
-
-    def _with_room(self, tree: Any, n_slots: int) -> Any:
-        """Pad the tiles to the shapes of an earlier level, if they fit, to spare a compilation."""
-        parts, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, Tiles))
-        tiled = [part for part in parts if isinstance(part, Tiles)]
-        family = structure, [[a.shape[1:] for a in jax.tree.leaves(t.arrays)] for t in tiled]
-        needed = [tiles.capacity for tiles in tiled]
-        if not self._room or self._room[0] != family or np.greater(needed, self._room[1]).any():
-            growth = max(_GROWTH if n_slots < _LEAST_ROOM * _GROWTH else 1, _LEAST_ROOM // n_slots)
-            self._room = family, [growth * capacity for capacity in needed]
-        room = iter(self._room[1])
-        padded = [p.with_capacity(next(room)) if isinstance(p, Tiles) else p for p in parts]
-        return jax.tree.unflatten(structure, padded)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoqjax.arrays import Array, positive_number
-from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.errors import NotConverged
 from stoqjax.ground.ensembles import Ensembles, Level
 from stoqjax.ground.extrapolation import Extrapolation
 from stoqjax.ground.observables import DEFAULT_RTOL, ENERGY, Observables, Tolerance
 from stoqjax.ground.small import measure_exactly
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.sampling.choice import check_method
 from stoqjax.sampling.driver import Budget
 from stoqjax.sampling.random import seed_of
 from stoqjax.stats import Estimate
@@ -89,8 +90,7 @@ def measure(
     Raises `NotConverged` if chains do not mix, or would need more than `max_updates` node updates.
     """
     seed, limit = seed_of(key), positive_number(max_updates, "max_updates")
-    if method not in (None, "exact", "chains"):
-        raise InvalidInput(f"method must be 'exact', 'chains' or None, not {method!r}")
+    check_method(method)
     stoquastic, signs = stoquastic_form(hamiltonian)
     n_sites = stoquastic.n_sites
     wanted = Observables.read({} if observables is None else observables, n_sites, signs)

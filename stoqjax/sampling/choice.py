@@ -20,14 +20,18 @@ _PLANNING_PER_NODE, _PLANNING_PER_FACTOR, _SEARCH = 30_000, 1_000, 1e10
 _WIDEST = 44
 
 
+def check_method(method: str | None) -> None:
+    if method not in METHODS:
+        raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
+
+
 class Contraction:
     """The exact way to an answer, whose `work` follows from the cost of one log Z."""
 
     def __init__(
         self, hbm: HBM, clamp: Clamp, method: str | None, work: Callable[[exact.Cost], float]
     ) -> None:
-        if method not in METHODS:
-            raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
+        check_method(method)
         self.hbm, self.clamp, self.method, self.work = hbm, clamp, method, work
 
     def beats(self, chain_cost: float) -> bool:
