@@ -1,5 +1,8 @@
 """Stoquastic ground states as classical Boltzmann machines, in JAX."""
 
+import importlib
+from typing import Any
+
 from stoqjax import exact, io
 from stoqjax.errors import InvalidInput, NotConverged, NotStoquastic, StoqjaxError, TooLarge
 from stoqjax.ground import GroundState, Measurement, ground_state, ground_state_size, measure
@@ -79,3 +82,12 @@ __all__ = [
     "walk",
     "xxz",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # These load Ocean and matplotlib, so they wait until they are used.
+    if name in ("dwave", "plot", "training"):
+        return importlib.import_module(f"stoqjax.{name}")
+    if name in ("Fit", "fit"):
+        return getattr(importlib.import_module("stoqjax.training"), name)
+    raise AttributeError(f"module 'stoqjax' has no attribute {name!r}")

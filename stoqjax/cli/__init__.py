@@ -1,26 +1,32 @@
 """The `stoqjax` command. Each subcommand has its own module."""
 
+import importlib
 import sys
 
 import click
 
-from stoqjax.cli.convert import convert
-from stoqjax.cli.ground_state import ground_state
-from stoqjax.cli.logz import logz
-from stoqjax.cli.sample import sample
 from stoqjax.errors import StoqjaxError
 
+_COMMANDS = ("convert", "fit", "ground-state", "logz", "qpu", "sample")
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+
+class _Commands(click.Group):
+    """Imports only the command that is asked for, since some load slow libraries."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        name = cmd_name.replace("-", "_")
+        return getattr(importlib.import_module(f"stoqjax.cli.{name}"), name)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="stoqjax")
 def commands() -> None:
     """Stoquastic ground states as classical Boltzmann machines."""
-
-
-commands.add_command(convert)
-commands.add_command(ground_state)
-commands.add_command(logz)
-commands.add_command(sample)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""The Ocean adapter, a simulated QPU, and comparisons with the Boltzmann distribution."""

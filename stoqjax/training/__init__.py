@@ -1,0 +1,1 @@
+"""Fitting machines to data, to distributions and to Hamiltonians."""
