@@ -19,6 +19,11 @@ from stoqjax.errors import InvalidInput
 # A NumPy array, a JAX array or a tracer.
 Array = Any
 
+# What stands for bit 0 and for bit 1 in bits, in spins and in a two-level image.
+_CODINGS = ((0, 1), (-1, 1), (0, 255))
+# Entries handled at once, so that temporaries stay in the cache.
+_CHUNK = 1 << 17
+
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
@@ -54,6 +59,48 @@ def positive_number(value: Any, what: str) -> float:
     if number.ndim or not 0 < number < np.inf:
         raise InvalidInput(f"{what} must be a positive, finite number, not {value!r}")
     return float(number)
+
+
+def as_bits(values: Any, name: str) -> np.ndarray:
+    """A new int8 array of bits, from 0/1, spins (+1 is bit 1), booleans or the levels 0/255."""
+    array = _numeric(values, name)
+    rows = np.atleast_1d(array)
+    bits = np.empty(rows.shape, dtype=bool)
+    step = max(1, _CHUNK * len(rows) // max(1, rows.size))
+    faults = []
+    for low, high in _CODINGS:
+        for start in range(0, len(rows), step):
+            chunk = rows[start : start + step]
+            known = np.equal(chunk, high, out=bits[start : start + step]) | (chunk == low)
+            if not known.all():
+                faults.append(start * rows[0].size + int(known.argmin()))
+                break
+        else:
+            return bits.view(np.int8).reshape(array.shape)
+    # The coding that fits for longest is the one that was meant.
+    place = np.unravel_index(max(faults), array.shape)
+    raise InvalidInput(
+        f"{name} must hold only 0/1, only -1/+1, booleans or the two levels 0/255, but has "
+        f"{array[place]} at {list(map(int, place))}; {_remedy(array[place])}"
+    )
+
+
+def _numeric(values: Any, name: str) -> np.ndarray:
+    try:
+        if np.ma.is_masked(values):
+            values = values.astype(np.float32).filled(np.nan)
+        array = np.asarray(values.toarray() if hasattr(values, "toarray") else values)
+        return array.astype(np.float64) if array.dtype.kind in "OSUT" else array
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"{name} must be a rectangular array of bits ({error})") from None
+
+
+def _remedy(value: Any) -> str:
+    if value != value:
+        return "drop or fill in the rows with missing values"
+    if any(value == level for coding in _CODINGS for level in coding):
+        return "use one of these codings throughout"
+    return "threshold grey levels first, as in `data > data.max() / 2`, and drop labels and counts"
 
 
 def key_words(key: Any) -> Array:
