@@ -4,6 +4,7 @@ A file is an uncompressed ZIP archive of `manifest.json` and one `.npy` member p
 """
 
 import dataclasses
+import importlib
 import json
 import os
 import uuid
@@ -21,6 +22,8 @@ VERSION = 1
 
 _Type = TypeVar("_Type", bound=type)
 _TYPES: dict[str, type] = {}
+# `import stoqjax` leaves these out, so their types are unknown until they are needed.
+_LATE_PACKAGES = ("stoqjax.training", "stoqjax.dwave")
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozenset}
 
 
@@ -115,6 +118,9 @@ def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
         return {_decode(key, archive): _decode(value, archive) for key, value in content}
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](_decode(item, archive) for item in content)
+    for package in _LATE_PACKAGES:
+        if tag not in _TYPES:
+            importlib.import_module(package)
     if tag not in _TYPES:
         raise ValueError(f"it holds the unknown type {tag!r}, which a newer stoqjax may read")
     return _TYPES[tag](**{name: _decode(field, archive) for name, field in content.items()})

@@ -1,1 +1,7 @@
 """Fitting machines to data, to distributions and to Hamiltonians."""
+
+from stoqjax.training.fitting import fit
+from stoqjax.training.negative import Contrastive, Exact, External, Persistent, Tempering
+from stoqjax.training.result import Fit
+
+__all__ = ["Contrastive", "Exact", "External", "Fit", "Persistent", "Tempering", "fit"]

@@ -1,0 +1,139 @@
+"""Turning whatever `fit` is given as its target into rows, and perhaps a stream of further rows."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from stoqjax import exact, sampling
+from stoqjax.arrays import Array, as_bits, real_array
+from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.training.rows import Rows
+from stoqjax.training.streams import Stream
+
+# A machine with so few visible nodes is tabulated if that is cheap. Any other is sampled.
+_WIDEST_TABLE = 20
+_TABLE_WORK = 1e9
+MACHINE_SAMPLES = 200_000
+
+
+def read_target(key: Array, data: Any, weights: Any, width: int) -> tuple[Rows, Stream | None]:
+    """The rows to hold in memory, and the stream that continues them, if any."""
+    data = getattr(data, "distribution", data) if not _is_array(data) else data
+    data = data.visible if isinstance(data, sampling.Samples) else data
+    stream = None
+    if hasattr(data, "to_hbm") or _is_batches(data, width):
+        if weights is not None:
+            raise InvalidInput("weights go with an array of rows, not with batches or a machine")
+        if hasattr(data, "to_hbm"):
+            return _machine_rows(key, data, width), None
+        stream = Stream(data, partial(_batch_rows, width=width), width)
+        data, stream = stream.head, None if stream.has_ended else stream
+    elif _is_vector(data) and len(data) != width and weights is None:
+        return _table_rows(real_array(data, "data"), width), None
+    bits = as_rows(data, width, "data")
+    rows = Rows(bits, np.ones(len(bits))) if weights is None else _weighted(bits, weights)
+    return (rows if stream else rows.merged()), stream
+
+
+def as_rows(data: Any, width: int, name: str) -> np.ndarray:
+    """Bits (rows, width), from rows or from images with that many pixels."""
+    if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
+        raise InvalidInput(f"{name} must be bits, not a path; read it with io.read_samples")
+    bits = as_bits(data, name)
+    if not bits.size:
+        raise InvalidInput(f"{name} must have at least one row")
+    if bits.ndim < 2 or (bits.shape[-1] != width and bits[0].size != width):
+        raise InvalidInput(
+            f"{name} must have shape (rows, {width}), one column for each visible node, "
+            f"not {bits.shape}"
+        )
+    return bits.reshape(-1, width)
+
+
+def _is_array(data: Any) -> bool:
+    return hasattr(data, "shape") or hasattr(data, "__array__")
+
+
+def _is_vector(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return bool(data) and np.ndim(data[0]) == 0 and not isinstance(data[0], str)
+    return len(getattr(data, "shape", ())) == 1
+
+
+def _is_batches(data: Any, width: int) -> bool:
+    if isinstance(data, list | tuple):
+        return bool(data) and len(getattr(data[0], "shape", ())) > 1
+    if isinstance(data, dict):
+        raise InvalidInput("data cannot be a dict; pass its rows as data and its counts as weights")
+    return isinstance(data, Iterable) and not _is_array(data) and not isinstance(data, str | bytes)
+
+
+def _batch_rows(batch: Any, width: int) -> np.ndarray:
+    if isinstance(batch, list | tuple) and batch and len(getattr(batch[0], "shape", ())) > 1:
+        if len(batch) > 1:
+            raise InvalidInput("each batch must be one array of bits; drop the labels beside it")
+        batch = batch[0]
+    bits = as_bits(batch, "a batch of data")
+    if not bits.size or bits.size == width:
+        return bits.reshape(-1, width)
+    return as_rows(bits, width, "a batch of data")
+
+
+def _weighted(bits: np.ndarray, weights: Any) -> Rows:
+    counts = _masses(real_array(weights, "weights"), "weights")
+    if counts.shape != (len(bits),):
+        raise InvalidInput(f"weights must have shape ({len(bits)},), one a row, not {counts.shape}")
+    if np.all(counts == np.rint(counts)):
+        return Rows(bits, counts)
+    rows = Rows(bits, counts, is_exact=True).merged()
+    is_table = bits.shape[1] <= _WIDEST_TABLE and len(rows) == np.count_nonzero(counts)
+    if is_table and abs(counts.sum() - 1) < 1e-3:
+        return rows
+    # Unequal weights leave fewer observations than rows (Kish's effective sample size).
+    counts = counts / counts.max()
+    return Rows(bits, counts * counts.sum() / (counts @ counts))
+
+
+def _masses(values: np.ndarray, name: str) -> np.ndarray:
+    if not (np.isfinite(values).all() and np.all(values >= 0) and values.any()):
+        raise InvalidInput(f"{name} must be finite, not negative and not all zero")
+    return values
+
+
+def _table_rows(table: np.ndarray, width: int) -> Rows:
+    if width > 62 or len(table) != 1 << width:
+        raise InvalidInput(
+            f"data must be rows of shape (rows, {width}) or 2**{width} probabilities, "
+            f"not a vector of length {len(table)}"
+        )
+    _masses(table, "probabilities")
+    is_counts = table.sum() > 1 and np.all(table == np.rint(table))
+    if not is_counts and abs(table.sum() - 1) > 1e-3:
+        raise InvalidInput(
+            f"probabilities must sum to 1, not {table.sum():.4g}; normalise them, or square them "
+            "if they are amplitudes"
+        )
+    numbers = np.flatnonzero(table)
+    bits = np.empty((len(numbers), width), np.int8)
+    for column in range(width):
+        bits[:, column] = (numbers >> (width - 1 - column)) & 1
+    return Rows(bits, table[numbers], is_exact=not is_counts)
+
+
+def _machine_rows(key: Array, machine: Any, width: int) -> Rows:
+    if machine.n_visible != width:
+        raise InvalidInput(
+            f"the target has {machine.n_visible} visible nodes, but the model has {width}"
+        )
+    if width <= _WIDEST_TABLE:
+        try:
+            with jax.enable_x64(True):
+                table = np.asarray(exact.probabilities(machine, max_work=_TABLE_WORK))
+            return _table_rows(table, width)
+        except TooLarge:
+            pass
+    bits = np.asarray(sampling.sample(key, machine, MACHINE_SAMPLES).visible)
+    return Rows(bits, np.ones(len(bits))).merged()

@@ -1,0 +1,208 @@
+"""`fit`: the front door of training."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from stoqjax.arrays import Array, as_bits, real_array, whole_number
+from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.machines import DBM, RBM
+from stoqjax.sampling.random import fork, seed_of
+from stoqjax.training import forms, trials
+from stoqjax.training.data import read_target
+from stoqjax.training.negative import External, Strategy
+from stoqjax.training.noise import generator
+from stoqjax.training.pretraining import pretrained
+from stoqjax.training.recipe import Recipe, Wishes, choose, strategy
+from stoqjax.training.result import Fit
+from stoqjax.training.rows import Rows
+from stoqjax.training.run import Figures, Run
+from stoqjax.training.schedule import margin
+from stoqjax.training.session import Session
+
+CHECKS = 20
+# From this many observations on, the final model can spare some for validation.
+_PLENTY, _HELD = 20_000, 1000
+
+
+def fit(
+    key: Array,
+    machine: Any,
+    data: Any,
+    optimizer: optax.GradientTransformation | None = None,
+    *,
+    weights: Any = None,
+    negative: str | Strategy | Callable[[Array, Any, int], Any] | None = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    decay: float | None = None,
+    validation: Any = None,
+    schedule: bool = True,
+    centre: bool = True,
+    pretrain: bool | None = None,
+    parallel: bool | None = None,
+    checks: int = CHECKS,
+    callback: Callable[[Fit], bool | None] | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    save_seconds: float = 10.0,
+    progress: bool | None = None,
+) -> Fit:
+    """Train an RBM, DBM, BoltzmannMachine or Ising to give `data` a high likelihood.
+
+    `data` is rows of bits (with `weights`, if any), an iterable of batches of rows, another machine
+    or a vector of probabilities. `optimizer` is any optax transformation; its updates are multiplied
+    by a warm-up and a cosine unless `schedule` is off. `negative` is "exact", "persistent",
+    "contrastive", "tempering", a strategy object or a function `(key, machine, n) -> bits`.
+    `validation` is rows to validate on, or False for none; by default some of `data` are held out.
+    `callback` gets the `Fit` so far at each of the `checks`, and ends the run by returning True.
+    A call that is stopped resumes from `checkpoint`. Divergence raises `NotConverged`, whose
+    `partial` is the last good `Fit`. Whatever is left as None is chosen; see docs/training.md.
+    """
+    seed, model, machine = seed_of(key), machine, forms.trainable(machine)
+    wishes = Wishes(
+        _checked_optimizer(optimizer),
+        strategy(negative),
+        None if steps is None else whole_number(steps, "steps", 1),
+        None if batch_size is None else whole_number(batch_size, "batch_size", 1),
+        bool(schedule),
+        bool(centre),
+        parallel,
+    )
+    checks = whole_number(checks, "checks", 1)
+    decay = None if decay is None else _not_negative(decay, "decay")
+    if not (callback is None or callable(callback)):
+        raise InvalidInput(f"callback must be a function of a Fit, not {callback!r:.60}")
+    rows, stream = read_target(_key(fork(seed, 0)), data, weights, machine.n_visible)
+    held = None
+    if not isinstance(validation, bool | None):
+        held = read_target(_key(fork(seed, 1)), validation, None, machine.n_visible)[0]
+    length = stream.length if stream else None
+    recipe, is_new = choose(machine, rows, length, wishes), forms.is_new(model)
+    external = wishes.negative if isinstance(wishes.negative, External) else None
+    # A user's sampler may be costly, so the runs before the last use ours.
+    early_wishes = replace(wishes, negative=None) if external else wishes
+    machine = forms.without_symmetry(machine, generator(seed, 2))
+    is_deep = isinstance(machine, DBM) and len(machine.weights) > 1
+    if pretrain and not is_deep:
+        raise InvalidInput("pretrain needs a DBM with dense weights and two or more hidden layers")
+    if pretrain is None:
+        pretrain = is_deep and is_new and recipe.method.hidden is None
+
+    with Session(checkpoint, _not_negative(save_seconds, "save_seconds"), progress) as session:
+        # Pre-training sees every row, so its trials are those of the first RBM.
+        tried = RBM._from_layers(machine) if pretrain else machine
+        trial = choose(tried, rows, length, early_wishes) if pretrain or external else recipe
+        table: dict[str, np.ndarray] = {}
+        may_validate = validation is not False and not rows.is_exact
+        if decay is None and may_validate and not stream and trials.can_try(trial, rows, held):
+            decay, table = trials.best_decay(
+                session, fork(seed, 3), tried, is_new, trial, rows, held
+            )
+        elif may_validate and not held and rows.size >= _PLENTY and not recipe.is_full_batch:
+            ((rows, held),) = rows.folds(generator(seed, 4), _HELD / rows.size, 1)
+        decay = recipe.decay if decay is None else decay
+        if pretrain:
+            train = partial(_train_layer, session, fork(seed, 5), early_wishes, decay)
+            machine = pretrained(machine, rows, generator(seed, 6), train)
+        elif is_new:
+            machine = forms.with_means(machine, rows.means)
+        sampler = partial(_call_sampler, external, model) if external else None
+        recipe = replace(recipe, decay=decay)
+        run = Run(session, fork(seed, 7), machine, recipe, rows, held, stream, sampler)
+        return _final_run(run, model, table, external.calls if external else checks, callback)
+
+
+def _final_run(run: Run, model: Any, table: dict, checks: int, callback: Any) -> Fit:
+    recipe = run.recipe
+
+    def result(machine: Any, step: int) -> Fit:
+        settings = {
+            "steps": step,
+            "batch_size": recipe.batch_size,
+            "negative": repr(recipe.method.negative),
+            "decay": recipe.decay,
+            "devices": recipe.n_devices,
+        }
+        return Fit(forms.restored(model, machine), _columns(run.history), settings, table)
+
+    run.check_start()
+    try:
+        for _ in run.checks(checks, "training"):
+            if callback and callback(result(run.state.machine, run.step)) is True:
+                return result(run.state.machine, run.step)
+    except NotConverged as error:
+        raise NotConverged(str(error), result(run.state.machine, run.step)) from None
+    scores, steps = run.scores(), _columns(run.history)["step"].tolist()
+    ranked = run.scores("validation_" if run.is_validated else "")
+    best = result(run.best, steps[ranked.argmax()])
+    floor = min(scores[0], run.independent_score)
+    if not scores[-1] > 1.1 * floor - 1:
+        raise NotConverged(
+            f"training diverged: the {recipe.scorer.name} fell from {scores[0]:.4g} to "
+            f"{scores[-1]:.4g}; lower the learning rate, or use a negative phase that mixes better",
+            best,
+        )
+    if run.is_validated and ranked[-1] < ranked.max() - margin(ranked.max()):
+        return best
+    return result(run.state.machine, run.step)
+
+
+def _train_layer(
+    session: Session,
+    seed: np.ndarray,
+    wishes: Wishes,
+    decay: float,
+    layer: int,
+    rbm: RBM,
+    rows: Rows,
+) -> RBM:
+    recipe: Recipe = choose(rbm, rows, None, wishes)
+    recipe = replace(recipe, steps=-(-recipe.steps // 2), decay=decay)
+    run = Run(session, fork(seed, layer), forms.with_means(rbm, rows.means), recipe, rows)
+    return jax.device_get(run.finish(f"pre-training layer {layer + 1}").state.machine)
+
+
+def _call_sampler(
+    external: External, model: Any, seed: np.ndarray, machine: Any
+) -> tuple[np.ndarray, Figures]:
+    found = external.sampler(_key(seed), forms.restored(model, machine), external.samples)
+    bits = as_bits(found, "the result of the negative sampler")
+    if bits.ndim != 2 or not len(bits) or bits.shape[1] not in (model.n_visible, model.n_nodes):
+        raise InvalidInput(
+            f"the negative sampler must return bits of shape (n, {model.n_nodes}) or "
+            f"(n, {model.n_visible}), not {bits.shape}"
+        )
+    metrics = getattr(external.sampler, "metrics", dict)()
+    return bits, {str(name): float(value) for name, value in metrics.items()}
+
+
+def _columns(history: list[Figures]) -> dict[str, np.ndarray]:
+    """A figure that a check lacks is NaN there."""
+    names = dict.fromkeys(name for figures in history for name in figures)
+    return {name: np.array([figures.get(name, np.nan) for figures in history]) for name in names}
+
+
+def _key(seed: np.ndarray) -> Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def _checked_optimizer(optimizer: Any) -> Any:
+    if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
+        raise InvalidInput(
+            "optimizer must be an optax transformation, such as optax.adam(1e-2), "
+            f"not {optimizer!r:.60}"
+        )
+    return optimizer
+
+
+def _not_negative(value: Any, name: str) -> float:
+    number = real_array(value, name)
+    if number.ndim or not 0 <= number < np.inf:
+        raise InvalidInput(f"{name} must be a finite number that is not negative, not {value!r}")
+    return float(number)

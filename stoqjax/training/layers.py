@@ -1,0 +1,96 @@
+"""Training steps for RBMs and DBMs with dense weights, as matrix products."""
+
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+
+from stoqjax.arrays import Array
+from stoqjax.training.inference.mean_field import mean_field
+from stoqjax.training.network import Network, States, log_mean_factor
+from stoqjax.training.noise import Noise
+
+MEAN_FIELD_SWEEPS = 6
+
+
+@struct.dataclass
+class Layers(Network):
+    """Each layer is a group. After a sweep, the odd layers hold probabilities."""
+
+    @staticmethod
+    def parts(machine: Any) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+        *arrays, _ = jax.tree.leaves(machine)
+        return tuple(arrays[: len(arrays) // 2]), tuple(arrays[len(arrays) // 2 :])
+
+    @staticmethod
+    def with_parts(machine: Any, weights: Any, biases: Any) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(machine), [*weights, *biases, machine.offset])
+
+    def pull(self, values: States) -> States:
+        return tuple(self._pull(values, layer) for layer in range(len(values)))
+
+    def _pull(self, values: States, layer: int) -> Array:
+        weights = self.parts(self.parameters)[0]
+        total = jnp.zeros_like(values[layer])
+        if layer:
+            total += _product(values[layer - 1], weights[layer - 1], 1, 0)
+        if layer < len(weights):
+            total += _product(values[layer + 1], weights[layer], 1, 1)
+        return total
+
+    def pair_sums(self, left: States, right: States) -> tuple[Array, ...]:
+        return tuple(_product(*pair, 0, 0) for pair in zip(left[:-1], right[1:], strict=True))
+
+    def energy(self, states: States) -> Array:
+        (weights, biases), deviations = self.parts(self.parameters), self.deviations(states)
+        total = sum(values @ bias for values, bias in zip(deviations, biases, strict=True))
+        for (lower, upper), matrix in zip(pairwise(deviations), weights, strict=True):
+            total += (_product(lower, matrix, 1, 0) * upper).sum(axis=1)
+        return -total
+
+    def independent(self, clamped: bool) -> np.ndarray:
+        layers = np.repeat(np.arange(len(self.means)), [len(means) for means in self.means])
+        sides = [(layers % 2 == parity) & (layers >= clamped) for parity in (1, 0)]
+        return max(sides, key=np.sum)
+
+    def sweep(self, noise: Noise, states: States, count: int, beta: Array = None) -> States:
+        def field(layers: list[Array], layer: int) -> Array:
+            value = self._pull(self.deviations(tuple(layers)), layer) + self.biases[layer][None]
+            return value if beta is None else beta[:, None] * value
+
+        def one_sweep(index: Array, states: States) -> States:
+            layers, source = list(states), noise.at(index)
+            odd, even = range(1, len(layers), 2), range(0, len(layers), 2)
+            for layer in odd:
+                layers[layer] = source.at(layer).bits(layers[layer])
+            for layer in even:
+                layers[layer] = source.at(layer).bits_with_odds(field(layers, layer))
+            for layer in odd:
+                layers[layer] = jax.nn.sigmoid(field(layers, layer))
+            return tuple(layers)
+
+        return one_sweep(0, states) if count == 1 else lax.fori_loop(0, count, one_sweep, states)
+
+    def infer(self, noise: Noise, visible: Array) -> States:
+        if len(self.means) <= 2:
+            return self.guess(visible)
+        return visible, *mean_field(self.plain(), visible, MEAN_FIELD_SWEEPS, start=self.means[1:])
+
+    def flip_odds(self, states: States, columns: Array) -> Array:
+        weights, biases = self.parts(self.plain())
+        bits = states[0][:, columns]
+        odds = (1 - 2 * bits) * biases[0][columns][None]
+        if not weights:
+            return odds
+        factors = log_mean_factor(
+            states[1][:, None], weights[0][columns][None], bits[..., None] > 0
+        )
+        return odds + factors.sum(axis=2)
+
+
+def _product(left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
+    return lax.dot_general(left, right, (((left_axis,), (right_axis,)), ((), ())))

@@ -1,0 +1,161 @@
+"""The default settings of a run, as functions of the machine's shape and the data's size."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.sampling import devices
+from stoqjax.training.forms import count_weights
+from stoqjax.training.negative import Contrastive, Exact, External, Persistent, Strategy, Tempering
+from stoqjax.training.rows import Rows
+from stoqjax.training.scores import SCORED_ROWS, Scorer
+from stoqjax.training.step import Method
+from stoqjax.training.sums import plan_sum
+
+# One object, so that every run with the default optimiser shares a compiled program.
+ADAM = optax.chain(optax.scale_by_adam(b2=0.99, eps=1e-6), optax.scale(-1))
+STRATEGIES = {
+    "exact": Exact,
+    "persistent": Persistent,
+    "contrastive": Contrastive,
+    "tempering": Tempering,
+}
+
+BATCH_SIZE = 100
+EPOCHS = 60
+FEWEST_STEPS, MOST_STEPS = 3000, 60_000
+STEPS_PER_CALL = 20
+# The weight decay, times the number of observations, where no trials choose it.
+PRIOR_STRENGTH = 1.0
+
+# Limits on exact sums, in node values: by default in each step, on request, and in each check.
+_STEP_WORK, _MOST_STEP_WORK, _CHECK_WORK = 1.5e5, 1e9, 6e7
+# Up to so many weights times rows, each step takes all the distinct rows.
+_FULL_BATCH_WORK = 5e5
+_MOST_WEIGHTS_FOR_JUMPS = 1e5
+# Sharing a step among devices pays from this many weights times rows.
+_PARALLEL_WORK = 3e7
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`rate` multiplies the optimiser's updates."""
+
+    method: Method
+    scorer: Scorer
+    batch_size: int
+    is_full_batch: bool
+    steps: int
+    rate: float
+    decay: float
+    schedule: bool
+    centre: bool
+    n_devices: int
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The user's settings, with None where the choice is ours."""
+
+    optimizer: optax.GradientTransformation | None
+    negative: Strategy | None
+    steps: int | None
+    batch_size: int | None
+    schedule: bool
+    centre: bool
+    parallel: bool | None
+
+
+def strategy(negative: Any) -> Strategy | None:
+    if negative is None or isinstance(negative, Strategy):
+        return negative
+    if isinstance(negative, str) and negative in STRATEGIES:
+        return STRATEGIES[negative]()
+    if callable(negative) and not isinstance(negative, type):
+        return External(negative)
+    raise InvalidInput(
+        f"negative must be one of {', '.join(STRATEGIES)}, a strategy such as Persistent(sweeps=5), "
+        f"or a function (key, machine, n) -> bits, not {negative!r:.60}"
+    )
+
+
+def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Recipe:
+    """`length` is None for rows in memory. For a stream it is the number of rows, or 0."""
+    size = count_weights(machine) + machine.n_nodes
+    fewest = wishes.batch_size or max(BATCH_SIZE, _FULL_BATCH_WORK / size)
+    is_full_batch = length is None and len(rows) <= fewest
+    batch_size = len(rows) if is_full_batch else wishes.batch_size or BATCH_SIZE
+    parallel = size * batch_size >= _PARALLEL_WORK if wishes.parallel is None else wishes.parallel
+    n_devices = devices.device_count() if parallel else 1
+    if is_full_batch:
+        # Rounded up, so that similar data compiles no new program.
+        batch_size += -batch_size % (1 << max(batch_size.bit_length() - 2, 4))
+    batch_size += -batch_size % n_devices
+
+    hidden, total = plan_sum(machine, clamped=True), plan_sum(machine, clamped=False)
+    negative = wishes.negative or (
+        Exact() if total.work <= _STEP_WORK else Persistent(jumps=size <= _MOST_WEIGHTS_FOR_JUMPS)
+    )
+    optimizer = wishes.optimizer or ADAM
+    needs_loss = optimizer is not ADAM and _needs_loss(optimizer, machine)
+    if needs_loss and max(total.work, batch_size * hidden.work) > _CHECK_WORK:
+        raise InvalidInput(
+            "this optimiser needs the value of the loss, and the machine is too large for an exact "
+            "log Z in each step; use one that takes gradients alone, such as optax.adam"
+        )
+    if isinstance(negative, Exact) and total.work > _MOST_STEP_WORK:
+        raise TooLarge("the machine is too large for an exact negative phase; use 'persistent'")
+    is_exact = not hidden.is_closed_form and batch_size * hidden.work <= 4 * _STEP_WORK
+    method = Method(
+        optimizer,
+        negative,
+        hidden if is_exact or needs_loss else None,
+        total if isinstance(negative, Exact) or needs_loss else None,
+        needs_loss,
+    )
+    is_scored = total.work <= _CHECK_WORK and SCORED_ROWS * hidden.work <= _CHECK_WORK
+
+    if wishes.steps:
+        steps = wishes.steps
+    elif isinstance(negative, External):
+        steps = STEPS_PER_CALL * negative.calls
+    elif is_full_batch:
+        steps = FEWEST_STEPS
+    else:
+        observations = len(rows) if rows.is_exact else rows.size
+        steps = int(np.clip(EPOCHS * observations / batch_size, FEWEST_STEPS, MOST_STEPS))
+        steps = max(steps, math.ceil(2 * max(length or 0, len(rows)) / batch_size))
+    return Recipe(
+        method,
+        Scorer(hidden, total) if is_scored else Scorer(None, None),
+        batch_size,
+        is_full_batch,
+        steps,
+        1.0 if wishes.optimizer else _learning_rate(machine),
+        PRIOR_STRENGTH / max(rows.size, length or 0),
+        wishes.schedule,
+        wishes.centre and not needs_loss,
+        n_devices,
+    )
+
+
+def _learning_rate(machine: Any) -> float:
+    """Adam moves all of a node's weights at once, so the rate falls with their number."""
+    degree = 2 * count_weights(machine) / machine.n_nodes
+    return float(min(0.05, 0.1 / np.sqrt(max(degree, 1))))
+
+
+def _needs_loss(optimizer: optax.GradientTransformation, machine: Any) -> bool:
+    """Line searches and the like have required keyword arguments."""
+    try:
+        jax.eval_shape(lambda m: optimizer.update(m, optimizer.init(m), m), machine)
+    except TypeError as error:
+        if "required keyword-only" in str(error):
+            return True
+        raise
+    return False

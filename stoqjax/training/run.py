@@ -1,0 +1,214 @@
+"""The host loop of one run: chunks of steps, checks of the scores, and divergence."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from stoqjax.errors import NotConverged
+from stoqjax.sampling import devices
+from stoqjax.sampling.tiles import pad_rows, working_precision
+from stoqjax.training.forms import uncentred
+from stoqjax.training.noise import generator
+from stoqjax.training.recipe import ADAM, Recipe
+from stoqjax.training.rows import Rows
+from stoqjax.training.schedule import Schedule
+from stoqjax.training.scores import SCORED_ROWS
+from stoqjax.training.session import Session
+from stoqjax.training.step import Chunk, State, advance
+from stoqjax.training.streams import Mixed, Stream
+
+# A chunk has at most this many steps, and this many bits of data.
+_CHUNK_STEPS, _CHUNK_BITS = 100, 1 << 24
+# Parameters that grow by this much have diverged.
+_LARGEST_GROWTH = 1e4
+
+Figures = dict[str, float]
+# Takes a seed and the machine, and returns samples of it and any figures about them.
+Sampler = Callable[[np.ndarray, Any], tuple[np.ndarray, Figures]]
+
+
+class Run:
+    """`history` has an entry for each check. `best` is the machine with the best score, on the validation rows if any."""
+
+    def __init__(
+        self,
+        session: Session,
+        seed: np.ndarray,
+        machine: Any,
+        recipe: Recipe,
+        rows: Rows,
+        validation: Rows | None = None,
+        stream: Stream | None = None,
+        sampler: Sampler | None = None,
+    ) -> None:
+        self.session, self.recipe, self.step = session, recipe, 0
+        self.history: list[Figures] = []
+        self.state = _first_state(jax.tree.map(working_precision, machine), recipe, rows)
+        self.best = self.state.machine
+        self._seed, self._rows, self._sampler, self._chunks = seed, rows, sampler, 0
+        self._schedule = Schedule(recipe.steps, recipe.schedule)
+        self._feed = Mixed(stream, rows, self._rng(0)) if stream else rows.feed(self._rng(0))
+        self._scored = {"": rows.sample(self._rng(1), SCORED_ROWS)}
+        if validation:
+            self._scored["validation_"] = validation.sample(self._rng(2), 2 * SCORED_ROWS)
+        self._capacity = _CHUNK_STEPS
+        if not recipe.is_full_batch:
+            bits = recipe.batch_size * machine.n_visible
+            self._capacity = int(np.clip(_CHUNK_BITS // bits, 1, _CHUNK_STEPS))
+        largest = max(np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(machine))
+        self._limit = _LARGEST_GROWTH + 10 * largest
+        self._number = session.journal.open_run(self._identity()) if session.journal else 0
+
+    @property
+    def is_validated(self) -> bool:
+        return "validation_" in self._scored
+
+    @property
+    def independent_score(self) -> float:
+        """The score of a machine that knows only the mean of each column."""
+        means = self._rows.means
+        return float(means @ np.log(means) + (1 - means) @ np.log1p(-means))
+
+    def scores(self, prefix: str = "") -> np.ndarray:
+        return np.array([figures[prefix + self.recipe.scorer.name] for figures in self.history])
+
+    def check_start(self) -> None:
+        self.history.append(self._check(0))
+
+    def checks(self, count: int, label: str) -> Iterator[None]:
+        """Train, and pause at each of `count` checks, except those that a checkpoint replays."""
+        self.session.announce(label, self.recipe.steps)
+        count = min(count, self.recipe.steps)
+        for check in range(1, count + 1):
+            end = min(check * self.recipe.steps // count, self._schedule.end)
+            if self.step == end:
+                return
+            while self.step < end:
+                figures, is_new = self._next_chunk(end)
+            self.history.append(figures)
+            if self.is_validated:
+                self._schedule.watch(self.step, self.scores(), self.scores("validation_"))
+            if is_new:
+                yield
+
+    def finish(self, label: str) -> "Run":
+        for _ in self.checks(1, label):
+            pass
+        return self
+
+    def _next_chunk(self, end: int) -> tuple[Figures, bool]:
+        # Early chunks are short, because the means of hidden nodes move quickly then.
+        size = end - self.step if self._sampler else min(max(self.step, 10), self._capacity)
+        size = min(size, end - self.step)
+        # Made even if it is replayed, so that the data move on.
+        chunks = [
+            self._chunk(first, min(self._capacity, self.step + size - first))
+            for first in range(self.step, self.step + size, self._capacity)
+        ]
+        kept = self.state, self.best
+        figures, kept = self.session.recall(self._number, self._chunks, size, kept)
+        (self.state, self.best), is_new = kept, figures is None
+        if is_new:
+            samples, figures = None, {}
+            if self._sampler:
+                seed = self._rng(3, self.step).integers(1 << 32, size=2, dtype=np.uint32)
+                samples, figures = self._sampler(seed, self.state.machine)
+            for chunk in chunks:
+                self._advance(chunk, samples)
+            if self.step + size == end:
+                figures = figures | self._check(end)
+            self.session.record(self._number, size, figures, (self.state, self.best))
+        self.step, self._chunks = self.step + size, self._chunks + 1
+        self.session.bar.update(size)
+        return figures, is_new
+
+    def _chunk(self, first: int, count: int) -> Chunk:
+        recipe, size = self.recipe, self.recipe.batch_size
+        if recipe.is_full_batch:
+            bits = self._rows.bits[np.arange(size) % len(self._rows)]
+            shares = pad_rows(self._rows.shares, size)
+        else:
+            bits = self._feed.take(count * size, first / recipe.steps)
+            bits = bits if count == self._capacity else pad_rows(bits, self._capacity * size)
+            shares = np.full(size, 1 / size)
+        bits = bits.reshape(-1, recipe.n_devices, size // recipe.n_devices, bits.shape[1])
+        rates = recipe.rate * self._schedule.factors(first + np.arange(self._capacity))
+        numbers = rates, np.array(recipe.decay), np.array(1 / (self._rows.size + 1))
+        seeds = self._rng(4, first).integers(1 << 32, size=(self._capacity + 1, 2), dtype=np.uint32)
+        return Chunk(
+            np.int32(first),
+            np.int32(count),
+            seeds,
+            *map(working_precision, numbers),
+            bits.swapaxes(0, 1),
+            working_precision(shares.reshape(recipe.n_devices, -1)),
+        )
+
+    def _advance(self, chunk: Chunk, samples: np.ndarray | None) -> None:
+        first = self.state if samples is None else self.state._replace(chains=samples)
+        if self.recipe.n_devices == 1:
+            state, size = advance(self.recipe.method, first, chunk)
+        else:
+            state, size = _on_all_devices(self.recipe, first, chunk)
+        if not float(size) < self._limit:
+            raise NotConverged(
+                f"training diverged between steps {chunk.first} and {chunk.first + chunk.count}; "
+                "lower the optimiser's learning rate, or leave the optimiser to fit"
+            )
+        self.state = state if self.recipe.centre else state._replace(means=first.means)
+
+    def _check(self, step: int) -> Figures:
+        scorer, machine = self.recipe.scorer, self.state.machine
+        values = scorer(machine, *self._scored.values())
+        if np.all(values[-1] > self.scores([*self._scored][-1])):
+            self.best = machine
+        names = [prefix + scorer.name for prefix in self._scored]
+        return {"step": step} | dict(zip(names, values, strict=True))
+
+    def _rng(self, *purpose: int) -> np.random.Generator:
+        return generator(self._seed, *purpose)
+
+    def _identity(self) -> Any:
+        """Whatever fixes the results. The optimiser's program stands for its settings."""
+        state, update = self.state, self.recipe.method.optimizer.update
+        text = repr(self.recipe.method.negative) + repr(list(vars(self.recipe).values())[2:])
+        if not self.recipe.method.needs_loss:
+            text += str(jax.make_jaxpr(update)(state.machine, state.optimizer, state.machine))
+        data = [(rows.bits, rows.counts) for rows in (self._rows, *self._scored.values())]
+        edges = getattr(state.machine, "edges", None)
+        return self._seed, state.machine, edges, data, re.sub("0x[0-9a-f]+", "", text).encode()
+
+
+def _first_state(machine: Any, recipe: Recipe, rows: Rows) -> State:
+    network, optimizer = uncentred(machine), recipe.method.optimizer
+    means = np.append(rows.means, np.full(machine.n_hidden, 0.5)) * recipe.centre
+    if optimizer is ADAM:
+        # Zeros, made without compiling anything.
+        shapes = jax.eval_shape(optimizer.init, machine)
+        moments = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+    else:
+        moments = jax.device_get(jax.jit(optimizer.init)(machine))
+    chains = np.zeros((recipe.method.negative.n_chains, machine.n_nodes))
+    means, chains = (network.split(working_precision(array)) for array in (means, chains))
+    return State(machine, means, moments, chains if len(chains[0]) else ())
+
+
+def _on_all_devices(recipe: Recipe, state: State, chunk: Chunk) -> Any:
+    """Each device takes a part of the rows and of the chains, and XLA adds their gradients."""
+
+    def place(array: Any) -> Any:
+        return devices.replicate(array) if len(array) % recipe.n_devices else devices.shard(array)
+
+    split = jax.tree.map(place, (state.chains, chunk.bits, chunk.shares))
+    state, chunk = jax.tree.map(
+        lambda leaf: devices.replicate(leaf) if isinstance(leaf, np.ndarray) else leaf,
+        (state._replace(chains=()), chunk._replace(bits=(), shares=())),
+    )
+    state, chunk = state._replace(chains=split[0]), chunk._replace(bits=split[1], shares=split[2])
+    result = advance(recipe.method, state, chunk)
+    return jax.device_get(
+        jax.tree.map(lambda a: a if a.is_fully_addressable else devices.fetch(a), result)
+    )

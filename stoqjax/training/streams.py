@@ -1,0 +1,74 @@
+"""Data that arrives in batches, and may be larger than memory or endless."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from stoqjax.training.rows import Rows
+
+# The rows that are kept in memory. A stream that ends sooner is treated as an array.
+POOL_ROWS = 1 << 18
+POOL_BITS = 1 << 28
+
+
+class Stream:
+    """Reads `batches` in order, and starts again at the end unless it is a one-shot iterator."""
+
+    def __init__(self, batches: Iterable[Any], as_rows: Callable[[Any], np.ndarray], width: int):
+        self._batches, self._as_rows, self._iterator = batches, as_rows, iter(batches)
+        self._spare = np.zeros((0, width), np.int8)
+        self.rows_read = self._batches_read = 0
+        self.has_ended = False
+        self.head = self._read(max(min(POOL_ROWS, POOL_BITS // width), 1))
+
+    @property
+    def length(self) -> int:
+        """An estimate of the number of rows, if the batches can be counted; else 0."""
+        try:
+            return len(self._batches) * self.rows_read // self._batches_read  # type: ignore[arg-type]
+        except TypeError:
+            return 0
+
+    def _read(self, count: int) -> np.ndarray:
+        parts, total = [self._spare], len(self._spare)
+        while total < count and not self.has_ended:
+            try:
+                batch = next(self._iterator)
+            except StopIteration:
+                self.has_ended = True
+            else:
+                parts.append(self._as_rows(batch))
+                total += len(parts[-1])
+                self.rows_read += len(parts[-1])
+                self._batches_read += 1
+        rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        self._spare = rows[count:]
+        return rows[:count]
+
+    def next_rows(self, count: int) -> np.ndarray:
+        """Up to `count` further rows."""
+        if self.has_ended and not isinstance(self._batches, Iterator):
+            self._iterator, self.has_ended = iter(self._batches), False
+        return self._read(count)
+
+
+class Mixed:
+    """New rows of a stream, shuffled with a uniform sample of the earlier ones.
+
+    The share of new rows falls to zero during the run, so that a sorted stream's last rows do not
+    decide the model.
+    """
+
+    def __init__(self, stream: Stream, first: Rows, rng: np.random.Generator) -> None:
+        self._stream, self._rng = stream, rng
+        self._pool = first.bits[first.counts > 0]
+        self._seen = len(self._pool)
+
+    def take(self, count: int, progress: float) -> np.ndarray:
+        new = self._stream.next_rows(int(count * (1 - progress)))
+        old = self._pool[self._rng.integers(len(self._pool), size=count - len(new))]
+        places = self._rng.integers(self._seen + 1 + np.arange(len(new)))
+        enters = places < len(self._pool)
+        self._pool[places[enters]], self._seen = new[enters], self._seen + len(new)
+        return np.concatenate([new, old])[self._rng.permutation(count)]
