@@ -20,7 +20,7 @@ from stoqjax.errors import InvalidInput
 Array = Any
 
 # What stands for bit 0 and for bit 1 in bits, in spins and in a two-level image.
-_CODINGS = ((0, 1), (-1, 1), (0, 255))
+CODINGS = ((0, 1), (-1, 1), (0, 255))
 # Entries handled at once, so that temporaries stay in the cache.
 _CHUNK = 1 << 17
 
@@ -68,7 +68,7 @@ def as_bits(values: Any, name: str) -> np.ndarray:
     bits = np.empty(rows.shape, dtype=bool)
     step = max(1, _CHUNK * len(rows) // max(1, rows.size))
     faults = []
-    for low, high in _CODINGS:
+    for low, high in CODINGS:
         for start in range(0, len(rows), step):
             chunk = rows[start : start + step]
             known = np.equal(chunk, high, out=bits[start : start + step]) | (chunk == low)
@@ -98,7 +98,7 @@ def _numeric(values: Any, name: str) -> np.ndarray:
 def _remedy(value: Any) -> str:
     if value != value:
         return "drop or fill in the rows with missing values"
-    if any(value == level for coding in _CODINGS for level in coding):
+    if any(value == level for coding in CODINGS for level in coding):
         return "use one of these codings throughout"
     return "threshold grey levels first, as in `data > data.max() / 2`, and drop labels and counts"
 

@@ -1,26 +1,28 @@
 """Sums of Pauli strings in the text form that OpenFermion prints: `-1.0 [Z0 Z1] + 0.5 [X0]`."""
 
-import os
 import re
 
 from stoqjax.errors import InvalidInput
-from stoqjax.io.text import read_text
+from stoqjax.io.text import File, read_text, reading, without_comments
 from stoqjax.quantum import Hamiltonian
 
 _TERM = re.compile(r"(?P<coefficient>[^\[\]]*)\[(?P<string>[^\[\]]*)\][\s,;]*")
 _FACTOR = re.compile(r"([IXYZ])[ \t_]*([0-9]{1,18})", re.IGNORECASE)
-_COMMENT = re.compile("#.*")
 # Words before the first term, such as OpenFermion's "QubitOperator:", but no bare Pauli factors.
 _TITLE = re.compile(r"\s*(?![IXYZ][0-9]+\b)[^\W\d][^\[\]\n]*$", re.MULTILINE | re.IGNORECASE)
 
 
-def read_paulis(path: str | os.PathLike, n_sites: int | None = None) -> Hamiltonian:
+def read_paulis(path: File, n_sites: int | None = None) -> Hamiltonian:
     """Read a Hamiltonian. Terms are joined by `+`, `-` or line ends; `[]` is the identity."""
-    text = "\n".join(read_text(path).replace("\N{MINUS SIGN}", "-").splitlines())
-    text = _COMMENT.sub("", text)
+    with reading(path) as file:
+        return parse_paulis(read_text(file), n_sites)
+
+
+def parse_paulis(text: str, n_sites: int | None = None) -> Hamiltonian:
+    text = without_comments(text)
 
     def fault(position: int, problem: str) -> InvalidInput:
-        return InvalidInput(f"{path}, line {text.count(chr(10), 0, position) + 1}: {problem}")
+        return InvalidInput(f"line {text.count(chr(10), 0, position) + 1}: {problem}")
 
     strings: list[tuple[str, list[int], complex]] = []
     position = title.end() if (title := _TITLE.match(text)) else 0
@@ -46,7 +48,7 @@ def read_paulis(path: str | os.PathLike, n_sites: int | None = None) -> Hamilton
             text.index(rest, position), f"expected a term such as -1.5 [X0 Z1], not {rest!r:.40}"
         )
     if not strings:
-        raise InvalidInput(f"{path} holds no terms such as -1.5 [X0 Z1]")
+        raise InvalidInput("it holds no terms such as -1.5 [X0 Z1]")
     return Hamiltonian.from_paulis(strings, n_sites)
 
 

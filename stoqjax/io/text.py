@@ -1,21 +1,102 @@
-"""Reading the text of an input file."""
+"""What the readers share: text, comments, separators, and errors that name the file."""
 
+import json
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
 from stoqjax.errors import InvalidInput, TooLarge
 
+File = str | os.PathLike[str]
+
 MAX_BYTES = 2**27
+ENCODING = "utf-8-sig"
+# What may follow the last cell of a row.
+TRAILING = " \t,;|\n"
+
+_COMMENTS = re.compile(r"#.*|//.*|%(?<![^\n]%).*")
+_QUOTED = re.compile('"[^"]*"')
+_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*(\{|\[\s*(\[|[\"']|(true|false|-?[\d.]+)\s*[,\]]))")
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """The file as UTF-8, without a byte order mark."""
+@contextmanager
+def reading(path: File) -> Iterator[Any]:
+    """The open file. Errors about its content gain its name."""
     with open(path, "rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise TooLarge(f"{path} is past the limit of {MAX_BYTES >> 20} MiB")
+        try:
+            yield file
+        except UnicodeDecodeError:
+            raise InvalidInput(
+                f"{path} is not UTF-8 text; unpack it, or save it as UTF-8"
+            ) from None
+        except (InvalidInput, TooLarge) as error:
+            if str(error).startswith(f"{path} "):
+                raise
+            joint = "," if str(error).startswith("line ") else ":"
+            raise type(error)(f"{path}{joint} {error}") from None
+
+
+@contextmanager
+def parsing(kind: str) -> Iterator[None]:
+    """Damage surfaces as almost any type of error, from zipfile, NumPy or a missing field."""
     try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InvalidInput(
-            f"{path} is not UTF-8 text (at byte {error.start}); unpack it, or save it as UTF-8"
-        ) from None
+        yield
+    except (InvalidInput, TooLarge, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error!s:.200}"
+        raise InvalidInput(f"it is damaged, or is not {kind} ({cause})") from None
+
+
+def check_bytes(size: int, limit: int, what: str = "the file") -> None:
+    if size > limit:
+        raise TooLarge(f"{what} is past the limit of {limit >> 20:,} MiB")
+
+
+def size_of(file: IO[bytes]) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def read_bytes(file: IO[bytes], limit: int = MAX_BYTES) -> bytes:
+    check_bytes(size_of(file), limit)
+    content = file.read(size_of(file) or limit + 1)  # A pipe has no size.
+    check_bytes(len(content), limit)
+    return content
+
+
+def read_text(file: IO[bytes]) -> str:
+    """The file as UTF-8, with plain line ends and minus signs."""
+    text = read_bytes(file).decode(ENCODING)
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{MINUS SIGN}", "-")
+
+
+def is_json(start: bytes) -> bool:
+    return bool(_JSON.match(start))
+
+
+def parse_json(text: str, **options: Any) -> Any:
+    try:
+        return json.loads(text, **options)
+    except json.JSONDecodeError as error:
+        raise InvalidInput(f"line {error.lineno} is not valid JSON: {error.msg}") from None
+    except (RecursionError, ValueError) as error:
+        raise InvalidInput(f"its JSON cannot be read: {error}") from None
+
+
+def has_comments(text: str) -> bool:
+    return "#" in text or "/" in text or "%" in text
+
+
+def without_comments(text: str) -> str:
+    """Comments start with `#` or `//`, or with `%` at the start of a line. Lines stay in place."""
+    return _COMMENTS.sub("", text) if has_comments(text) else text
+
+
+def separator_of(line: str) -> str:
+    """What parts the cells of a row. A space stands for any run of spaces and tabs."""
+    bare = _QUOTED.sub("_", line).strip(" \t").rstrip(TRAILING)
+    # Between tabs, a comma that touches the next digit is a decimal one.
+    has_commas = "," in bare and ("\t" not in bare or ",\t" in bare or ", " in bare)
+    return next((mark for mark in ";|" if mark in bare), "," if has_commas else " ")

@@ -3,8 +3,6 @@
 import decimal
 import graphlib
 import math
-import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,11 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from stoqjax.errors import InvalidInput, TooLarge
-from stoqjax.io.text import read_text
+from stoqjax.io.text import File, read_text, reading, without_comments
 from stoqjax.machines import HBM, Machine, to_hbm
 from stoqjax.machines.topology import MAX_ARITY
-
-File = str | os.PathLike[str]
 
 KINDS = ("MARKOV", "BAYES")
 # A weight such as 1e-900 is an ordinary energy, but no float.
@@ -25,8 +21,8 @@ _WIDE = decimal.Context(prec=17, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 
 
 class _Words:
-    def __init__(self, path: File) -> None:
-        self.words = re.sub(r"(#|//)[^\r\n]*", "", read_text(path)).split()
+    def __init__(self, text: str) -> None:
+        self.words = without_comments(text).split()
         self.position = 0
 
     @property
@@ -51,15 +47,12 @@ class _Words:
 
 
 @contextmanager
-def _words_of(path: File) -> Iterator[_Words]:
-    """The file's words, all of which must be taken. Errors gain its name."""
-    words = _Words(path)
-    try:
-        yield words
-        if words.left:
-            raise InvalidInput(f"unexpected {words.take(1, '')[0][:30]!r} after the last entry")
-    except (InvalidInput, TooLarge) as error:
-        raise type(error)(f"{path}: {error}") from None
+def _words_of(text: str) -> Iterator[_Words]:
+    """The words, all of which must be taken."""
+    words = _Words(text)
+    yield words
+    if words.left:
+        raise InvalidInput(f"unexpected {words.take(1, '')[0][:30]!r} after the last entry")
 
 
 def read_uai(path: File, evidence: File | None = None) -> HBM:
@@ -68,7 +61,12 @@ def read_uai(path: File, evidence: File | None = None) -> HBM:
     An `evidence` file adds factors that forbid the values not observed.
     """
     observed = {} if evidence is None else read_uai_evidence(evidence)
-    with _words_of(path) as words:
+    with reading(path) as file:
+        return parse_uai(read_text(file), observed)
+
+
+def parse_uai(text: str, observed: Mapping[int, int]) -> HBM:
+    with _words_of(text) as words:
         kind = words.take(1, "the word MARKOV or BAYES")[0]
         if kind.upper() not in KINDS:
             raise InvalidInput(f"a UAI file begins with MARKOV or BAYES, not {kind[:30]!r}")
@@ -117,7 +115,7 @@ def _energy(word: str, what: str) -> float:
 
 def read_uai_evidence(path: File) -> dict[int, int]:
     """The observed bit of each variable, in the form that `clamp=` takes."""
-    with _words_of(path) as words:
+    with reading(path) as file, _words_of(read_text(file)) as words:
         if not words.left:
             return {}
         # Older files begin with the number of cases, which makes their word count even.

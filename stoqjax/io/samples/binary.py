@@ -1,0 +1,114 @@
+"""Samples in NumPy's .npy and .npz files. Sizes are checked before anything is unpacked."""
+
+import io
+import math
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+
+from stoqjax.arrays import as_bits
+from stoqjax.errors import InvalidInput
+from stoqjax.io.samples.counts import check_bits, is_count_name, repeated
+from stoqjax.io.text import check_bytes, parsing, size_of
+
+MAX_ARRAY_BYTES = 2**30
+_MAX_HEADER = 2**14
+_USUAL_NAMES = ("samples", "sample", "visible", "bits")
+
+
+def read_npy(file: IO[bytes], packed: bool | int) -> np.ndarray:
+    with parsing("a .npy file"):
+        array = _load(file, size_of(file))
+    return rows_of(array, packed)
+
+
+def read_npz(archive: zipfile.ZipFile, name: str | None, packed: bool | int) -> np.ndarray:
+    members = {
+        member.filename.removesuffix(".npy"): member
+        for member in archive.infolist()
+        if member.filename.endswith(".npy")
+    }
+    if not members:
+        raise InvalidInput("this ZIP archive holds no arrays; save a spreadsheet as CSV")
+
+    def load(name: str) -> np.ndarray:
+        with archive.open(members[name]) as file:
+            return _load(file, members[name].file_size)
+
+    def is_table(name: str) -> bool:
+        with archive.open(members[name]) as file:
+            shape, dtype = _header(file)
+        return len(shape) > 1 or (len(shape) == 1 and dtype.kind in "SUV")
+
+    with parsing("a .npz file"):
+        if name is None:
+            tables = list(filter(is_table, members)) or list(members)
+            tables = [table for table in tables if table.lower() in _USUAL_NAMES] or tables
+            name = tables[0] if len(tables) == 1 else None
+        if name is None or name not in members:
+            raise InvalidInput(f"choose one of its arrays with name=: {', '.join(members):.300}")
+        bits = rows_of(load(name), packed)
+        counts = [load(other) for other in members if is_count_name(other) and other != name]
+    # A single number called "shots" describes the run.
+    counts = [array for array in counts if array.ndim]
+    if len(counts) > 1:
+        raise InvalidInput("several of its arrays are named as counts; keep one")
+    return repeated(bits, counts[0]) if counts else bits
+
+
+def rows_of(array: np.ndarray, packed: bool | int = False) -> np.ndarray:
+    """Bits from a matrix, from a vector of bit strings, or from the record of a dimod SampleSet."""
+    if {"sample", "num_occurrences"} <= set(array.dtype.names or ()):
+        return repeated(rows_of(array["sample"]), array["num_occurrences"])
+    if array.ndim == 1 and array.dtype.kind in "SU":
+        return bits_of_strings(
+            np.char.decode(array, "latin-1") if array.dtype.kind == "S" else array
+        )
+    if array.ndim != 2 or array.dtype.names:
+        raise InvalidInput(
+            f"the array has shape {array.shape} and type {array.dtype}; save numbers in the shape "
+            "(samples, bits)"
+        )
+    if packed:
+        if array.dtype != np.uint8 or not 0 < packed <= 8 * array.shape[1]:
+            raise InvalidInput(f"packed={packed} does not fit {array.dtype} of shape {array.shape}")
+        check_bits(8 * array.size)
+        return np.unpackbits(array, axis=1, count=None if packed is True else packed).view(np.int8)
+    try:
+        return as_bits(array, "the array")
+    except InvalidInput as error:
+        hint = ". For the bytes of numpy.packbits, pass packed=True" * (array.dtype == np.uint8)
+        raise InvalidInput(f"{error}{hint}") from None
+
+
+def bits_of_strings(strings: Any) -> np.ndarray:
+    """Spaces between registers are dropped."""
+    strings = [string.replace(" ", "") for string in map(str, strings)]
+    width = len(strings[0]) if strings else 0
+    for string in strings:
+        if len(string) != width or string.strip("01"):
+            raise InvalidInput(
+                f"{string!r:.40} is not a string of {width} bits; write every state in binary, "
+                "with its leading zeros"
+            )
+    return np.frombuffer("".join(strings).encode(), np.int8).reshape(len(strings), width) & 1
+
+
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    start, npy = io.BytesIO(file.read(_MAX_HEADER)), np.lib.format
+    read = npy.read_array_header_1_0 if npy.read_magic(start)[0] == 1 else npy.read_array_header_2_0
+    shape, _, dtype = read(start)
+    return shape, dtype
+
+
+def _load(file: IO[bytes], size: int) -> np.ndarray:
+    shape, dtype = _header(file)
+    if dtype.hasobject:
+        raise InvalidInput("the array holds pickled objects, which are unsafe; save it as numbers")
+    needed = math.prod(max(side, 1) for side in shape) * max(dtype.itemsize, 1)
+    check_bytes(needed, MAX_ARRAY_BYTES, f"unpacked, the array of shape {shape}")
+    if needed > size and all(shape):
+        raise InvalidInput(f"the file is cut short: it cannot hold an array of shape {shape}")
+    file.seek(0)
+    return np.lib.format.read_array(file, allow_pickle=False)

@@ -1,0 +1,219 @@
+"""From the first lines of a table: where its rows begin, and what each column holds."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stoqjax.errors import InvalidInput
+from stoqjax.io.samples import cells
+from stoqjax.io.samples.counts import is_count_name
+from stoqjax.io.text import TRAILING, separator_of, without_comments
+
+# Columns that pandas, dimod and people put beside the bits.
+_BESIDE = {"", "index", "idx", "id", "row", "shot", "sample", "energy"}
+_BESIDE_COUNTS = {"chain_break_fraction", "probability", "prob"}
+
+
+class Options(NamedTuple):
+    """The keywords of `read_samples`, and whether the file's name says CSV or TSV."""
+
+    header: bool | None
+    columns: Any
+    counts: int | str | None
+    named_csv: bool
+
+
+class Layout(NamedTuple):
+    """`start` lines precede the rows. `string_length` is 0 unless one column holds bit strings.
+
+    `index` is the first number of an unnamed first column that counts the rows, or None.
+    """
+
+    separator: str
+    width: int
+    start: int
+    header: str | None
+    bits: list[int]
+    string_length: int
+    counts: int | None
+    index: int | None
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether the header's words are parted by spaces alone, above single bits."""
+        return self.separator == " " and "\t" not in (self.header or "") and not self.string_length
+
+
+def find_layout(lines: list[str], options: Options) -> Layout:
+    stripped = (without_comments(line).rstrip(TRAILING) for line in lines)
+    content = {number: line for number, line in enumerate(stripped) if line.strip(cells.PADDING)}
+    separator, width = _commonest_shape(list(content.values()))
+    names: list[Any] | None = None
+    header, rows = None, [cells.split(line, separator) for line in content.values()]
+    for position, (start, line) in enumerate(content.items()):  # noqa: B007
+        row, found = rows[position], _names(line, separator, width)
+        is_named = names is not None and None not in names
+        if not _is_title(row, width):
+            below = rows[position + 1 :]
+            if is_named or not (found and _are_numbered_names(found, below, options)):
+                break
+        if found and not (is_named and (None in found or any(map(is_count_name, names or [])))):
+            names, header = found, line
+    else:
+        raise InvalidInput("it holds no rows of bits")
+    rows = [row for row in rows[position:] if len(row) == width]
+    if not rows:
+        raise InvalidInput(f"line {start + 1} does not have the {width} cells of the line above")
+    if names is None:  # numpy.savetxt writes its header as a comment.
+        comments = (_names(line.lstrip("#% "), separator, width) or [] for line in lines[:start])
+        names = next((found for found in comments if any(map(is_count_name, found))), None)
+    elif separator == " " and options[1:3] == (None, None) and _is_prose(header or "", rows):
+        names = None
+
+    bits, counts, index = _roles(names or [None] * width, rows, options)
+    first = [rows[0][column] for column in bits]
+    may_be_pandas = separator != " " or "\t" in line or (width == 1 and options.named_csv)
+    is_open = not is_named and index is None and options.header is None and len(rows) > 1
+    if is_open and may_be_pandas and first in (["0"], ["0", "1"]):
+        raise InvalidInput(
+            f"line {start + 1}, {line!r:.40}, may be a sample or the header that pandas writes; "
+            "give the columns names in a first line, or pass header=True or header=False"
+        )
+    is_string = len(bits) == 1 and any(cells.is_bit_string(row[bits[0]]) for row in rows)
+    length = len(first[0].strip(cells.PADDING)) if is_string else 0
+    if header and not any(character.isalpha() for character in header):
+        header = None
+    return Layout(separator, width, start, header, bits, length, counts, index)
+
+
+def _commonest_shape(lines: list[str]) -> tuple[str, int]:
+    shapes: Counter[tuple[str, int]] = Counter()
+    for line in reversed(lines):  # A tie goes to the later line, which is no title.
+        row = cells.split(line, separator := separator_of(line))
+        if any(map(cells.is_bit_like, row)):
+            shapes[separator, len(row)] += 1
+    if not shapes:
+        seen = f"; lines such as {lines[-1]!r:.60} have no 0/1, -1/+1 or booleans" if lines else ""
+        raise InvalidInput(f"it holds no rows of bits{seen}")
+    return shapes.most_common(1)[0][0]
+
+
+def _is_title(row: list[str], width: int) -> bool:
+    """Whether a line is words. A damaged row must not pass, or it would be lost."""
+    filled = [text for text in map(cells.bare, row) if text]
+    values = [cells.is_bit_like(text) or text in cells.MISSING for text in filled]
+    if len(row) == width and any(values):
+        return False
+    if len(filled) == 1 and 2 < len(filled[0]) <= 1 + sum(map(filled[0].count, "01")):
+        return False
+    words = " ".join(filled).replace(",", " ").replace(";", " ").split()
+    numbers = sum(cells.is_bit_like(word) or cells.number(word) is not None for word in words)
+    return 2 * numbers <= len(words) or (len(words) == 1 and not any(values))
+
+
+def _is_prose(line: str, rows: list[list[str]]) -> bool:
+    """Whether a title such as "A sample of spins" only happens to have a word for each column."""
+    words = line.lower().split()
+    if "\t" in line or words[0] in ("index", "idx", "id") or is_count_name(words[-1]):
+        return False
+    return all(cells.level(cell) is not None for cell in set().union(*rows))
+
+
+def _names(line: str, separator: str, width: int) -> list[Any] | None:
+    """The line as one name a column. R leaves out that of the row names, which is None here."""
+    found = cells.split(line, "\t" if separator == " " and "\t" in line else separator)
+    if len(found) != width:
+        found = cells.split(line, separator)
+    names = [cells.bare(name) for name in found]
+    return {width: names, width - 1: [None, *names]}.get(len(names)) if names else None
+
+
+def _are_numbered_names(names: list[Any], below: list[list[str]], options: Options) -> bool:
+    """Whether a line with numbers in it is a header such as 0,1,2, which no row can be."""
+    if options.header is not None or not below:
+        return bool(options.header)
+    numerals = [name for name in names if name and name.isdecimal() and len(name) < 19]
+    numbers = [int(name) for name in numerals if cells.number(name) is not None]
+    if len(set(numbers)) < len(numerals) or not numerals:
+        return False
+    words = [
+        (name, cell)
+        for name, cell in zip(names, below[0], strict=False)
+        if name is not None and not name.isdecimal() and cell.strip()
+    ]
+    if any(cells.number(name) is not None or name in cells.MISSING for name, _ in words):
+        return False
+    if words and all(is_count_name(name) or _is_beside(name, True) for name, _ in words):
+        return True
+    if numbers == [0, 1][: len(numbers)]:
+        spellings = {cell.strip(cells.PADDING) for row in below for cell in row}
+        is_other_coding = not spellings & {"0", "1"} or bool(spellings & {"-1", "255"})
+        return is_other_coding and len(numbers) == len(names)
+    # Numbers in a column that the caller has accounted for say nothing.
+    if any(isinstance(choice, int) for choice in (options.counts, *_listed(options.columns))):
+        return len([number for number in numbers if number > 1]) > max(2, len(names) // 2)
+    is_range = numbers == list(range(numbers[0], numbers[0] + len(numbers))) and len(numbers) > 1
+    return is_range or sum(cells.level(name) is None for name in numerals) > 1
+
+
+def _listed(columns: Any) -> Sequence[Any]:
+    return [] if columns is None else [0] if isinstance(columns, slice) else columns
+
+
+def _is_beside(name: str | None, has_counts: bool) -> bool:
+    is_unnamed = name is not None and name.startswith("unnamed:")
+    return is_unnamed or name in _BESIDE or (has_counts and name in _BESIDE_COUNTS)
+
+
+def _roles(
+    names: list[Any], rows: list[list[str]], options: Options
+) -> tuple[list[int], int | None, int | None]:
+    """The columns of bits, that of the counts, and the first number of an unnamed index."""
+    everything = range(len(names))
+    chosen = None
+    if isinstance(options.columns, slice):
+        chosen = list(everything[options.columns])
+    elif options.columns is not None:
+        chosen = [_position(column, names) for column in options.columns]
+    named = [i for i in everything if is_count_name(names[i]) and i not in (chosen or [])]
+    if options.counts is not None:
+        named = [_position(options.counts, names)]
+    if len(named) > 1:
+        raise InvalidInput("several columns are named as counts; choose one with counts=")
+    counts = named[0] if named else None
+    rest = [i for i in (everything if chosen is None else chosen) if i != counts]
+    if not rest:
+        raise InvalidInput("no column is left for the bits")
+    if chosen is not None:
+        return rest, counts, None
+
+    beside = [i for i in rest if _is_beside(names[i], counts is not None)]
+    if beside == rest:  # As in "sample,count".
+        beside.remove(next((i for i in rest if names[i] == "sample"), rest[0]))
+    for i in beside:
+        levels = [cells.level(row[i]) for row in rows]
+        if counts is None and None not in levels and len(set(levels)) < len(levels):
+            raise InvalidInput(
+                f"column {i + 1}, named {names[i]!r}, holds only bits, and may or may not be part "
+                "of the samples; rename or remove it, or pass columns="
+            )
+    bits = [i for i in rest if i not in beside]
+    # A spreadsheet's table need not start in its first column.
+    while len(bits) > 1 and names[bits[0]] is None and not any(row[bits[0]] for row in rows):
+        del bits[0]
+    if len(bits) > 1 and bits[0] == 0 and len(rows) > 2:
+        for index in (0, 1):
+            if [cells.number(row[0]) for row in rows] == list(range(index, index + len(rows))):
+                return bits[1:], counts, index
+    return bits, counts, None
+
+
+def _position(column: Any, names: list[Any]) -> int:
+    if isinstance(column, str) and cells.bare(column) in names:
+        return names.index(cells.bare(column))
+    if type(column) is int and -len(names) <= column < len(names):
+        return column % len(names)
+    raise InvalidInput(
+        f"there is no column {column!r}; give a name in the header, or a position from 0 to "
+        f"{len(names) - 1}"
+    )
