@@ -1,0 +1,161 @@
+"""`dwave.compare`: temperature, distances, costs and a verdict for some reads."""
+
+import math
+import time
+from typing import Any
+
+import dimod
+import numpy as np
+
+from stoqjax.arrays import Array, whole_number
+from stoqjax.dwave.bqm import spin_model
+from stoqjax.dwave.comparison import Comparison, MomentTable
+from stoqjax.dwave.corrections import swept
+from stoqjax.dwave.drawing import sample
+from stoqjax.dwave.keys import rng_of
+from stoqjax.dwave.results import QPUDiagnostics
+from stoqjax.dwave.statistics import distances, temperature
+from stoqjax.dwave.statistics.correlation import correlations, effective_reads, untangled
+from stoqjax.dwave.statistics.energies import distinct_rows, energies, moments, scaled
+from stoqjax.dwave.statistics.flips import Flips
+from stoqjax.dwave.statistics.reads import Reads, as_reads
+from stoqjax.dwave.statistics.reference import Reference
+from stoqjax.dwave.statistics.verdict import judge
+from stoqjax.errors import InvalidInput
+from stoqjax.machines import Machine
+from stoqjax.stats import Estimate
+
+DEFAULT_READS = 10_000
+# The least distance needs states that repeat, and its error bar twenty sets of exact samples.
+_MOST_DISTINCT_SHARE, _MOST_DISTANCE_BITS = 0.25, 2e6
+_RELAXING_SWEEPS = 32
+
+
+def compare(
+    key: Array, machine: Machine, source: Any, n: int | None = None, **options: Any
+) -> Comparison:
+    """Judge a sampler, or reads taken earlier, against the machine's distribution.
+
+    A sampler gives `n` reads (10,000 by default) through `dwave.sample`, with these options and no
+    classical correction. Earlier reads are a `SampleSet` over the variables of `to_bqm`, `Samples`
+    with their hidden nodes, or an array of bits (reads, nodes).
+    """
+    ising, rng, seconds = spin_model(machine), rng_of(key, 1), None
+    if not ising.n_nodes:
+        raise InvalidInput("the machine has no nodes to compare")
+    if callable(getattr(source, "sample", None)):
+        n, start = whole_number(DEFAULT_READS if n is None else n, "n", 2), time.perf_counter()
+        source = sample(key, ising, source, n, **options | {"sweeps": options.get("sweeps") or 0})
+        seconds = time.perf_counter() - start
+    elif n is not None or options:
+        raise InvalidInput("n and other options belong to a sampler; recorded reads are all used")
+    timed = as_reads(ising, source, rng)
+    reads = untangled(ising, timed)
+    reference = Reference(ising, len(reads.bits), rng)
+    betas, drawable = _temperatures(reference, reads.bits)
+    beta = next(iter(betas.values()))
+    facts = _provenance(source)
+    verdict = _verdict(reference, reads, beta, drawable)
+    report = getattr(source, "diagnostics", None)
+    if isinstance(report, QPUDiagnostics) and not (report.device_beta or report.correction):
+        verdict = False, None, "the reads do not follow the scale of the problem"
+    effective = effective_reads(ising, reads.bits)
+    seconds = facts.get("qpu_seconds") or seconds
+    found, table = _distances(reference, reads.bits, beta)
+    reference.samples(1.0)
+    return Comparison(
+        reads=len(reads.bits),
+        effective_reads=effective,
+        beta=beta,
+        betas=betas,
+        is_boltzmann=verdict[0],
+        p_value=verdict[1],
+        reason=verdict[2],
+        distances=found,
+        moments=table,
+        correlations=correlations(timed, rng),
+        seconds_per_sample=seconds / effective if seconds else None,
+        own_seconds_per_sample=reference.seconds_per_sample,
+        **facts,
+    )
+
+
+def _temperatures(
+    reference: Reference, bits: np.ndarray
+) -> tuple[dict[str, Estimate], float | None]:
+    """The estimates, best first, and a beta near them at which the reference has samples."""
+    pseudo = temperature.by_pseudo_likelihood(reference.ising, bits)
+    fitted = temperature.by_likelihood(reference, energies(reference.ising, bits), pseudo.value)
+    if fitted is None:
+        return {"pseudo-likelihood": pseudo}, None
+    betas = {"likelihood": fitted[0], "pseudo-likelihood": pseudo}
+    if (
+        reference.is_exact
+        and math.isfinite(fitted[0].error)
+        and bits.size <= _MOST_DISTANCE_BITS
+        and len(distinct_rows(bits)[0]) <= _MOST_DISTINCT_SHARE * len(bits)
+    ):
+        betas["distance"] = temperature.by_distance(reference, bits, fitted[0])
+    return betas, fitted[1]
+
+
+def _verdict(
+    reference: Reference, reads: Reads, beta: Estimate, drawable: float | None
+) -> tuple[bool, float | None, str]:
+    ising, rng, is_finite = reference.ising, reference.rng, math.isfinite(beta.value)
+    if beta.value < -4 * beta.error or beta.value == -math.inf:
+        return False, None, "high energies are favoured; is the sign of the model wrong?"
+    frozen = "no read is excited, as from an optimiser"
+    if not is_finite and Flips.of(ising, reads.bits).rejects(1.0, 0.0):
+        return False, None, frozen
+    # Reads without an excitation fit no finite temperature, but a peaked machine gives them too.
+    at, note = drawable if is_finite else 1.0, ""
+    samples = None if at is None else reference.samples(at)
+    if at is None or samples is None:
+        at = beta.value if is_finite else 1.0
+        samples = swept(scaled(ising, at), reads.bits, _RELAXING_SWEEPS, rng)
+        note = "; our chains do not mix here, so the weights of distant modes went untested"
+    verdict = judge(ising, reads, samples, at, rng, any_temperature=is_finite)
+    if verdict.passes:
+        return True, verdict.p_value, f"p = {verdict.p_value:.2g}{note}"
+    reason = f"{verdict.worst} fit no temperature" if is_finite else frozen
+    return False, verdict.p_value, f"{reason} (p = {verdict.p_value:.2g})"
+
+
+def _distances(
+    reference: Reference, bits: np.ndarray, beta: Estimate
+) -> tuple[dict[str, distances.Distance], MomentTable | None]:
+    visible = {
+        "total variation": distances.visible_distance(reference, bits, 1.0),
+        "total variation at the fitted beta": distances.visible_distance(
+            reference, bits, beta.value
+        ),
+    }
+    found = {name: distance for name, distance in visible.items() if distance}
+    if (target := distances.target_moments(reference)) is None:
+        return found, None
+    table = MomentTable(reference.ising.n_nodes, moments(reference.ising, bits), target)
+    return found | distances.moment_distances(reference, table.measured, target), table
+
+
+def _provenance(source: Any) -> dict[str, Any]:
+    """What the reads say about where they came from, as fields of `Comparison`."""
+    report = getattr(source, "diagnostics", None)
+    if isinstance(report, QPUDiagnostics):
+        correction = f", corrected by {report.correction}" if report.correction else ""
+        return {
+            "source": report.sampler + correction,
+            "simulated": report.simulated,
+            "device_beta": report.device_beta,
+            "broken_fraction": report.broken_fraction if report.longest_chain > 1 else None,
+            "qpu_seconds": report.qpu_seconds or None,
+        }
+    facts: dict[str, Any] = {"source": "a record", "simulated": False}
+    if isinstance(source, dimod.SampleSet):
+        facts["simulated"] = bool(source.info.get("simulated"))
+        if microseconds := (source.info.get("timing") or {}).get("qpu_access_time"):
+            facts["qpu_seconds"] = 1e-6 * float(microseconds)
+        if (breaks := source.data_vectors.get("chain_break_fraction")) is not None:
+            counts = source.record.num_occurrences
+            facts["broken_fraction"] = float(np.average(breaks > 0, weights=counts))
+    return facts

@@ -1,0 +1,16 @@
+"""JAX keys from NumPy's generator and back, without compiling anything."""
+
+import jax
+import numpy as np
+
+from stoqjax.arrays import Array
+from stoqjax.sampling.random import fork, seed_of
+from stoqjax.sampling.starts import generator
+
+
+def rng_of(key: Array, purpose: int = 0) -> np.random.Generator:
+    return generator(fork(seed_of(key), purpose))
+
+
+def next_key(rng: np.random.Generator) -> Array:
+    return jax.random.wrap_key_data(rng.integers(0, 2**32, 2, np.uint32), impl="threefry2x32")

@@ -1,0 +1,113 @@
+"""What a solver accepts and how long it takes, read from its `properties`."""
+
+import math
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import networkx as nx
+import numpy as np
+from dwave.cloud.solver import StructuredSolver
+from scipy import sparse
+
+from stoqjax.dwave.schedules import checked_schedule
+from stoqjax.errors import InvalidInput
+
+# Rounded from an Advantage2 system. It stands in where a solver states no timing of its own.
+TYPICAL_TIMING = {
+    "version": "1.0.0",
+    "typical_programming_time": 33600.0,
+    "default_programming_thermalization": 1000.0,
+    "default_annealing_time": 20.0,
+    "default_readout_thermalization": 0.0,
+    "readout_time_model": "pwl_log_log",
+    "readout_time_model_parameters": [0, 0.86, 1.64, 2.53, 3.66, 1.37, 1.65, 1.79, 1.99, 1.99],
+    "qpu_delay_time_per_sample": 60.6,
+    "decorrelation_max_nominal_anneal_time": 2000.0,
+    "decorrelation_time_range": [500.0, 10000.0],
+    "reverse_annealing_with_reinit_prog_time_delta": 0.0,
+    "reverse_annealing_without_reinit_prog_time_delta": 28.2,
+    "reverse_annealing_with_reinit_delay_time_delta": -44.5,
+    "reverse_annealing_without_reinit_delay_time_delta": -41.5,
+}
+
+_ANY = (-math.inf, math.inf)
+_TIMES = "annealing_time", "programming_thermalization", "readout_thermalization"
+
+
+class Limits:
+    """Whatever the properties leave out is unlimited."""
+
+    def __init__(self, properties: Mapping[str, Any]) -> None:
+        self.properties = properties
+        self.h_range = self._range("h_range")
+        self.j_range = self._range("extended_j_range", "j_range")
+        self.sum_range = self._range("per_group_coupling_range", "per_qubit_coupling_range")
+        self.max_reads = self._range("num_reads_range")[1]
+        self.max_seconds = self._range("problem_run_duration_range")[1] * 1e-6
+        self.is_qpu = self.j_range != _ANY or self.max_seconds < math.inf
+
+    def _range(self, *names: str) -> tuple[float, float]:
+        stated = (tuple(self.properties[name]) for name in names if self.properties.get(name))
+        return next(stated, _ANY)
+
+    def check_parameters(self, parameters: Mapping[str, Any]) -> None:
+        for name in _TIMES:
+            if (value := parameters.get(name)) is None:
+                continue
+            fast = name == "annealing_time" and parameters.get("fast_anneal")
+            low, high = self._range("fast_anneal_time_range" if fast else f"{name}_range")
+            if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+                raise InvalidInput(f"{name} must be {low:g} to {high:g} microseconds, not {value}")
+        if parameters.get("anneal_schedule") is not None:
+            if parameters.get("annealing_time") is not None:
+                raise InvalidInput("give annealing_time or anneal_schedule, not both")
+            if not parameters.get("fast_anneal"):
+                checked_schedule(parameters["anneal_schedule"], self.properties)
+
+    def seconds(self, n_qubits: int, reads: int, parameters: Mapping[str, Any]) -> float:
+        """The QPU access time of one job by Ocean's model, or 0 if this is no QPU."""
+        if not self.is_qpu:
+            return 0.0
+        timing = self.properties.get("problem_timing_data") or TYPICAL_TIMING
+        solver = SimpleNamespace(properties={"problem_timing_data": timing})
+        estimate = StructuredSolver.estimate_qpu_access_time
+        given = {**parameters, "num_reads": reads}
+        return 1e-6 * float(estimate(solver, max(n_qubits, 1), **given))
+
+    def most_reads(self, n_qubits: int, parameters: Mapping[str, Any]) -> float:
+        """Of one job. A little time is kept in hand, because the model is an estimate."""
+        if self.max_seconds == math.inf:
+            return self.max_reads
+        fixed, one = (self.seconds(n_qubits, reads, parameters) for reads in (0, 1))
+        return min(self.max_reads, max(1, int((0.98 * self.max_seconds - fixed) / (one - fixed))))
+
+    def coupling_sums(self, qubits: Sequence[Hashable], couplers: np.ndarray) -> sparse.csr_array:
+        """The matrix from the couplings to those sums of them that are limited."""
+        count, topology = len(couplers), self.properties.get("topology") or {}
+        rows, columns = couplers.ravel(), np.repeat(np.arange(count), 2)
+        if "per_group_coupling_range" in self.properties and topology.get("type") == "zephyr":
+            # Importing dwave.system takes most of a second.
+            from dwave.system.coupling_groups import coupling_groups
+
+            graph = nx.Graph(family="zephyr", rows=topology["shape"][0])
+            graph.add_edges_from(
+                (qubits[a], qubits[b], {"at": at}) for at, (a, b) in enumerate(couplers.tolist())
+            )
+            groups = [[graph[a][b]["at"] for a, b in group] for group in coupling_groups(graph)]
+            rows = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+            columns = np.array([at for group in groups for at in group], dtype=int)
+        shape = rows.max(initial=0) + 1, count
+        return sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape)
+
+    def loads(self, h: np.ndarray, J: np.ndarray, sums: np.ndarray) -> dict[str, float]:
+        """The share of each range that is used. `auto_scale` divides a problem by the largest."""
+        return {
+            name: float(max(values.min(initial=0) / low, values.max(initial=0) / high))
+            for name, values, (low, high) in (
+                ("h", h, self.h_range),
+                ("J", J, self.j_range),
+                ("the summed coupling", sums, self.sum_range),
+            )
+        }

@@ -1,0 +1,57 @@
+"""A QPU as the negative phase of `fit`."""
+
+from typing import Any
+
+import numpy as np
+
+from stoqjax.arrays import Array, whole_number
+from stoqjax.dwave.bqm import spin_model
+from stoqjax.dwave.device import Device
+from stoqjax.dwave.drawing import corrected_reads
+from stoqjax.dwave.experiment import Experiment
+from stoqjax.dwave.keys import rng_of
+from stoqjax.dwave.settings import Settings
+from stoqjax.errors import InvalidInput
+from stoqjax.machines import Machine
+from stoqjax.machines.topology import Topology
+
+# The temperature follows the last twenty or so steps, since it changes with the weights.
+_MEMORY = 0.95
+
+
+class NegativePhase:
+    """`fit(key, machine, data, negative=NegativePhase(sampler))`, with the options of `sample`.
+
+    The first call embeds and calibrates. Each later one sends a single job in a new gauge, whose
+    reads also update the temperature. `max_qpu_seconds` covers all calls together.
+    """
+
+    def __init__(self, sampler: Any, **options: Any) -> None:
+        Settings.of(Device(sampler), options)
+        self._sampler, self._options = sampler, options
+        self._experiment: Experiment | None = None
+        self._topology: Topology | None = None
+        self._broken = 0.0
+
+    def __call__(self, key: Array, machine: Machine, n: int) -> np.ndarray:
+        """Bits of shape (n, n_nodes)."""
+        ising, n = spin_model(machine), whole_number(n, "n", 1)
+        if self._experiment is None:
+            self._experiment = Experiment(ising, self._sampler, self._options, _MEMORY)
+            self._topology = ising.topology
+        elif ising.topology != self._topology:
+            raise InvalidInput("this NegativePhase is embedded for another graph; make a new one")
+        n_jobs = self._experiment.settings.gauges or 1
+        samples: Any = corrected_reads(self._experiment, ising, n, n_jobs, rng_of(key))
+        self._broken = samples.diagnostics.broken_fraction
+        n_nodes = getattr(machine, "n_nodes", ising.n_nodes)
+        return np.hstack([samples.visible, samples.hidden])[:, :n_nodes]
+
+    def metrics(self) -> dict[str, float]:
+        """The latest temperature and chain breaks, and the QPU time so far."""
+        experiment = self._experiment
+        return {
+            "device_beta": float(experiment.beta) if experiment and experiment.beta else np.nan,
+            "broken_fraction": self._broken,
+            "qpu_seconds": experiment.jobs.seconds if experiment else 0.0,
+        }

@@ -1,0 +1,54 @@
+"""What `dwave.sample` reports about its reads."""
+
+import numpy as np
+from flax import struct
+
+from stoqjax.arrays import Array
+from stoqjax.sampling.samples import Diagnostics
+from stoqjax.stats import Estimate
+from stoqjax.storage import storable
+
+
+@storable
+@struct.dataclass
+class QPUDiagnostics(Diagnostics):
+    """How reads were taken. `method` is "reads".
+
+    `device_beta` is the sampler's inverse temperature in its own units, or None if it has none.
+    `reads`, `jobs` and `qpu_seconds` include the calibration. `broken_fraction` is the share of
+    the other reads that had a broken chain. `series` counts the consecutive rows that came from
+    one copy in one job. `correction` says what was done to the reads afterwards.
+    """
+
+    sampler: str = struct.field(pytree_node=False, default="")
+    simulated: bool = struct.field(pytree_node=False, default=False)
+    device_beta: Estimate | None = None
+    scale: float = 1.0
+    qubits: int = 0
+    longest_chain: int = 1
+    chain_strength: float = 0.0
+    broken_fraction: float = 0.0
+    copies: int = 1
+    gauges: int = 0
+    reads: int = 0
+    jobs: int = 0
+    failed_jobs: int = 0
+    qpu_seconds: float = 0.0
+    delayed: bool = struct.field(pytree_node=False, default=False)
+    in_time_order: bool = struct.field(pytree_node=False, default=True)
+    series: Array = struct.field(default_factory=lambda: np.zeros(0, int))
+    correction: str | None = struct.field(pytree_node=False, default=None)
+
+    def __str__(self) -> str:
+        name = f"{self.sampler} (a simulation)" if self.simulated else self.sampler
+        parts = [f"{self.reads:,} reads in {self.jobs} jobs on {name}"]
+        parts.append(f"device beta {self.device_beta}" if self.device_beta else "no temperature")
+        if self.longest_chain > 1:
+            parts.append(f"{self.qubits} qubits, {self.broken_fraction:.1%} of reads broken")
+        if self.qpu_seconds:
+            parts.append(f"{self.qpu_seconds:.2f} s of QPU time")
+        if self.failed_jobs:
+            parts.append(f"{self.failed_jobs} failed jobs")
+        if self.correction:
+            parts.append(f"corrected by {self.correction}")
+        return "; ".join(parts + ([] if self.converged else ["incomplete"]))

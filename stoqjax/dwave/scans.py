@@ -1,0 +1,106 @@
+"""One comparison for each value of a setting: the input scale, the chains, the pause or another."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from stoqjax.arrays import Array, positive_number, real_array, whole_number
+from stoqjax.dwave.bqm import spin_model
+from stoqjax.dwave.comparing import compare
+from stoqjax.dwave.comparison import Comparison, as_json
+from stoqjax.dwave.experiment import Experiment
+from stoqjax.dwave.keys import next_key, rng_of
+from stoqjax.dwave.schedules import pause_schedule
+from stoqjax.dwave.statistics.energies import without_zeros
+from stoqjax.errors import InvalidInput, NotConverged, StoqjaxError, TooLarge
+from stoqjax.machines import Machine
+from stoqjax.storage import storable
+
+
+@storable
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """`comparisons[i]` was made with `setting` at `values[i]`."""
+
+    setting: str
+    values: tuple[float, ...]
+    comparisons: tuple[Comparison, ...]
+
+    @property
+    def errors(self) -> np.ndarray:
+        """The root mean square error of all moments, or NaN where the machine's are unknown."""
+        tables = (comparison.moments for comparison in self.comparisons)
+        return np.sqrt([np.mean((t.measured - t.target) ** 2) if t else np.nan for t in tables])
+
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        return as_json(asdict(self), path)
+
+    def __str__(self) -> str:
+        rows = [(self.setting, "beta", "moment error", "broken", "verdict")]
+        for value, result, error in zip(self.values, self.comparisons, self.errors, strict=True):
+            broken = "" if result.broken_fraction is None else f"{result.broken_fraction:.1%}"
+            rows.append((f"{value:g}", str(result.beta), f"{error:.2g}", broken, result.verdict))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if any(result.simulated for result in self.comparisons):
+            lines.append("A simulation, not a real QPU.")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def sweep(
+    key: Array,
+    machine: Machine,
+    sampler: Any,
+    setting: str,
+    values: Iterable[float],
+    n: int = 2000,
+    **options: Any,
+) -> Sweep:
+    """`compare` at each of the `values` of a `setting`; `max_qpu_seconds` covers them all.
+
+    "scale" programs that multiple of the machine, without calibration, so that beta is the output
+    scale. "pause" rests at that s, for `pause=100` microseconds. Any other setting is an option of
+    `dwave.sample` or a parameter of the sampler, such as "chain_strength" or "annealing_time".
+    """
+    listed = list(values) if isinstance(values, Iterable) else values
+    if real_array(listed, "values").ndim != 1 or not listed:
+        raise InvalidInput("values must be a list of numbers, with at least one")
+    ising, rng, n = spin_model(machine), rng_of(key), whole_number(n, "n", 2)
+    budget = options.pop("max_qpu_seconds", None)
+    left = np.inf if budget is None else positive_number(budget, "max_qpu_seconds")
+    plans, needed = [_options_at(setting, value, options) for value in listed], 0.0
+    for plan in plans:
+        experiment = Experiment(without_zeros(ising), sampler, plan)
+        experiment.check(without_zeros(ising), n, experiment.job_count(n))
+        needed += experiment.estimate(n, experiment.job_count(n))
+    if needed > left:
+        raise TooLarge(f"the sweep needs about {needed:.3g} s of QPU time; raise max_qpu_seconds")
+    done: list[Comparison] = []
+
+    def result() -> Sweep:
+        return Sweep(setting, tuple(map(float, listed[: len(done)])), tuple(done))
+
+    for value, plan in zip(listed, plans, strict=True):
+        allowed = None if budget is None else max(left, 1e-9)
+        try:
+            done.append(compare(next_key(rng), ising, sampler, n, **plan, max_qpu_seconds=allowed))
+        except StoqjaxError as error:
+            message = f"the sweep stopped at {setting} = {value:g}: {str(error).split('. The')[0]}"
+            raise NotConverged(f"{message}. Earlier values are in .partial", result()) from error
+        left -= done[-1].qpu_seconds or 0
+    return result()
+
+
+def _options_at(setting: str, value: float, options: dict[str, Any]) -> dict[str, Any]:
+    options = dict(options)
+    if setting == "scale":
+        return options | {"device_beta": 1 / positive_number(value, "a scale")}
+    if setting == "pause":
+        times = {name: options.pop(name) for name in ("pause", "annealing_time") if name in options}
+        return options | {"anneal_schedule": pause_schedule(value, **times)}
+    return options | {setting: value}

@@ -1,0 +1,108 @@
+"""Annealing schedules: s(t) as a user programs it, and A(s) and B(s) as a device realises it."""
+
+import csv
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoqjax.arrays import positive_number, real_array
+from stoqjax.dwave.bqm import spin_model
+from stoqjax.errors import InvalidInput
+from stoqjax.machines import Machine
+from stoqjax.quantum import Hamiltonian
+
+_BOLTZMANN_GHZ_PER_MK = 0.020836619
+
+
+def checked_schedule(points: Any, properties: Mapping[str, Any] | None = None) -> list[list[float]]:
+    """Points (microseconds, s) of a forward anneal, within a solver's limits or the usual ones."""
+    properties = properties or {}
+    shortest, longest = properties.get("annealing_time_range", (0.5, 2000.0))
+    most = properties.get("max_anneal_schedule_points", 12)
+    array = real_array(points, "anneal_schedule")
+    if array.shape[1:] != (2,) or not 2 <= len(array) <= most or not np.isfinite(array).all():
+        raise InvalidInput(f"anneal_schedule must be 2 to {most} finite pairs (time, s)")
+    waits, rises = np.diff(array, axis=0).T
+    for is_faulty, rule in (
+        (array[0].any() or array[-1, 1] != 1, "run forwards, from (0, 0) to s = 1"),
+        (np.any(waits <= 0), "have rising times"),
+        (np.any(rises < 0), "never lower s"),
+        (array[-1, 0] > longest, f"end within {longest:g} microseconds"),
+        (
+            np.any(rises * shortest > waits * (1 + 1e-10)),
+            f"raise s by at most {1 / shortest:g} a microsecond",
+        ),
+    ):
+        if is_faulty:
+            raise InvalidInput(f"anneal_schedule must {rule}")
+    return array.tolist()
+
+
+def pause_schedule(
+    s: float, pause: float = 100.0, annealing_time: float = 20.0
+) -> list[list[float]]:
+    """An `anneal_schedule` that rests at `s` for `pause` microseconds.
+
+    >>> pause_schedule(0.5, 100)
+    [[0.0, 0.0], [10.0, 0.5], [110.0, 0.5], [120.0, 1.0]]
+    """
+    if positive_number(s, "s") >= 1:
+        raise InvalidInput(f"a pause must lie between s = 0 and s = 1, not at {s}")
+    ramp, pause = positive_number(annealing_time, "annealing_time"), positive_number(pause, "pause")
+    return checked_schedule([[0, 0], [s * ramp, s], [s * ramp + pause, s], [ramp + pause, 1]])
+
+
+class EnergyScales(NamedTuple):
+    """A device's transverse and problem energies, A(s) and B(s), in GHz."""
+
+    s: np.ndarray
+    A: np.ndarray
+    B: np.ndarray
+
+    def at(self, s: float) -> tuple[float, float]:
+        if real_array(s, "s").ndim or not self.s[0] <= s <= self.s[-1]:
+            raise InvalidInput(f"s must be a number from {self.s[0]:g} to {self.s[-1]:g}, not {s}")
+        return float(np.interp(s, self.s, self.A)), float(np.interp(s, self.s, self.B))
+
+    def beta(self, s: float, millikelvin: float) -> float:
+        """B(s) / 2kT, the inverse temperature of a device that freezes at `s`."""
+        thermal = _BOLTZMANN_GHZ_PER_MK * positive_number(millikelvin, "millikelvin")
+        return self.at(s)[1] / (2 * thermal)
+
+
+def read_energy_scales(path: str | os.PathLike[str]) -> EnergyScales:
+    """D-Wave's schedule sheet, saved as CSV: a heading, then columns that begin s, A and B."""
+    try:
+        with open(path, encoding="utf-8-sig", newline="") as file:
+            heading, *rows = (row[:3] for row in csv.reader(file) if "".join(row).strip())
+        if [name.strip()[:1].upper() for name in heading] != ["S", "A", "B"]:
+            raise ValueError("its first line must name s, A and B, with commas between them")
+        s, a, b = table = np.array(rows, dtype=float).T
+        if not np.isfinite(table).all() or np.any(np.diff(s) <= 0):
+            raise ValueError("s must rise, and every number be finite")
+    except (ValueError, csv.Error) as error:
+        raise InvalidInput(f"{path} is not a UTF-8 table of s, A and B: {error}") from None
+    return EnergyScales(s, a, b)
+
+
+def annealing_hamiltonian(
+    machine: Machine,
+    schedule: EnergyScales | str | os.PathLike[str],
+    s: float,
+    *,
+    scale: float = 1.0,
+) -> Hamiltonian:
+    """`-A(s)/2 sum X + B(s)/2 scale E`, in GHz: equation 4 of Pochart, Jacquot and Mikael.
+
+    E is the machine's energy without its constant. A spin is -Z, so that bits of the ground state
+    are bits of the machine.
+    """
+    scales = schedule if isinstance(schedule, EnergyScales) else read_energy_scales(schedule)
+    ising, (transverse, problem) = spin_model(machine), scales.at(s)
+    weight = problem / 2 * positive_number(scale, "scale")
+    terms = [("X", [site], -transverse / 2) for site in range(ising.n_nodes)]
+    terms += [("Z", [site], -weight * h) for site, h in enumerate(ising.h) if h]
+    terms += [("ZZ", pair, weight * J) for pair, J in zip(ising.edges, ising.J, strict=True) if J]
+    return Hamiltonian.from_paulis(terms, n_sites=ising.n_nodes)

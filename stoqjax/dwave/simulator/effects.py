@@ -1,0 +1,147 @@
+"""The ways in which a QPU departs from the Boltzmann distribution that it was given."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from stoqjax.arrays import real_array
+from stoqjax.dwave.statistics.energies import coupling_matrix, coupling_spreads
+from stoqjax.errors import InvalidInput
+from stoqjax.machines import Ising
+
+_USUAL_ANNEAL, _FREEZE_OUT, _FREEZE_OUT_WIDTH = 20.0, 0.6, 0.1
+# Microseconds in which the spin bath loses its polarisation, and the field that it can exert.
+_BATH_TIME, _BATH_FIELD = 200.0, 0.05
+_DRIFT_MEMORY, _UNCOMPENSATED = 0.99, 3.0
+_DAC_RATIO = 0.0045 / 0.008
+
+_TYPICAL = {
+    "problem_heating": 0.2,
+    "schedule_cooling": 0.05,
+    "susceptibility": -0.03,
+    "flux_noise": 0.009,
+    "dac_step": 0.008,
+    "io_distortion": 0.02,
+    "gain_spread": 0.01,
+    "photon_flux": 1e-5,
+    "spin_bath": 0.2,
+    "readout_error": 1e-5,
+}
+
+
+@dataclass(frozen=True)
+class Effects:
+    """The size of each effect, in the device's units. All are off by default.
+
+    The sizes of the susceptibility, flux noise, DAC step and gain spread in `typical` are those
+    published for the D-Wave 2X. The other models are illustrative.
+    """
+
+    # Beta is divided by 1 + this times the root mean square coupling on a qubit.
+    problem_heating: float = 0.0
+    # Beta grows as the time spent near s = 0.6, to this power.
+    schedule_cooling: float = 0.0
+    # A qubit passes this share of the product of two of its terms on to its neighbours.
+    susceptibility: float = 0.0
+    # The deviation of a field on each qubit. Half its variance is new in each job, half drifts.
+    flux_noise: float = 0.0
+    # Fields are rounded to this step, and couplings to a little over half of it.
+    dac_step: float = 0.0
+    # Fields lag the couplings by this share in a 20 microsecond anneal, and more in a quicker one.
+    io_distortion: float = 0.0
+    # The deviation of each qubit's fixed gain on its field.
+    gain_spread: float = 0.0
+    # Flips of each qubit in a microsecond of annealing.
+    photon_flux: float = 0.0
+    # The chance that a read repeats the last, without a delay. Jobs lean towards the last job too.
+    spin_bath: float = 0.0
+    # The chance that a qubit is misread.
+    readout_error: float = 0.0
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            size, low = getattr(self, entry.name), -1 if entry.name == "susceptibility" else 0
+            if real_array(size, entry.name).ndim or not low <= size <= 1:
+                raise InvalidInput(f"{entry.name} must be a number from {low} to 1, not {size!r}")
+
+    @classmethod
+    def typical(cls, *names: str) -> "Effects":
+        """The named effects at typical sizes, or else all of them."""
+        if unknown := set(names) - _TYPICAL.keys():
+            raise InvalidInput(f"no effect is called {unknown.pop()!r}; use {', '.join(_TYPICAL)}")
+        return cls(**{name: _TYPICAL[name] for name in names or _TYPICAL})
+
+
+class Hardware:
+    """One chip's fixed errors, and what it remembers from job to job."""
+
+    def __init__(
+        self, effects: Effects, beta: float, n_qubits: int, rng: np.random.Generator
+    ) -> None:
+        self.effects, self._beta, self._rng = effects, beta, rng
+        self._gains = 1 + effects.gain_spread * rng.normal(size=n_qubits)
+        self._drift, self._polarisation = rng.normal(size=n_qubits), np.zeros(n_qubits)
+
+    def realised(self, problem: Ising, at: np.ndarray, parameters: Mapping[str, Any]) -> Ising:
+        """The model whose weights `exp(-energy)` the qubits at positions `at` really follow."""
+        effects, (waits, rises, _) = self.effects, _segments(parameters)
+        h, J = problem.h, problem.J
+        if step := effects.dac_step:
+            h, J = (np.round(x / s) * s for x, s in ((h, step), (J, step * _DAC_RATIO)))
+        lag = effects.io_distortion * math.sqrt((rises / waits).max() * _USUAL_ANNEAL)
+        bath = _BATH_FIELD * effects.spin_bath * self._polarisation[at]
+        h = h * self._gains[at] / (1 + lag) + self._flux(at, parameters) - bath
+        edges = problem.edges
+        if effects.susceptibility:
+            matrix = coupling_matrix(problem)
+            second = sparse.triu(matrix @ matrix, 1).tocoo()
+            h = h + effects.susceptibility * (matrix @ h)
+            edges = np.concatenate([edges, np.stack([second.row, second.col], axis=1)])
+            J = np.concatenate([J, effects.susceptibility * second.data])
+        beta = self._beta * _slowness(parameters) ** effects.schedule_cooling
+        beta /= 1 + effects.problem_heating * math.sqrt(np.mean(coupling_spreads(problem) ** 2))
+        return Ising.from_arrays(beta * h, edges, beta * J)
+
+    def _flux(self, at: np.ndarray, parameters: Mapping[str, Any]) -> np.ndarray:
+        steps, quick = self._rng.normal(size=(2, len(at)))
+        self._drift[at] = _DRIFT_MEMORY * self._drift[at] + math.sqrt(1 - _DRIFT_MEMORY**2) * steps
+        slow = 1.0 if parameters.get("flux_drift_compensation", True) else _UNCOMPENSATED
+        return self.effects.flux_noise * (slow * self._drift[at] + quick) / math.sqrt(2)
+
+    def read_out(
+        self, bits: np.ndarray, at: np.ndarray, parameters: Mapping[str, Any], delay: float
+    ) -> np.ndarray:
+        """Equilibrium states as they are reported, with `delay` microseconds added between them."""
+        effects, rng = self.effects, self._rng
+        if effects.spin_bath:
+            is_new = rng.random(len(bits)) >= effects.spin_bath * math.exp(-delay / _BATH_TIME)
+            bits = bits[np.maximum.accumulate(np.arange(len(bits)) * is_new)]
+            self._polarisation[:] = 0
+            self._polarisation[at] = (2 * bits.mean(axis=0) - 1) * math.exp(-delay / _BATH_TIME)
+        # An odd number of kicks flips a qubit, and a misreading counts as one more.
+        kept = math.exp(-2 * effects.photon_flux * _segments(parameters)[0].sum())
+        if chance := (1 - kept * (1 - 2 * effects.readout_error)) / 2:
+            bits = bits.copy()
+            bits.flat[rng.choice(bits.size, rng.binomial(bits.size, chance), replace=False)] ^= 1
+        return bits
+
+
+def _segments(parameters: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The duration, the rise and the first s of each straight part of the schedule."""
+    points = parameters.get("anneal_schedule")
+    if points is None:
+        points = [[0, 0], [parameters.get("annealing_time") or _USUAL_ANNEAL, 1]]
+    times, s = np.array(points, float).T
+    return np.diff(times), np.diff(s), s[:-1]
+
+
+def _slowness(parameters: Mapping[str, Any]) -> float:
+    """The time spent near the freeze-out, relative to the usual anneal."""
+    waits, rises, starts = _segments(parameters)
+    s = starts[:, None] + rises[:, None] * (np.arange(64) + 0.5) / 64
+    nearness = np.exp(-(((s - _FREEZE_OUT) / _FREEZE_OUT_WIDTH) ** 2) / 2).mean(axis=1)
+    return float(waits @ nearness) / (_USUAL_ANNEAL * _FREEZE_OUT_WIDTH * math.sqrt(2 * math.pi))

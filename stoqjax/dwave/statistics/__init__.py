@@ -1,0 +1,1 @@
+"""How far reads are from a Boltzmann distribution, whatever produced them."""

@@ -1,0 +1,101 @@
+"""Reads as rows of bits in the machine's order, and in the order of time where that is known."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import dimod
+import numpy as np
+
+from stoqjax.dwave.results import QPUDiagnostics
+from stoqjax.dwave.statistics.energies import distinct_rows
+from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.machines import Ising
+from stoqjax.machines.hbm import as_bits
+from stoqjax.sampling import Samples
+
+MAX_BITS = 2 * 10**9
+
+
+class Reads(NamedTuple):
+    """`series` counts the consecutive rows that came from one copy in one job."""
+
+    bits: np.ndarray
+    series: np.ndarray
+    copies: int = 1
+    in_time_order: bool = True
+
+
+def check_size(reads: float, n_nodes: int) -> None:
+    if reads * max(n_nodes, 16) > MAX_BITS:
+        raise TooLarge(
+            f"{reads:,.0f} reads of {n_nodes:,} nodes are past the limit of {MAX_BITS:.0e} bits, "
+            "at 16 or more a read; take fewer at a time"
+        )
+
+
+def as_reads(ising: Ising, source: Any, rng: np.random.Generator) -> Reads:
+    """From a `SampleSet`, from `Samples` that hold the hidden nodes, or from an array of bits."""
+    if isinstance(source, dimod.SampleSet):
+        bits, is_timed = sampleset_bits(source, ising.labels or (), rng)
+    else:
+        rows = source
+        if isinstance(source, Samples):
+            if source.hidden is None and ising.n_hidden:
+                raise InvalidInput("the reads lack the hidden nodes; sample with hidden=True")
+            rows = np.hstack([p for p in (source.visible, source.hidden) if p is not None])
+        bits = np.asarray(as_bits(rows, ising), np.int8).reshape(-1, ising.n_nodes)
+        report = getattr(source, "diagnostics", None)
+        if isinstance(report, QPUDiagnostics) and report.series.sum() == len(bits) > 1:
+            return Reads(bits, report.series, report.copies, report.in_time_order)
+        is_timed = not _is_grouped(bits)
+        bits = bits if is_timed else rng.permutation(bits)
+    if len(bits) < 2:
+        raise InvalidInput(f"statistics need at least 2 reads, not {len(bits)}")
+    return Reads(bits, np.array([len(bits)]), 1, is_timed)
+
+
+def sampleset_bits(
+    sampleset: dimod.SampleSet, labels: Sequence[Hashable], rng: np.random.Generator
+) -> tuple[np.ndarray, bool]:
+    """One row for each occurrence, and whether they are in time order. If not they are shuffled."""
+    position = {label: at for at, label in enumerate(sampleset.variables)}
+    if missing := [label for label in labels if label not in position]:
+        raise InvalidInput(
+            f"the reads lack {len(missing)} of the variables of to_bqm(machine), such as "
+            f"{missing[0]!r}; hidden nodes are needed too"
+        )
+    if len(position) > len(labels):
+        raise InvalidInput(
+            f"the reads have {len(position)} variables and the machine {len(labels)}; unembed "
+            "them, or drop the others with dimod.keep_variables"
+        )
+    record, columns = sampleset.record, [position[label] for label in labels]
+    values, counts = record.sample, record.num_occurrences
+    is_one = values == 1
+    if not np.all(is_one | (values == (-1 if sampleset.vartype is dimod.SPIN else 0))):
+        raise InvalidInput(f"the reads hold values that are not {sampleset.vartype.name}")
+    if np.any(counts < 0) or np.any(counts != np.floor(counts)):
+        raise InvalidInput("num_occurrences must be whole numbers that are not negative")
+    check_size(counts.sum(dtype=float), len(labels))
+    bits = is_one.view(np.int8)
+    if columns != list(range(len(columns))):
+        bits = bits.take(columns, axis=1)
+    steps = np.diff(record.energy)
+    is_sorted = steps.any() and (np.all(steps >= 0) or np.all(steps <= 0))
+    if np.all(counts == 1) and not is_sorted and not _is_grouped(bits):
+        return bits, True
+    return bits[rng.permutation(np.repeat(np.arange(len(bits)), counts.astype(int)))], False
+
+
+def _is_grouped(bits: np.ndarray) -> bool:
+    """Whether a histogram was written out: states repeat in runs, and then never come back.
+
+    A sticky chain on a large machine does that too, but its runs are all of a like length.
+    """
+    starts = np.flatnonzero(np.append(True, (bits[1:] != bits[:-1]).any(axis=1)))
+    if not 1 < len(starts) < len(bits) or len(starts) > 2 ** bits.shape[1]:
+        return False
+    states = bits[starts]
+    if len(distinct_rows(states)[0]) < len(states):
+        return False
+    return bool(len(states) < 64 or np.diff(starts).max() > 20 * len(bits) / len(states))

@@ -1,0 +1,79 @@
+"""The machine's own Boltzmann distribution at any temperature: by contraction, or by chains."""
+
+import math
+import time
+from functools import cached_property
+
+import jax
+import numpy as np
+
+from stoqjax import exact, sampling
+from stoqjax.dwave.keys import next_key
+from stoqjax.dwave.statistics.correlation import by_chain
+from stoqjax.dwave.statistics.energies import scaled
+from stoqjax.errors import NotConverged
+from stoqjax.machines import Ising
+
+# A fit of the temperature contracts the machine a dozen times.
+_WIDEST, _MOST_WORK = 24, 3e8
+# The work allowed for one set of samples by chains: in all, and for each node of each sample.
+_UPDATES, _UPDATES_PER_BIT = 2e10, 2000
+
+
+class Reference:
+    """Draws as many samples as there are reads, and remembers them."""
+
+    def __init__(self, ising: Ising, count: int, rng: np.random.Generator) -> None:
+        self.ising, self.count, self.rng = ising, count, rng
+        self._limit = _UPDATES + _UPDATES_PER_BIT * count * ising.n_nodes
+        self._drawn: dict[float, np.ndarray | None] = {}
+        self.seconds_per_sample: float | None = None
+
+    @cached_property
+    def is_exact(self) -> bool:
+        cost = exact.cost(self.ising, max_width=_WIDEST)
+        return cost.work <= _MOST_WORK and cost.sampling_work(self.count) <= self._limit
+
+    def samples(self, beta: float) -> np.ndarray | None:
+        """Bits of all nodes, one chain after another, or None if no chains mix."""
+        if beta not in self._drawn:
+            self._drawn[beta] = self._draw(beta)
+        return self._drawn[beta]
+
+    def _draw(self, beta: float) -> np.ndarray | None:
+        start = time.perf_counter()
+        try:
+            samples = sampling.sample(
+                next_key(self.rng),
+                scaled(self.ising, beta),
+                self.count,
+                hidden=True,
+                method="exact" if self.is_exact else None,
+                max_updates=self._limit,
+                progress=False,
+            )
+        except NotConverged:
+            return None
+        if beta == 1:
+            self.seconds_per_sample = (time.perf_counter() - start) / samples.diagnostics.ess
+        bits = np.hstack([samples.visible, samples.hidden])
+        return bits[by_chain(self.count, samples.diagnostics.chains)]
+
+    def moments(self, beta: float) -> np.ndarray:
+        """Exact means of each spin, and then of the product on each edge."""
+        with jax.enable_x64(True):
+            tables = exact.factor_marginals(scaled(self.ising, beta))
+        signs = [-1.0, 1.0], [1.0, -1.0, -1.0, 1.0]
+        return np.concatenate([np.asarray(t) @ s for t, s in zip(tables, signs, strict=False)])
+
+    def mean_energy(self, beta: float) -> float:
+        return float(self.moments(beta) @ np.concatenate([self.ising.h, self.ising.J]))
+
+    def log_z(self, beta: float) -> float:
+        with jax.enable_x64(True):
+            return float(exact.log_z(scaled(self.ising, beta)))
+
+    @cached_property
+    def energy_spread(self) -> float:
+        """The standard deviation of the energy at infinite temperature."""
+        return math.hypot(np.linalg.norm(self.ising.h), np.linalg.norm(self.ising.J))

@@ -1,0 +1,158 @@
+"""Whether reads and reference samples could come from one distribution, up to its temperature.
+
+Both are cut into the same blocks, and many features are summed over each. If the distributions
+agree, a block's difference is as likely to have either sign, whatever the features' tails and
+correlations, and whatever the correlation within the block. Random signs then give the exact
+distribution of any statistic. The part of each feature that follows the energy is taken out first,
+so that an error in the fitted temperature does not count.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stoqjax.arrays import ranks_within
+from stoqjax.dwave.statistics.correlation import autocorrelation_time, centred, watched
+from stoqjax.dwave.statistics.energies import distinct_rows, energies, node_pairs, product_sums
+from stoqjax.dwave.statistics.flips import read_scores
+from stoqjax.dwave.statistics.reads import Reads
+from stoqjax.machines import Ising
+
+# The chance that exact samples are called not Boltzmann.
+LEVEL = 0.005
+_SIGNS, _BLOCKS, _ENERGY_BINS = 4095, 32, 12
+_MOST_PAIRS, _OTHER_PAIRS, _MOST_STATES = 6144, 512, 256
+
+
+class Verdict(NamedTuple):
+    """`worst` names the features that disagree most."""
+
+    p_value: float
+    worst: str
+
+    @property
+    def passes(self) -> bool:
+        return self.p_value > LEVEL
+
+
+class _Features:
+    """Of the reads and the reference together, so that nothing depends on which is which."""
+
+    def __init__(
+        self, ising: Ising, bits: np.ndarray, beta: float, rng: np.random.Generator
+    ) -> None:
+        self.bits, self.energy = bits, energies(ising, bits)
+        others = rng.integers(0, ising.n_nodes, (min(_OTHER_PAIRS, ising.n_nodes**2), 2))
+        others = np.unique(np.sort(others[others[:, 0] != others[:, 1]], axis=1), axis=0)
+        pairs = {
+            "the means of spins": node_pairs(ising.n_nodes),
+            "the correlations on edges": rng.permutation(ising.edges)[:_MOST_PAIRS],
+            "the correlations of other pairs": others,
+        }
+        self.pairs = np.concatenate(list(pairs.values()))
+        shifted = self.energy - self.energy.mean()
+        self.columns = [self.energy, shifted**2, read_scores(ising, bits, beta)]
+        rounded = np.round(self.energy / (np.abs(self.energy).max() or 1), 9)
+        cuts = np.quantile(rounded, np.arange(1, _ENERGY_BINS) / _ENERGY_BINS, method="lower")
+        self.levels = np.searchsorted(cuts, rounded)
+        _, state, counts = distinct_rows(bits)
+        common = np.argsort(-counts, kind="stable")[: min(_MOST_STATES, np.sum(counts >= 8))]
+        number = np.full(len(counts), len(common))
+        number[common] = np.arange(len(common))
+        self.states, self.n_states = number[state], len(common) + 1
+        sizes = {name: len(rows) for name, rows in pairs.items()} | {
+            "the energies": len(self.columns) + _ENERGY_BINS,
+            "the commonest states": self.n_states,
+        }
+        ends = np.cumsum(list(sizes.values()))
+        self.families = {
+            name: slice(end - size, end)
+            for (name, size), end in zip(sizes.items(), ends, strict=True)
+            if size
+        }
+
+    def sums(self, groups: np.ndarray, count: int) -> np.ndarray:
+        """Shape (groups, features)."""
+        order = np.argsort(groups.astype(np.int16), kind="stable")
+        parts = np.split(order, np.cumsum(np.bincount(groups, minlength=count))[:-1])
+        tallies = (
+            np.bincount(groups * size + kinds, minlength=count * size).reshape(count, size)
+            for kinds, size in ((self.levels, _ENERGY_BINS), (self.states, self.n_states))
+        )
+        products = np.array([product_sums(self.bits[rows], self.pairs) for rows in parts])
+        columns = (np.bincount(groups, column, count) for column in self.columns)
+        return np.column_stack([products, *columns, *tallies])
+
+    def slopes(self) -> np.ndarray:
+        """Of each feature against the energy, from the means on the energy levels."""
+        sizes = np.bincount(self.levels, minlength=_ENERGY_BINS)
+        shifted = np.bincount(self.levels, self.energy - self.energy.mean(), _ENERGY_BINS)
+        means = shifted / np.maximum(sizes, 1)
+        spread = means @ shifted if np.count_nonzero(sizes) > 1 else np.inf
+        return means @ self.sums(self.levels, _ENERGY_BINS) / spread
+
+
+def judge(
+    ising: Ising,
+    reads: Reads,
+    reference: np.ndarray,
+    beta: float,
+    rng: np.random.Generator,
+    *,
+    any_temperature: bool = True,
+) -> Verdict:
+    """`reference` holds as many samples as there are reads, drawn at `beta`."""
+    count = len(reads.bits)
+    features = _Features(ising, np.concatenate([reads.bits, reference]), beta, rng)
+    blocks = _blocks(reads, features.energy[:count], rng)
+    sums = features.sums(np.concatenate([blocks, blocks + _BLOCKS]), 2 * _BLOCKS)
+    differences = sums[:_BLOCKS] - sums[_BLOCKS:]
+    rounding = 1e-9 * np.abs(sums).max(axis=0)
+    if any_temperature:
+        gaps = differences[:, len(features.pairs)]
+        differences = differences - np.outer(gaps, features.slopes())
+    differences[np.abs(differences) <= rounding] = 0
+    if _neighbour_correlation(_unit(differences)) > 0.1:
+        differences = differences[::2] + differences[1::2]
+
+    signs = rng.choice(np.array([-1, 1], np.float32), (_SIGNS, len(differences)))
+    signs = np.vstack([np.ones_like(signs[0]), signs[np.ptp(signs, axis=1) > 0]])
+    statistics, names = [], []
+    for name, family in features.families.items():
+        unit = _unit(differences[:, family])
+        scores = signs @ unit
+        squares = np.einsum("ij,ij->i", scores, scores)
+        # A sum over many features notices even the slight correlation of neighbouring blocks.
+        squares[0] /= 1 + 2 * np.clip(_neighbour_correlation(unit), 0, 0.5)
+        statistics += [squares, np.maximum(scores.max(axis=1), -scores.min(axis=1))]
+        names += [name, name]
+    ranks = np.array([len(s) - np.searchsorted(np.sort(s), s * (1 - 1e-5)) for s in statistics])
+    least = ranks.min(axis=0)
+    return Verdict(float(np.mean(least <= least[0])), names[int(ranks[:, 0].argmin())])
+
+
+def _blocks(reads: Reads, energy: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A block takes a stretch of every job, so that errors of single jobs do not pass for noise.
+
+    Where reads are correlated over such short stretches, blocks are consecutive instead.
+    """
+    series, count = reads.series, len(reads.bits)
+    if len(series) > 1:
+        slowness = autocorrelation_time(centred(watched(reads.bits, energy), series))
+        if count / len(series) / _BLOCKS < 10 * (slowness - 1):
+            series = np.array([count])
+    places = ranks_within(series) + np.repeat(rng.random(len(series)), series)
+    return (_BLOCKS * places / np.repeat(series, series)).astype(int)
+
+
+def _unit(differences: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(differences, axis=0)
+    return (differences / np.where(lengths > 0, lengths, 1)).astype(np.float32)
+
+
+def _neighbour_correlation(unit: np.ndarray) -> float:
+    shifted = unit - unit.mean(axis=0)
+    total = float(np.einsum("ij,ij", shifted, shifted))
+    return (
+        float(np.einsum("ij,ij", shifted[1:], shifted[:-1])) / total + 1 / len(unit) if total else 0
+    )
