@@ -3,7 +3,7 @@
 from stoqjax.sampling.bravyi_terhal import walk, walk_matrix
 from stoqjax.sampling.kernels import Plan, plan_kernel
 from stoqjax.sampling.ladders import temper
-from stoqjax.sampling.partition import estimate_log_z, log_likelihood
+from stoqjax.sampling.partition import anneal_log_z, estimate_log_z, log_likelihood
 from stoqjax.sampling.race import sample
 from stoqjax.sampling.raw import run_chains
 from stoqjax.sampling.samples import Samples
@@ -11,6 +11,7 @@ from stoqjax.sampling.samples import Samples
 __all__ = [
     "Plan",
     "Samples",
+    "anneal_log_z",
     "estimate_log_z",
     "log_likelihood",
     "plan_kernel",

@@ -8,13 +8,13 @@ from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged
 from stoqjax.sampling import scouts
 from stoqjax.sampling.annealing import SEGMENTS, Schedule, segment_variances
-from stoqjax.sampling.brackets import Runs, Scouts, bracket
+from stoqjax.sampling.brackets import Runs, Scouts, bracket, one_way
 from stoqjax.sampling.choice import Contraction
 from stoqjax.sampling.driver import Budget
 from stoqjax.sampling.peaks import Known, Peaks
 from stoqjax.sampling.starts import farthest_apart
 from stoqjax.sampling.targets import COMPILE_COST, MAX_HARDNESS, NO_STATE, Target
-from stoqjax.sampling.walks import MAX_SECTORS, Walks, base_near
+from stoqjax.sampling.walks import MAX_SECTORS, Walks, base_from, base_near
 from stoqjax.stats import Estimate
 
 _PILOT_STEPS = 2 * SEGMENTS
@@ -30,6 +30,10 @@ _UNEVEN, _COLLECTING = 4.0, 5e8
 _NEGLIGIBLE = 1e8
 # The share of the scouts that may return to modes that earlier scouts showed to be missed.
 _RETURNING = 1 / 4
+# After this share of the budget, a call is refused if even this share of its forecast overruns.
+_TRIAL_SHARE, _OPTIMISM = 1 / 32, 1 / 4
+# The largest error that is taken for noise.
+_NOISY = 0.3
 
 
 class _ContractionWins(Exception):
@@ -53,6 +57,10 @@ class _Phase:
         # The variance of the reverse log-weights, from quantiles since light modes give outliers.
         low, high = np.quantile(self.runs.reverse, [0.1, 0.9], axis=(1, 2))
         self.spread = float(np.mean((high - low) ** 2)) / 2.563**2
+
+    def steps_needed(self, error: float, atol: float) -> float:
+        """A large error is a bias, which falls in step with the work. Noise falls as its root."""
+        return 2 * self.schedule.steps * self.batches * error * min(error, _NOISY) / atol**2
 
 
 class Annealer:
@@ -103,13 +111,19 @@ class Annealer:
         target, walks = self.target, self.walks
         # Under hard constraints, single nodes may be stuck at every temperature that matters.
         walks.bind("cluster" if target.has_zeros else target.local_kernel, 1.0)
-        if walks.layers and self.rows is not None:
-            walks.bases[: self.rows.shape[1], 0] = base_near(self.rows.mean(axis=0))
+        given, ends = np.zeros(0) if self.rows is None else self.rows.mean(axis=0), []
+        if walks.layers:
+            walks.bases[: len(given), 0] = base_near(given)
         schedule = Schedule.of(np.linspace(0, 1, SEGMENTS + 1) ** 2, _PILOT_STEPS)
         for _ in range(_PILOTS):
             self._reserve(_PILOT_STEPS)
-            variances = segment_variances(walks.forward(schedule).gains)
+            batch = walks.forward(schedule)
+            variances = segment_variances(batch.gains)
             schedule = schedule.retuned(variances, _PILOT_STEPS)
+            if walks.layers:
+                # From uniform bits, runs may reach the main modes in very wrong proportions.
+                ends.append(batch.bits[len(given) :])
+                walks.bases[len(given) :, 0] = base_from(np.hstack(ends))
         return Schedule.of(schedule.knots, _PILOT_STEPS * np.clip(variances.sum(), 1, 4))
 
     def _refine(self, schedule: Schedule) -> Estimate:
@@ -137,11 +151,14 @@ class Annealer:
                 phase = _Phase(phase.schedule)
                 continue
             # Mode weights scatter however slow the run, and only more runs average them.
-            may_help = phase.spread < 0.7 * spread_before or phase.batches >= patience
+            is_patient = phase.batches < patience or estimate.error < 2 * atol
+            may_help = phase.spread < 0.7 * spread_before or not is_patient
             is_soft = phase.allowed < 0.5
             if is_soft and walks.hardness < MAX_HARDNESS:
                 walks.bind(walks.kernel, 2 * walks.hardness)
             least = variance * steps / (2 * walks.chains * atol**2)
+            if self.spent > max(_DEAR_PILOT, _TRIAL_SHARE * self.budget.limit):
+                least = max(least, _OPTIMISM * phase.steps_needed(estimate.error, atol))
             self._reserve(max(least - steps * phase.batches, 0))
             if is_soft or variance > _MAX_VARIANCE or (phase.spread > _MAX_VARIANCE and may_help):
                 growth = np.clip(max(variance, min(phase.spread, 1.2)) / _GOOD_VARIANCE, 2, 6)
@@ -170,7 +187,7 @@ class Annealer:
     def _scout(self, phase: _Phase) -> np.ndarray:
         """Add reverse runs from many different modes to the phase, and return their starts."""
         walks, steps = self.walks, phase.schedule.steps
-        self._reserve(steps * 9 / 8)
+        self._reserve(steps * (9 + walks.bases.any()) / 8)
         bits = scouts.settled(walks, steps / 8, self.rows)
         # A mode that was once found must not be lost to a less lucky search.
         columns, states = self._suspects
@@ -229,6 +246,7 @@ class Annealer:
         # Until its own scouts have run, a phase knows nothing of modes that earlier ones found.
         if phase.scouts is not None or not len(self._suspects[0]):
             self.best, self._is_scouted = estimate, phase.scouts is not None
+            self.one_way = one_way(phase.runs, known)
         return estimate
 
     def _unknown(self, bits: np.ndarray) -> np.ndarray:

@@ -6,22 +6,22 @@ linear between its knots, and the log-weight of each piece is kept, to tune the 
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 
 from stoqjax.arrays import Array
-from stoqjax.machines import DBM
+from stoqjax.sampling.draws import draw_layer
 from stoqjax.sampling.driver import Chunk
 from stoqjax.sampling.kernels import Kernel, State
+from stoqjax.sampling.layers import DenseLayers, split_layers
 from stoqjax.sampling.random import Stream
 from stoqjax.sampling.shares import Program
 from stoqjax.sampling.tempering import evenly_spaced
-from stoqjax.sampling.tiles import column, get, loop, put_rows, working_precision
+from stoqjax.sampling.tiles import get, loop, put_rows, working_precision
 
 # Each segment of a schedule is two equal pieces.
 SEGMENTS = 64
@@ -30,7 +30,7 @@ SEGMENTS = 64
 class Walkers(NamedTuple):
     """`gains` (pieces, chains) holds log-weights, and `lost` what rounding dropped from the sum.
 
-    `base` holds the log-odds (nodes, chains) that a layered path starts from, or None.
+    On a layered path `bits` is split into layers, and so is `base`, the log-odds that it starts at.
     """
 
     bits: Array
@@ -39,10 +39,14 @@ class Walkers(NamedTuple):
     lost: Array
 
     @classmethod
-    def of(cls, bits: np.ndarray, base: np.ndarray | None = None) -> "Walkers":
+    def of(cls, bits: np.ndarray) -> "Walkers":
         gains = working_precision(np.zeros((2 * SEGMENTS, bits.shape[1])))
-        base = None if base is None else working_precision(np.broadcast_to(base, bits.shape))
-        return cls(bits, base, gains, gains[0])
+        return cls(bits, None, gains, gains[0])
+
+    @classmethod
+    def layered(cls, bits: np.ndarray, base: Array, sizes: Sequence[int]) -> "Walkers":
+        base = split_layers(working_precision(np.broadcast_to(base, bits.shape)), sizes)
+        return cls.of(bits)._replace(bits=split_layers(bits, sizes), base=base)
 
 
 @struct.dataclass
@@ -72,13 +76,8 @@ class LayeredPath:
     The fields that give the weight also give the next draw, so a step costs one Gibbs sweep.
     """
 
-    weights: tuple[Array, ...]
-    biases: tuple[Array, ...]
-
-    @classmethod
-    def of(cls, machine: DBM) -> "LayeredPath":
-        arrays = machine.weights, machine.biases
-        return cls(*jax.tree.map(lambda array: working_precision(np.asarray(array)), arrays))
+    layers: DenseLayers
+    summed: int = struct.field(pytree_node=False)
 
     def scratch(self, bits: Array) -> None:
         return None
@@ -86,36 +85,31 @@ class LayeredPath:
     def step(
         self, stream: Stream, sweep: Array, old: Array, new: Array, at: Walkers, scratch: None
     ) -> tuple[Array, Array, None]:
-        sizes = [len(bias) for bias in self.biases]
-        starts, stream = [0, *accumulate(sizes)], stream.at(sweep)
-        summed = summed_parity(sizes)
-        layers, gain = jnp.split(at.bits, starts[1:-1]), jnp.zeros_like(at.lost)
-        for parity in summed, 1 - summed:
-            for layer in range(parity, len(sizes), 2):
-                base = at.base[starts[layer] : starts[layer + 1]]
-                bias = self.biases[layer][:, None] - base
-                slope = bias + pull(self.weights, layers, layer)
-                if parity == summed:
-                    after, before = (jax.nn.softplus(base + beta * slope) for beta in (new, old))
-                    gain += (after - before).sum(axis=0)
+        bits, gain, stream = list(at.bits), jnp.zeros_like(at.lost), stream.at(sweep)
+        for parity in self.summed, 1 - self.summed:
+            for layer in range(parity, len(bits), 2):
+                base = at.base[layer]
+                bias = self.layers.biases[layer] - base
+                slope = bias + self.layers.pull(bits, layer)
+                after = base + new * slope
+                if parity == self.summed:
+                    terms, leaving = _softplus_change(base + old * slope, after), None
                 else:
-                    gain += (new - old) * (bias * layers[layer]).sum(axis=0)
-                counters = column(starts[layer], sizes[layer])
-                layers[layer] = stream.bernoulli(counters, base + new * slope)
-        return gain, jnp.concatenate(layers), None
+                    terms, leaving = (new - old) * bias * bits[layer], bits[layer]
+                # Fused with the sum, the terms would not be vectorised.
+                gain += lax.optimization_barrier(terms).sum(axis=0)
+                bits[layer] = draw_layer(stream, self.layers.first_slot(layer), after, leaving)
+        return gain, tuple(bits), None
+
+
+def _softplus_change(before: Array, after: Array) -> Array:
+    ratio = (1 + jnp.exp(-jnp.abs(after))) / (1 + jnp.exp(-jnp.abs(before)))
+    return jnp.maximum(after, 0) - jnp.maximum(before, 0) + jnp.log(ratio)
 
 
 def summed_parity(sizes: Sequence[int]) -> int:
     """Whether the even or the odd layers are summed out: those with more nodes."""
     return int(sum(sizes[1::2]) >= sum(sizes[::2]))
-
-
-@jax.default_matmul_precision("highest")
-def pull(weights: Sequence[Array], layers: list[Array], layer: int) -> Array:
-    """The log-odds (nodes, chains) that a layer gets from its neighbours."""
-    below = weights[layer - 1].T @ layers[layer - 1].astype(float) if layer else 0
-    is_top = layer == len(weights)
-    return below + (0 if is_top else weights[layer] @ layers[layer + 1].astype(float))
 
 
 class Schedule(NamedTuple):

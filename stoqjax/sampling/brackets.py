@@ -8,10 +8,25 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from flax import struct
 
 from stoqjax.stats import Estimate
+from stoqjax.storage import storable
 
 _BISECTIONS = 50
+
+
+@storable
+@struct.dataclass
+class AnnealedLogZ(Estimate):
+    """An estimate, with those of the `forward` runs alone and of the `reverse` runs alone."""
+
+    forward: float
+    reverse: float
+
+    def __str__(self) -> str:
+        both = f"forward {self.forward:.3f}, reverse {self.reverse:.3f}"
+        return f"{Estimate(self.value, self.error)} ({both})"
 
 
 class Runs(NamedTuple):
@@ -59,6 +74,17 @@ def bracket(runs: Runs, scouts: Scouts | None = None, known: float = -math.inf) 
     # Reverse runs inherit any error in the weights of modes, so they cannot cut the noise.
     noise = np.exp(forward - low[:, None]).var(axis=1, ddof=1).mean() / forward.size
     return Estimate(float(min(ends) + max(ends)) / 2, math.sqrt(noise + np.ptp(ends) ** 2 / 4))
+
+
+def one_way(runs: Runs, known: float = -math.inf) -> tuple[float, float]:
+    """The estimates of the forward runs alone and of the reverse runs alone, for a single case."""
+    forward, reverse = (part[0].ravel() for part in runs)
+    below = above = _log_mean(forward)
+    if np.isfinite(below):
+        shares = np.repeat(_log_mean(runs.forward[0]), runs.forward.shape[2]) - below
+        # Reverse runs start only where forward runs count, which that share of them reaches.
+        above = np.log(np.isfinite(forward).mean()) - _log_mean(shares - reverse)
+    return float(np.logaddexp(known, below)), float(np.logaddexp(known, above))
 
 
 def _bennett(runs: Runs) -> np.ndarray:

@@ -23,6 +23,8 @@ DRAWS_PER_BLOCK = 4
 MAX_SLOTS = 2**29
 # In a state of exactly this many bits, a 16-bit slot needs no check of its bounds.
 SHORT_SLOTS = 2**16
+# The odds of staying at the rarer value, over those of a Gibbs draw. At 0, free bits would cycle.
+_STAYING = 0.25
 # 2**x on [0, 1] to within 1e-7, highest power first.
 _POWER_SERIES = (1.8775767e-3, 8.9893397e-3, 5.5826318e-2, 2.4015361e-1, 6.9315308e-1, 9.9999994e-1)
 
@@ -86,6 +88,25 @@ def draw_rows(
     return flat.reshape(bits.shape)
 
 
+def draw_layer(stream: Stream, first: int, log_odds: Array, leaving: Array = None) -> Array:
+    """Bits for the slots from `first`, given log-odds (slots, chains) in whole blocks of slots.
+
+    With the present bits as `leaving`, the result is not a fresh draw but a move that keeps the
+    same distribution and flips more often, which mixes sooner (Peskun, 1973).
+    """
+    width = len(log_odds) // DRAWS_PER_BLOCK
+    blocks = _blocks(stream, np.uint32((1 + DRAWS_PER_BLOCK) * first), width + DRAWS_PER_BLOCK)
+    rows = lax.broadcasted_iota(np.int32, (DRAWS_PER_BLOCK, 1, 1), 0)
+    numbers = _uniform(blocks[None, :width], blocks[width:, None], rows)
+    shape, log_odds = log_odds.shape, log_odds.reshape(numbers.shape)
+    if leaving is None:
+        return _decide(numbers, log_odds).reshape(shape)
+    likely = log_odds > 0
+    limit = jnp.where((leaving.reshape(numbers.shape) != 0) == likely, 2.0**32, _STAYING * 2.0**32)
+    rare = numbers * (_exp(jnp.abs(log_odds)) + _STAYING) < limit
+    return (rare ^ likely).astype(np.int8).reshape(shape)
+
+
 def _blocks(stream: Stream, counter: Array, count: int) -> Array:
     """Both words as the bits of one complex array: XLA would run the generator for each output."""
     words = stream.words(counter + column(0, count).astype(np.uint32))
@@ -94,11 +115,15 @@ def _blocks(stream: Stream, counter: Array, count: int) -> Array:
 
 
 def _numbers(blocks: Array, row: Array) -> Array:
-    """Uniform numbers in (0, 2**32), shape (width, chains)."""
+    """The numbers (width, chains) of one row."""
     width = len(blocks) - DRAWS_PER_BLOCK
     # The start is 0, but XLA cannot tell, and so does not split the words in a pass of their own.
-    first, second = _words(get_rows(blocks, row >> 30, width))
-    spare, lowest = _words(get_rows(blocks, width + (row & 3), 1))
+    return _uniform(get_rows(blocks, row >> 30, width), get_rows(blocks, width + (row & 3), 1), row)
+
+
+def _uniform(own: Array, shared: Array, row: Array) -> Array:
+    """Uniform numbers in (0, 2**32), from a row's quarter of its `own` blocks."""
+    (first, second), (spare, lowest) = _words(own), _words(shared)
     word = jnp.where(row & 2 == 0, first, second)
     word = jnp.where(row & 1 == 0, word, (word << 16) | (word >> 16))
     # The spare bits mask the lower half, which belongs to another draw.

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from stoqjax import exact
-from stoqjax.arrays import Array, positive_number, unique_rows
+from stoqjax.arrays import Array, as_bits, positive_number, unique_rows
 from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.exact.queries import Clamp
 from stoqjax.machines import RBM, Machine
-from stoqjax.machines.layered import as_visible_bits
 from stoqjax.sampling.annealer import Annealer
+from stoqjax.sampling.brackets import AnnealedLogZ
 from stoqjax.sampling.choice import Contraction
 from stoqjax.sampling.driver import Budget
 from stoqjax.sampling.random import fork, seed_of
@@ -21,7 +21,7 @@ from stoqjax.sampling.targets import Target
 from stoqjax.stats import Estimate
 
 # The default limit on the work: this many sweeps of one chain, within these numbers of updates.
-_SWEEPS, _UPDATES = 3e7, (1e11, 1e12)
+_SWEEPS, _UPDATES = 1e8, (1e11, 2e12)
 _ROWS_AT_ONCE = 4096
 
 
@@ -31,6 +31,7 @@ def estimate_log_z(
     atol: float = 0.1,
     *,
     clamp: Clamp = None,
+    data: Array | None = None,
     method: str | None = None,
     max_updates: float | None = None,
     checkpoint: str | os.PathLike | None = None,
@@ -39,11 +40,33 @@ def estimate_log_z(
     """log Z over the states that agree with `clamp`, with an error of at most `atol`.
 
     It is exact where that is cheaper, unless `method` is "chains". If `max_updates` do not reach
-    `atol`, it raises `NotConverged`. A call that is stopped resumes from `checkpoint`.
+    `atol`, it raises `NotConverged`. A call that is stopped resumes from `checkpoint`. Rows of
+    `data` that the machine was trained on tell annealing where to start and which modes to check.
     """
     seed, target, atol = seed_of(key), Target.of(machine, clamp), _tolerance(atol)
+    rows = None if data is None else _some_rows(data, target)
     with Budget(_limit(target, max_updates), progress, "log Z", checkpoint) as budget:
-        return _log_z(seed, target, clamp, atol, method, budget)
+        return _log_z(seed, target, clamp, atol, method, budget, rows)
+
+
+def anneal_log_z(
+    key: Array,
+    machine: Machine,
+    atol: float = 0.1,
+    *,
+    clamp: Clamp = None,
+    data: Array | None = None,
+    max_updates: float | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool | None = None,
+) -> AnnealedLogZ:
+    """`estimate_log_z` with `method="chains"`, and with the `.forward` and `.reverse` estimates."""
+    seed, target, atol = seed_of(key), Target.of(machine, clamp), _tolerance(atol)
+    rows = None if data is None else _some_rows(data, target)
+    with Budget(_limit(target, max_updates), progress, "log Z", checkpoint) as budget:
+        annealer = Annealer(target, seed, budget, rows)
+        estimate: Any = annealer.estimate(atol, _contraction(target, clamp, "chains"))
+        return AnnealedLogZ(estimate.value, estimate.error, *annealer.one_way)
 
 
 def log_likelihood(
@@ -63,10 +86,7 @@ def log_likelihood(
     The options are those of `estimate_log_z`.
     """
     seed, target, atol = seed_of(key), Target.of(machine, None), _tolerance(atol)
-    rows = as_visible_bits(data, target.hbm)
-    rows = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1]).astype(np.int8)
-    if not len(rows):
-        raise InvalidInput("data must have at least one row")
+    rows = _some_rows(data, target)
     with Budget(_limit(target, max_updates), progress, "likelihood", checkpoint) as budget:
         try:
             weight = _mean_log_weight(fork(seed, 1), target, rows, atol / 2, method, budget)
@@ -81,6 +101,28 @@ def log_likelihood(
             return less(_log_z(fork(seed, 0), target, None, left, method, budget, rows))
         except NotConverged as error:
             raise NotConverged(str(error), error.partial and less(error.partial)) from None
+
+
+def visible_rows(data: Array, n_visible: int) -> tuple[np.ndarray, tuple[int, ...]]:
+    """A user's data as int8 bits (rows, n_visible), and the shape of its leading axes."""
+    bits = as_bits(data, "data")
+    if bits.shape[-1:] != (n_visible,):
+        raise InvalidInput(
+            f"data must have shape (..., {n_visible}), a column for each visible node, not "
+            f"{bits.shape}"
+        )
+    return bits.reshape(math.prod(bits.shape[:-1]), n_visible), bits.shape[:-1]
+
+
+def _some_rows(data: Array, target: Target) -> np.ndarray:
+    rows = visible_rows(data, target.hbm.n_visible)[0]
+    if not len(rows):
+        raise InvalidInput("data must have at least one row")
+    return rows
+
+
+def _contraction(target: Target, clamp: Clamp, method: str | None) -> Contraction:
+    return Contraction(target.hbm, clamp, method, lambda cost: cost.work)
 
 
 def _tolerance(atol: float) -> float:
@@ -103,7 +145,7 @@ def _log_z(
     budget: Budget,
     rows: np.ndarray | None = None,
 ) -> Estimate:
-    contraction = Contraction(target.hbm, clamp, method, lambda cost: cost.work)
+    contraction = _contraction(target, clamp, method)
     if estimate := Annealer(target, seed, budget, rows).estimate(atol, contraction):
         return estimate
     with jax.enable_x64(True):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoqjax.machines import DBM
-from stoqjax.sampling.annealing import pull, summed_parity
+from stoqjax.sampling.annealing import summed_parity
 from stoqjax.sampling.targets import Target, energies
 
 _WEIGHED_AT_ONCE = 512
@@ -102,7 +102,9 @@ class Peaks:
         total = -float(self.layers.offset)
         for layer, bias in enumerate(np.asarray(bias, float) for bias in self.layers.biases):
             if layer % 2 == summed_parity(sizes):
-                fields = bias[:, None] + pull(weights, layers, layer)
+                fields = bias[:, None] + (weights[layer - 1].T @ layers[layer - 1] if layer else 0)
+                if layer < len(weights):
+                    fields = fields + weights[layer] @ layers[layer + 1]
                 total += (np.maximum(fields, 0) + np.log1p(np.exp(-np.abs(fields)))).sum(axis=0)
             else:
                 total += bias @ layers[layer]

@@ -12,7 +12,7 @@ import numpy as np
 
 from stoqjax.sampling.annealing import SEGMENTS, Schedule
 from stoqjax.sampling.peaks import Known, Peaks
-from stoqjax.sampling.starts import completed, dispersed_starts
+from stoqjax.sampling.starts import completed, dispersed_starts, farthest_apart
 from stoqjax.sampling.walks import Batch, Walks, base_near, likeliest
 
 _COLDEST_QUENCH = 4.0
@@ -35,6 +35,12 @@ def settled(walks: Walks, steps: float, rows: np.ndarray | None) -> np.ndarray:
     bits = np.tile(dispersed_starts(rng, target, walks.chains // walks.cases), walks.cases)
     if rows is not None:
         bits[:, ::2] = completed(rng, target, rng.choice(rows, walks.chains // 2).T)
+    if walks.bases.any():
+        # A tilted base hides modes that annealing from uniform bits would find.
+        rising = Schedule.of(np.linspace(0, 1, SEGMENTS + 1) ** 2, steps)
+        plain = walks.forward(rising, np.zeros((target.n_nodes, 1)))
+        chosen = farthest_apart(plain.bits, -plain.log_z[0], walks.chains // 4)
+        bits[:, 1 - 2 * len(chosen) :: 2] = plain.bits[:, chosen]
     knots = np.maximum(np.linspace(_COLDEST_QUENCH, -2 * _COLDEST_QUENCH, SEGMENTS + 1), 1)
     return walks.run(Schedule.of(knots, steps), target.with_clamps(bits))[0]
 

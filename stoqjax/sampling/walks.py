@@ -5,13 +5,22 @@ sectors, each with a base distribution of its own; a run counts only if it ends 
 """
 
 import math
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from stoqjax.arrays import Array
-from stoqjax.sampling.annealing import LayeredPath, ScaledPath, Schedule, Walkers, anneal
+from stoqjax.sampling.annealing import (
+    LayeredPath,
+    ScaledPath,
+    Schedule,
+    Walkers,
+    anneal,
+    summed_parity,
+)
 from stoqjax.sampling.driver import Budget, run_steps
+from stoqjax.sampling.layers import DenseLayers, join_layers, narrowed
 from stoqjax.sampling.random import fork
 from stoqjax.sampling.starts import generator, random_bits
 from stoqjax.sampling.targets import Target, energies
@@ -21,6 +30,8 @@ MAX_SECTORS = 8
 _FEWEST_RUNS_PER_CASE = 8
 # A base distribution gives either value of a node at least this probability.
 _BASE_FLOOR = 0.005
+# Of a sweep with weights in bfloat16, relative to one in float32.
+_NARROW_COST = 0.6
 
 
 class Batch(NamedTuple):
@@ -45,18 +56,23 @@ class Walks:
         self.chains = self.cases * max(-(-chains // self.cases), _FEWEST_RUNS_PER_CASE)
         self.layers = None if len(target.clamped) else target.layers
         self.bases, self.marks = np.zeros((2, target.n_nodes, 1))
+        self._rounded = self.layers and narrowed(self.rng, self.layers)
         self.kernel, self.sectors = "gibbs", np.zeros(self.chains, int)
 
     @property
     def step_cost(self) -> float:
-        weighing = self.target.cost("gibbs") * (0.3 if self.layers else 0.7)
-        return self.chains * (self.target.cost(self.kernel) + weighing)
+        if self.layers:
+            sweep = self.target.cost("gibbs") * (_NARROW_COST if self._rounded else 1)
+            return self.chains * (sweep + self.target.n_nodes)
+        return self.chains * (self.target.cost(self.kernel) + 0.7 * self.target.cost("gibbs"))
 
     def bind(self, kernel: str, hardness: float) -> None:
         self.kernel, self.hardness = kernel, hardness
         self._path: LayeredPath | ScaledPath
         if self.layers:
-            self._path, self._offset = LayeredPath.of(self.layers), float(self.layers.offset)
+            machine, self._offset = self.layers, float(self.layers.offset)
+            layers = DenseLayers.of(self._rounded or machine.weights, machine.biases)
+            self._path = LayeredPath(layers, summed_parity(machine.sizes))
         else:
             self._bound = bound = self.target.bind(kernel, hardness)
             self._path, self._offset = ScaledPath(bound.kernel, bound.energy), float(bound.offset)
@@ -84,26 +100,28 @@ class Walks:
         else:
             bits = self.target.with_clamps(random_bits(self.rng, *shape))
         bits, gains = self.run(schedule, bits, bases=bases)
-        return Batch(bits, gains, self._log_z(gains, bases, scale))
+        return Batch(bits, gains, self._log_z(gains, bases, scale + self._unrounding(bits)))
 
     def reverse(self, schedule: Schedule, bits: np.ndarray) -> Batch:
         """Run from the target to the base, with the gains laid out like those of forward runs."""
         bases, scale = self._bases_of(likeliest(self.marks, bits))
         gains = -self.run(schedule.reversed(), bits, bases=bases)[1][::-1]
-        return Batch(bits, gains, self._log_z(gains, bases, scale))
+        return Batch(bits, gains, self._log_z(gains, bases, scale + self._unrounding(bits)))
 
     def run(
         self, schedule: Schedule, bits: np.ndarray, steps: int = 0, bases: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The last bits (nodes, chains) and the gains in log-weight (pieces, chains)."""
         if self.layers:
-            start = Walkers.of(bits, np.zeros(()) if bases is None else bases)
+            start = Walkers.layered(bits, 0.0 if bases is None else bases, self.layers.sizes)
         else:
             start = Walkers.of(self._bound.in_slots(bits))
         self._runs, steps = self._runs + 1, steps or schedule.steps
         shared, seed = (self._path, schedule), fork(self.seed, self._runs)
         end = run_steps(anneal, shared, seed, start, steps, self.step_cost, self.budget)
-        return end.bits if self.layers else end.bits[self._bound.slots], end.gains.astype(float)
+        if self.layers:
+            return join_layers(end.bits, self.layers.sizes), end.gains.astype(float)
+        return end.bits[self._bound.slots], end.gains.astype(float)
 
     def allowed(self, bits: np.ndarray) -> np.ndarray:
         target = self.target
@@ -120,6 +138,17 @@ class Walks:
             return self.bases, 0.0
         return self.bases[:, sectors], np.log(self.chains / np.bincount(self.sectors))[sectors]
 
+    def _unrounding(self, bits: np.ndarray) -> Array:
+        """The gain of one more step, from the rounded weights to the true ones: it undoes bias."""
+        if not (self.layers and self._rounded):
+            return 0.0
+        layers = np.split(bits.astype(float), list(accumulate(self.layers.sizes[:-1])))
+        parts = zip(self.layers.weights, self._rounded, layers, layers[1:], strict=False)
+        return sum(
+            ((np.asarray(true) - used.astype(float)) @ upper * lower).sum(axis=0)
+            for true, used, lower, upper in parts
+        )
+
     def _log_z(self, gains: np.ndarray, bases: np.ndarray, scale: Array) -> np.ndarray:
         entropies = np.logaddexp(0, bases).sum(axis=0) - len(self.target.clamped) * math.log(2)
         return (gains.sum(axis=0) + entropies - self._offset + scale).reshape(self.cases, -1)
@@ -129,6 +158,13 @@ def base_near(means: np.ndarray) -> np.ndarray:
     """Log-odds with nearly these means."""
     shares = means * (1 - 2 * _BASE_FLOOR) + _BASE_FLOOR
     return np.log(shares / (1 - shares))
+
+
+def base_from(bits: np.ndarray) -> np.ndarray:
+    """Log-odds like those of states (nodes, count), and 0 for a node that may well be fair."""
+    means = bits.mean(axis=1)
+    # Chance alone must not tilt the base away from one of two mirrored modes.
+    return np.where(np.abs(2 * means - 1) * math.sqrt(bits.shape[1]) > 4, base_near(means), 0)
 
 
 def likeliest(log_odds: np.ndarray, bits: np.ndarray) -> np.ndarray:

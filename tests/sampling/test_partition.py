@@ -10,6 +10,7 @@ from stoqjax.sampling import scouts
 from stoqjax.sampling.annealing import SEGMENTS, LayeredPath, ScaledPath, Schedule, Walkers, anneal
 from stoqjax.sampling.brackets import Runs, Scouts, bracket
 from stoqjax.sampling.driver import Budget, Chunk, run_steps
+from stoqjax.sampling.layers import DenseLayers
 from stoqjax.sampling.random import seed_of
 from stoqjax.sampling.targets import Target
 from tests.lowering import assert_lowers_for_cuda
@@ -227,7 +228,13 @@ def test_both_paths_lower_for_cuda():
     machine, schedule = random_dbm((4, 3, 5)), Schedule.of(np.linspace(0, 1, SEGMENTS + 1), 1)
     bound, bits = Target.of(machine.to_hbm(), None).bind("gibbs"), np.zeros((12, 4), np.int8)
     for path, start in [
-        (LayeredPath.of(machine), Walkers.of(bits, np.zeros((12, 1)))),
+        *(
+            (LayeredPath(layers, 0), Walkers.layered(bits, 0.0, machine.sizes))
+            for kind in (np.float32, jax.numpy.bfloat16)
+            for layers in [
+                DenseLayers.of([w.astype(kind) for w in machine.weights], machine.biases)
+            ]
+        ),
         (ScaledPath(bound.kernel, bound.energy), Walkers.of(bound.in_slots(bits))),
     ]:
         chunk = Chunk((path, schedule), seed_of(KEY), np.int32(0), np.int32(5))
