@@ -9,14 +9,14 @@ import numpy as np
 
 from stoqjax.arrays import Array, whole_number
 from stoqjax.dwave.bqm import spin_model
-from stoqjax.dwave.comparison import Comparison, MomentTable
+from stoqjax.dwave.comparison import Comparison
 from stoqjax.dwave.corrections import swept
 from stoqjax.dwave.drawing import sample
 from stoqjax.dwave.keys import rng_of
 from stoqjax.dwave.results import QPUDiagnostics
 from stoqjax.dwave.statistics import distances, temperature
 from stoqjax.dwave.statistics.correlation import correlations, effective_reads, untangled
-from stoqjax.dwave.statistics.energies import distinct_rows, energies, moments, scaled
+from stoqjax.dwave.statistics.energies import distinct_rows, energies, scaled
 from stoqjax.dwave.statistics.flips import Flips
 from stoqjax.dwave.statistics.reads import Reads, as_reads
 from stoqjax.dwave.statistics.reference import Reference
@@ -40,12 +40,14 @@ def compare(
     classical correction. Earlier reads are a `SampleSet` over the variables of `to_bqm`, `Samples`
     with their hidden nodes, or an array of bits (reads, nodes).
     """
-    ising, rng, seconds = spin_model(machine), rng_of(key, 1), None
+    ising, rng, seconds, taken = spin_model(machine), rng_of(key, 1), None, None
     if not ising.n_nodes:
         raise InvalidInput("the machine has no nodes to compare")
     if callable(getattr(source, "sample", None)):
         n, start = whole_number(DEFAULT_READS if n is None else n, "n", 2), time.perf_counter()
-        source = sample(key, ising, source, n, **options | {"sweeps": options.get("sweeps") or 0})
+        source = taken = sample(
+            key, ising, source, n, **options | {"sweeps": options.get("sweeps") or 0}
+        )
         seconds = time.perf_counter() - start
     elif n is not None or options:
         raise InvalidInput("n and other options belong to a sampler; recorded reads are all used")
@@ -76,6 +78,7 @@ def compare(
         correlations=correlations(timed, rng),
         seconds_per_sample=seconds / effective if seconds else None,
         own_seconds_per_sample=reference.seconds_per_sample,
+        samples=taken,
         **facts,
     )
 
@@ -124,7 +127,7 @@ def _verdict(
 
 def _distances(
     reference: Reference, bits: np.ndarray, beta: Estimate
-) -> tuple[dict[str, distances.Distance], MomentTable | None]:
+) -> tuple[dict[str, distances.Distance], distances.MomentTable | None]:
     visible = {
         "total variation": distances.visible_distance(reference, bits, 1.0),
         "total variation at the fitted beta": distances.visible_distance(
@@ -132,10 +135,11 @@ def _distances(
         ),
     }
     found = {name: distance for name, distance in visible.items() if distance}
-    if (target := distances.target_moments(reference)) is None:
-        return found, None
-    table = MomentTable(reference.ising.n_nodes, moments(reference.ising, bits), target)
-    return found | distances.moment_distances(reference, table.measured, target), table
+    if table := distances.moment_table(reference, bits):
+        found["first moments"] = table.distance(slice(table.n_nodes))
+        if len(reference.ising.edges):
+            found["second moments"] = table.distance(slice(table.n_nodes, None))
+    return found, table
 
 
 def _provenance(source: Any) -> dict[str, Any]:

@@ -3,25 +3,17 @@
 import json
 import math
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from stoqjax.dwave.statistics.correlation import Correlations
-from stoqjax.dwave.statistics.distances import Distance
+from stoqjax.dwave.statistics.distances import Distance, MomentTable
+from stoqjax.sampling import Samples
 from stoqjax.stats import Estimate
 from stoqjax.storage import storable
-
-
-@storable
-class MomentTable(NamedTuple):
-    """Means of the `n_nodes` spins and then of each edge's product: as read, and as wanted."""
-
-    n_nodes: int
-    measured: np.ndarray
-    target: np.ndarray
 
 
 @storable
@@ -32,7 +24,7 @@ class Comparison:
     `beta` is relative to the machine, so 1 is right. It is the first of `betas`, which holds each
     estimator's value. `device_beta` is in the sampler's own units. `is_boltzmann` asks for any
     temperature, while `distances` and `moments` refer to the machine's unless they say otherwise.
-    Times are for one effective sample.
+    Times are for one effective sample. `samples` keeps the reads that `compare` took itself.
     """
 
     source: str
@@ -52,15 +44,15 @@ class Comparison:
     qpu_seconds: float | None = None
     seconds_per_sample: float | None = None
     own_seconds_per_sample: float | None = None
+    samples: Samples | None = None
 
     @property
     def verdict(self) -> str:
         return "consistent with Boltzmann" if self.is_boltzmann else "not Boltzmann"
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
-        """Strict JSON, in which infinite numbers are null. It is also written to `path`."""
-        figures = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        return as_json({"verdict": self.verdict} | figures, path)
+        """Strict JSON, without the reads and with null for infinity; also written to `path`."""
+        return as_json(self, path)
 
     def __str__(self) -> str:
         source = f"{self.source} (a simulation, not a real QPU)" if self.simulated else self.source
@@ -97,8 +89,10 @@ def as_json(value: Any, path: str | os.PathLike[str] | None) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Estimate):
-        value = {"value": value.value, "error": value.error}
+    if is_dataclass(value):
+        names = [entry.name for entry in fields(value) if entry.name != "samples"]
+        names = ["verdict", *names] if isinstance(value, Comparison) else names
+        value = {name: getattr(value, name) for name in names}
     elif isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     elif hasattr(value, "_asdict"):

@@ -18,8 +18,8 @@ from stoqjax.sampling import estimate_log_z, run_chains
 from stoqjax.stats import Estimate
 
 # Tried in turn on the reads of a sampler that has no temperature.
-_REMEDIES = ("gibbs", 32), ("gibbs", 256), ("cluster", 256), ("cluster", 2048)
-_FEWEST_JUDGED = 1000
+_REMEDIES = ("gibbs", 32), ("gibbs", 512), ("cluster", 64), ("cluster", 1024), ("gibbs", 16384)
+_FEWEST_JUDGED, _MOST_MEMORY = 1000, 0.1
 
 
 class Reweighted(NamedTuple):
@@ -81,9 +81,21 @@ def made_boltzmann(
         return None
     bits, done = np.resize(bits, (count, ising.n_nodes)), 0
     for kernel, sweeps in _REMEDIES:
-        bits, done = swept(ising, bits, sweeps, rng, kernel), done + sweeps
+        trial = target[:_FEWEST_JUDGED]
+        if _memory(trial, swept(ising, trial, sweeps, rng, kernel)) > _MOST_MEMORY:
+            continue
+        bits, done = swept(ising, bits, 4 * sweeps, rng, kernel), done + 4 * sweeps
+        # Reads may sit in traps that samples of the machine never visit.
         reads = Reads(bits, np.array([count]))
         if judge(ising, reads, target, 1.0, rng, any_temperature=False).passes:
-            # What just passes may still be off by as much as the noise.
-            return swept(ising, bits, 3 * sweeps, rng, kernel)[:n], f"{done + 3 * sweeps} sweeps"
+            return bits[:n], f"{done} sweeps"
     return None
+
+
+def _memory(before: np.ndarray, after: np.ndarray) -> float:
+    """The largest correlation of a node with its earlier value, beyond noise."""
+    first, second = before - before.mean(axis=0), after - after.mean(axis=0)
+    variance = np.maximum(first.var(axis=0) + second.var(axis=0), 0.01) / 2
+    products = first * second
+    noise = products.std(axis=0) / math.sqrt(len(before))
+    return float(((products.mean(axis=0) - 3 * noise) / variance).max())

@@ -102,7 +102,9 @@ class Experiment:
             if not self._kept:
                 raise
             partial = self.samples(ising, converged=False)
-            message = f"{error}. The {len(partial.visible):,} reads so far are in .partial"
+            message = (
+                f"{error}. The {len(partial.visible):,} reads so far are kept as the partial result"
+            )
             raise NotConverged(message, partial) from error
         return self.samples(ising, None if self._kept[-1].is_listing else n)
 

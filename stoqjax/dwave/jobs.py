@@ -11,7 +11,7 @@ from stoqjax.dwave.device import Device
 from stoqjax.dwave.embedding import find_chains, given_chains
 from stoqjax.dwave.layout import Layout
 from stoqjax.dwave.settings import Settings
-from stoqjax.dwave.statistics.energies import distinct_rows, scaled
+from stoqjax.dwave.statistics.energies import coupling_spreads, distinct_rows, scaled
 from stoqjax.dwave.statistics.reads import sampleset_bits
 from stoqjax.errors import NotConverged, StoqjaxError, TooLarge
 from stoqjax.machines import Ising
@@ -131,6 +131,9 @@ class Jobs:
             bits = np.concatenate([bits, *more])
         nodes, intact = self.layout.unembed(bits, rng)
         nodes = np.ascontiguousarray(nodes) ^ (gauge < 0).astype(np.int8)
+        # A node without terms is a fair coin, but some samplers leave it at a fixed value.
+        if (idle := (ising.h == 0) & (coupling_spreads(ising) == 0)).any():
+            nodes[..., idle] ^= rng.integers(0, 2, (*intact.shape, idle.sum()), np.int8)
         return Job(nodes, intact, scale, gauge.tobytes(), is_timed, is_listing)
 
     def _submit(

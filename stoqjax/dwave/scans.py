@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,11 +32,19 @@ class Sweep:
     @property
     def errors(self) -> np.ndarray:
         """The root mean square error of all moments, or NaN where the machine's are unknown."""
-        tables = (comparison.moments for comparison in self.comparisons)
-        return np.sqrt([np.mean((t.measured - t.target) ** 2) if t else np.nan for t in tables])
+        return np.array(
+            [c.moments.distance().value if c.moments else np.nan for c in self.comparisons]
+        )
+
+    @property
+    def floors(self) -> np.ndarray:
+        """The `errors` of a perfect sampler."""
+        return np.array(
+            [c.moments.distance().floor if c.moments else np.nan for c in self.comparisons]
+        )
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
-        return as_json(asdict(self), path)
+        return as_json(self, path)
 
     def __str__(self) -> str:
         rows = [(self.setting, "beta", "moment error", "broken", "verdict")]
@@ -90,7 +98,8 @@ def sweep(
         try:
             done.append(compare(next_key(rng), ising, sampler, n, **plan, max_qpu_seconds=allowed))
         except StoqjaxError as error:
-            message = f"the sweep stopped at {setting} = {value:g}: {str(error).split('. The')[0]}"
+            cause = error.__cause__ if getattr(error, "partial", None) else error
+            message = f"the sweep stopped at {setting} = {value:g}: {cause}"
             raise NotConverged(f"{message}. Earlier values are in .partial", result()) from error
         left -= done[-1].qpu_seconds or 0
     return result()

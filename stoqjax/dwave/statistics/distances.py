@@ -22,28 +22,34 @@ class Distance(NamedTuple):
     floor: float
 
 
-def target_moments(reference: Reference) -> np.ndarray | None:
+@storable
+class MomentTable(NamedTuple):
+    """Means of the `n_nodes` spins and then of each edge's product: as read, and as wanted.
+
+    A perfect sampler misses a mean m with variance `noise * (1 - m**2)`.
+    """
+
+    n_nodes: int
+    measured: np.ndarray
+    target: np.ndarray
+    noise: float
+
+    def distance(self, part: slice = slice(None)) -> Distance:
+        """The root mean square error."""
+        errors, variances = self.measured - self.target, np.maximum(1 - self.target**2, 0)
+        squares = np.mean(errors[part] ** 2), self.noise * variances[part].mean()
+        return Distance(*np.sqrt(squares).tolist())
+
+
+def moment_table(reference: Reference, bits: np.ndarray) -> MomentTable | None:
+    ising = reference.ising
     if reference.is_exact:
-        return reference.moments(1.0)
-    bits = reference.samples(1.0)
-    return None if bits is None else moments(reference.ising, bits)
-
-
-def moment_distances(
-    reference: Reference, measured: np.ndarray, target: np.ndarray
-) -> dict[str, Distance]:
-    """Root mean square errors. The noise of a target from samples joins the floor."""
-    variances = np.maximum(1 - target**2, 0) * (1 if reference.is_exact else 2) / reference.count
-    n_nodes = reference.ising.n_nodes
-    parts = {"first moments": slice(n_nodes), "second moments": slice(n_nodes, None)}
-    return {
-        name: Distance(
-            float(np.sqrt(np.mean((measured[part] - target[part]) ** 2))),
-            float(np.sqrt(variances[part].mean())),
-        )
-        for name, part in parts.items()
-        if len(target[part])
-    }
+        target, noise = reference.moments(1.0), 1 / len(bits)
+    elif (samples := reference.samples(1.0)) is not None:
+        target, noise = moments(ising, samples), 2 / len(bits)
+    else:
+        return None
+    return MomentTable(ising.n_nodes, moments(ising, bits), target, noise)
 
 
 def visible_distance(reference: Reference, bits: np.ndarray, beta: float) -> Distance | None:

@@ -22,6 +22,7 @@ from stoqjax.machines import Ising
 LEVEL = 0.005
 _SIGNS, _BLOCKS, _ENERGY_BINS = 4095, 32, 12
 _MOST_PAIRS, _OTHER_PAIRS, _MOST_STATES = 6144, 512, 256
+_MOST_JOBS, _MOST_JOB_NODES = 20, 32
 
 
 class Verdict(NamedTuple):
@@ -112,14 +113,29 @@ def judge(
         gaps = differences[:, len(features.pairs)]
         differences = differences - np.outer(gaps, features.slopes())
     differences[np.abs(differences) <= rounding] = 0
+    families = {name: differences[:, columns] for name, columns in features.families.items()}
+    if len(reads.series) > reads.copies:
+        families["the means of single jobs"] = _job_differences(reads, reference, blocks)
     if _neighbour_correlation(_unit(differences)) > 0.1:
-        differences = differences[::2] + differences[1::2]
+        families = {name: part[::2] + part[1::2] for name, part in families.items()}
+    return _sign_test(families, rng)
 
-    signs = rng.choice(np.array([-1, 1], np.float32), (_SIGNS, len(differences)))
+
+def _job_differences(reads: Reads, reference: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    jobs = np.repeat(np.arange(len(reads.series)) // reads.copies % _MOST_JOBS, reads.series)
+    cells, count = blocks * _MOST_JOBS + jobs, _BLOCKS * _MOST_JOBS
+    nodes = (reads.bits[:, :_MOST_JOB_NODES] - reference[:, :_MOST_JOB_NODES]).T
+    return np.hstack([np.bincount(cells, node, count).reshape(_BLOCKS, -1) for node in nodes])
+
+
+def _sign_test(families: dict[str, np.ndarray], rng: np.random.Generator) -> Verdict:
+    """Each family gives its largest score and its sum of squares. The most extreme one counts."""
+    n_blocks = len(next(iter(families.values())))
+    signs = rng.choice(np.array([-1, 1], np.float32), (_SIGNS, n_blocks))
     signs = np.vstack([np.ones_like(signs[0]), signs[np.ptp(signs, axis=1) > 0]])
     statistics, names = [], []
-    for name, family in features.families.items():
-        unit = _unit(differences[:, family])
+    for name, differences in families.items():
+        unit = _unit(differences)
         scores = signs @ unit
         squares = np.einsum("ij,ij->i", scores, scores)
         # A sum over many features notices even the slight correlation of neighbouring blocks.

@@ -1,0 +1,1 @@
+"""The D-Wave suite's experiments. Every QPU in them is simulated."""

@@ -1,0 +1,108 @@
+"""`stoqjax qpu`: how far a QPU's reads of a machine are from its distribution."""
+
+import contextlib
+import uuid
+from pathlib import Path
+from typing import Any
+
+import click
+import jax
+
+from stoqjax import storage
+from stoqjax.cli.files import FILE, POSITIVE, check_output, read_machine
+
+_PICTURES = ".png", ".pdf", ".svg"
+
+
+@click.command()
+@click.argument("model", type=FILE)
+@click.option("--solver", metavar="NAME", help="A real QPU, from your Ocean configuration.")
+@click.option("--simulate", metavar="CHIP", help="zephyr (the default), pegasus, or a JSON file.")
+@click.option("--effects", is_flag=True, help="Give the simulator typical imperfections.")
+@click.option("-n", "--reads", "n", type=click.IntRange(2), default=10_000, show_default=True)
+@click.option("-o", "--out", type=FILE, help="Keep the reads in this .stoq archive.")
+@click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
+@click.option("--plot", "picture", type=FILE, help="Draw it in a .png, .pdf or .svg file.")
+@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True)
+@click.option("--max-qpu-seconds", type=POSITIVE, help="Default: 60 with --solver, else no limit.")
+@click.option("--copies", type=click.IntRange(1), help="Embeddings to run side by side.")
+@click.option("--chain-strength", type=POSITIVE, help="Default: it follows the temperature.")
+@click.option("--annealing-time", type=POSITIVE, help="In microseconds.")
+@click.option("--sweeps", type=click.IntRange(0), default=0, help="Gibbs sweeps for each read.")
+def qpu(
+    model: Path,
+    solver: str | None,
+    simulate: str | None,
+    effects: bool,
+    n: int,
+    out: Path | None,
+    as_json: bool,
+    picture: Path | None,
+    seed: int,
+    **options: Any,
+) -> None:
+    """Read MODEL on a simulated QPU, or a real one, and judge the reads."""
+    from stoqjax import dwave
+
+    if solver is not None and (simulate or effects):
+        raise click.UsageError("--simulate and --effects belong to the simulator, not to --solver")
+    _check_outputs(model, out, picture)
+    machine, key = read_machine(model), jax.random.key(seed)
+    with contextlib.ExitStack() as stack:
+        if solver is None:
+            flaws = dwave.Effects.typical() if effects else None
+            sampler = dwave.SimulatedQPU(simulate or "zephyr", effects=flaws, seed=seed)
+        else:
+            sampler = stack.enter_context(contextlib.closing(_connect(solver)))
+            options["max_qpu_seconds"] = options["max_qpu_seconds"] or 60.0
+            seconds = dwave.estimate_qpu_seconds(machine, sampler, n, **options)
+            click.echo(f"This needs about {seconds:.3g} s of QPU time.", err=True)
+        try:
+            samples = dwave.sample(key, machine, sampler, n, **options)
+        except BaseException as error:
+            if (partial := getattr(error, "partial", None)) and len(partial.visible):
+                # An earlier, complete archive at --out must not give way to an incomplete one.
+                kept = (out or Path(model.name)).with_suffix(f".{uuid.uuid4().hex[:8]}.stoq")
+                kept = out if out and not out.exists() else kept
+                storage.save(kept, partial)
+                click.echo(f"Saved the {len(partial.visible):,} reads so far to {kept}", err=True)
+            raise
+    if out:
+        storage.save(out, samples)
+    result = dwave.compare(key, machine, samples)
+    click.echo(result.to_json() if as_json else result)
+    if picture:
+        _draw(result, picture)
+
+
+def _check_outputs(model: Path, out: Path | None, picture: Path | None) -> None:
+    if out and out.suffix != ".stoq":
+        raise click.UsageError("--out must end in .stoq")
+    if picture and picture.suffix.lower() not in _PICTURES:
+        raise click.UsageError(f"--plot must end in one of {', '.join(_PICTURES)}")
+    for path in filter(None, (out, picture)):
+        check_output(path, model)
+
+
+def _connect(solver: str) -> Any:
+    from dwave.system import DWaveSampler
+
+    if not solver.strip():
+        raise click.UsageError("--solver needs a name; `dwave solvers --list` shows yours")
+    try:
+        return DWaveSampler(solver=solver)
+    except Exception as error:  # Ocean's errors share no base.
+        raise click.ClickException(
+            f"cannot use the solver {solver} ({type(error).__name__}: {error}); check your Ocean "
+            "configuration with `dwave ping`"
+        ) from error
+
+
+def _draw(result: Any, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    from stoqjax.plot.qpu import comparison
+
+    figure = Figure(layout="constrained")
+    comparison(result, figure.subplots())
+    figure.savefig(path)
