@@ -1,5 +1,28 @@
-"""Using a trained machine: features, missing bits and scores."""
+"""Using a trained machine: features, missing bits, scores and flax modules."""
 
+import importlib
+from typing import Any
+
+from stoqjax.training.inference.filling import fill_in
+from stoqjax.training.inference.hidden import features, lower_bound
 from stoqjax.training.inference.mean_field import mean_field
+from stoqjax.training.inference.scores import free_energy, pseudo_likelihood
 
-__all__ = ["mean_field"]
+__all__ = [
+    "LinenRBM",
+    "NnxRBM",
+    "SpinRBM",
+    "features",
+    "fill_in",
+    "free_energy",
+    "lower_bound",
+    "mean_field",
+    "pseudo_likelihood",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These load flax.linen and flax.nnx, so they wait until they are used.
+    if name in __all__:
+        return getattr(importlib.import_module(f"{__name__}.modules"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
