@@ -11,19 +11,19 @@ import numpy as np
 import optax
 
 from stoqjax.arrays import Array, as_bits, real_array, whole_number
-from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, RBM
 from stoqjax.sampling.random import fork, seed_of
 from stoqjax.training import forms, trials
 from stoqjax.training.data import read_target
+from stoqjax.training.final import final_run
 from stoqjax.training.negative import External, Strategy
-from stoqjax.training.noise import generator
+from stoqjax.training.noise import generator, key_of
 from stoqjax.training.pretraining import pretrained
-from stoqjax.training.recipe import Recipe, Wishes, choose, strategy
+from stoqjax.training.recipe import Recipe, Wishes, choose, for_trained, strategy
 from stoqjax.training.result import Fit
 from stoqjax.training.rows import Rows
 from stoqjax.training.run import Figures, Run
-from stoqjax.training.schedule import margin
 from stoqjax.training.session import Session
 
 CHECKS = 20
@@ -56,8 +56,8 @@ def fit(
     """Train an RBM, DBM, BoltzmannMachine or Ising to give `data` a high likelihood.
 
     `data` is rows of bits (with `weights`, if any), an iterable of batches of rows, another machine
-    or a vector of probabilities. `optimizer` is any optax transformation; its updates are multiplied
-    by a warm-up and a cosine unless `schedule` is off. `negative` is "exact", "persistent",
+    or a vector of probabilities. `optimizer` is any optax transformation; unless `schedule` is off,
+    its updates are multiplied by a warm-up and a cosine. `negative` is "exact", "persistent",
     "contrastive", "tempering", a strategy object or a function `(key, machine, n) -> bits`.
     `validation` is rows to validate on, or False for none; by default some of `data` are held out.
     `callback` gets the `Fit` so far at each of the `checks`, and ends the run by returning True.
@@ -78,12 +78,14 @@ def fit(
     decay = None if decay is None else _not_negative(decay, "decay")
     if not (callback is None or callable(callback)):
         raise InvalidInput(f"callback must be a function of a Fit, not {callback!r:.60}")
-    rows, stream = read_target(_key(fork(seed, 0)), data, weights, machine.n_visible)
+    rows, stream = read_target(key_of(fork(seed, 0)), data, weights, machine.n_visible)
     held = None
     if not isinstance(validation, bool | None):
-        held = read_target(_key(fork(seed, 1)), validation, None, machine.n_visible)[0]
+        held = read_target(key_of(fork(seed, 1)), validation, None, machine.n_visible)[0]
     length = stream.length if stream else None
     recipe, is_new = choose(machine, rows, length, wishes), forms.is_new(model)
+    if not is_new and optimizer is None:
+        recipe = for_trained(recipe, machine, rows)
     external = wishes.negative if isinstance(wishes.negative, External) else None
     # A user's sampler may be costly, so the runs before the last use ours.
     early_wishes = replace(wishes, negative=None) if external else wishes
@@ -115,42 +117,7 @@ def fit(
         sampler = partial(_call_sampler, external, model) if external else None
         recipe = replace(recipe, decay=decay)
         run = Run(session, fork(seed, 7), machine, recipe, rows, held, stream, sampler)
-        return _final_run(run, model, table, external.calls if external else checks, callback)
-
-
-def _final_run(run: Run, model: Any, table: dict, checks: int, callback: Any) -> Fit:
-    recipe = run.recipe
-
-    def result(machine: Any, step: int) -> Fit:
-        settings = {
-            "steps": step,
-            "batch_size": recipe.batch_size,
-            "negative": repr(recipe.method.negative),
-            "decay": recipe.decay,
-            "devices": recipe.n_devices,
-        }
-        return Fit(forms.restored(model, machine), _columns(run.history), settings, table)
-
-    run.check_start()
-    try:
-        for _ in run.checks(checks, "training"):
-            if callback and callback(result(run.state.machine, run.step)) is True:
-                return result(run.state.machine, run.step)
-    except NotConverged as error:
-        raise NotConverged(str(error), result(run.state.machine, run.step)) from None
-    scores, steps = run.scores(), _columns(run.history)["step"].tolist()
-    ranked = run.scores("validation_" if run.is_validated else "")
-    best = result(run.best, steps[ranked.argmax()])
-    floor = min(scores[0], run.independent_score)
-    if not scores[-1] > 1.1 * floor - 1:
-        raise NotConverged(
-            f"training diverged: the {recipe.scorer.name} fell from {scores[0]:.4g} to "
-            f"{scores[-1]:.4g}; lower the learning rate, or use a negative phase that mixes better",
-            best,
-        )
-    if run.is_validated and ranked[-1] < ranked.max() - margin(ranked.max()):
-        return best
-    return result(run.state.machine, run.step)
+        return final_run(run, model, table, external.calls if external else checks, callback)
 
 
 def _train_layer(
@@ -171,34 +138,26 @@ def _train_layer(
 def _call_sampler(
     external: External, model: Any, seed: np.ndarray, machine: Any
 ) -> tuple[np.ndarray, Figures]:
-    found = external.sampler(_key(seed), forms.restored(model, machine), external.samples)
+    found = external.sampler(key_of(seed), forms.restored(model, machine), external.samples)
     bits = as_bits(found, "the result of the negative sampler")
     if bits.ndim != 2 or not len(bits) or bits.shape[1] not in (model.n_visible, model.n_nodes):
         raise InvalidInput(
             f"the negative sampler must return bits of shape (n, {model.n_nodes}) or "
             f"(n, {model.n_visible}), not {bits.shape}"
         )
-    metrics = getattr(external.sampler, "metrics", dict)()
+    metrics: Any = getattr(external.sampler, "metrics", dict)()
     return bits, {str(name): float(value) for name, value in metrics.items()}
 
 
-def _columns(history: list[Figures]) -> dict[str, np.ndarray]:
-    """A figure that a check lacks is NaN there."""
-    names = dict.fromkeys(name for figures in history for name in figures)
-    return {name: np.array([figures.get(name, np.nan) for figures in history]) for name in names}
-
-
-def _key(seed: np.ndarray) -> Array:
-    return jax.random.wrap_key_data(seed, impl="threefry2x32")
-
-
-def _checked_optimizer(optimizer: Any) -> Any:
-    if not (optimizer is None or isinstance(optimizer, optax.GradientTransformation)):
+def _checked_optimizer(optimizer: Any) -> optax.GradientTransformation | None:
+    if optimizer is None:
+        return None
+    if isinstance(optimizer, type) or not hasattr(optimizer, "init"):
         raise InvalidInput(
             "optimizer must be an optax transformation, such as optax.adam(1e-2), "
             f"not {optimizer!r:.60}"
         )
-    return optimizer
+    return optax.GradientTransformation(optimizer.init, optimizer.update)
 
 
 def _not_negative(value: Any, name: str) -> float:

@@ -35,8 +35,8 @@ def trainable(model: Any) -> Any:
     """A dense RBM or DBM as it is, and any other pairwise machine as a `BoltzmannMachine`."""
     if not isinstance(model, RBM | DBM | BoltzmannMachine | Ising):
         raise InvalidInput(
-            f"the model must be an RBM, DBM, BoltzmannMachine or Ising, not a {type(model).__name__}"
-            "; the order is fit(key, model, data), and RBM.init makes a new model"
+            "the model must be an RBM, DBM, BoltzmannMachine or Ising, not a "
+            f"{type(model).__name__}; the order is fit(key, model, data)"
         )
     if is_traced(model):
         raise InvalidInput("fit decides from values, so it cannot run inside jit, vmap or grad")
@@ -61,7 +61,7 @@ def restored(model: Any, machine: Any) -> Any:
     if isinstance(model, Ising):
         couplings = -machine.weights / 4
         fields = _at_nodes(model, couplings) - machine.biases / 2
-        return model.replace(h=fields, J=couplings)
+        return Ising(model.topology, model.labels, fields, couplings, model.offset)
     dbm = model.as_dbm() if isinstance(model, RBM) else model
     shapes = [np.shape(w.values if isinstance(w, SparseWeights) else w) for w in dbm.weights]
     values = np.split(machine.weights, np.cumsum([np.prod(shape) for shape in shapes])[:-1])

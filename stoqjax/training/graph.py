@@ -15,7 +15,7 @@ from stoqjax.machines.topology import Topology
 from stoqjax.sampling.kernels import Plan, plan_kernel
 from stoqjax.sampling.raw import run_chains
 from stoqjax.training.network import Network, States, draw, log_mean_factor
-from stoqjax.training.noise import Noise
+from stoqjax.training.noise import Noise, key_of
 
 CLAMPED_SWEEPS = 20
 # A matrix product beats gathering the ends of edges until it has this many entries an edge.
@@ -71,7 +71,7 @@ class Graph(Network):
         self, noise: Noise, states: States, count: int, beta: Array, clamped: bool
     ) -> States:
         bits = run_chains(
-            jax.random.wrap_key_data(noise.seed, impl="threefry2x32"),
+            key_of(noise.seed),
             self.plain(),
             chains=len(states[0]),
             sweeps=count,

@@ -1,6 +1,8 @@
 """Training steps for RBMs and DBMs with dense weights, as matrix products."""
 
+from functools import cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,11 +12,13 @@ from flax import struct
 from jax import lax
 
 from stoqjax.arrays import Array
+from stoqjax.sampling.tiles import on_cpu
 from stoqjax.training.inference.mean_field import mean_field
 from stoqjax.training.network import Network, States, log_mean_factor
 from stoqjax.training.noise import Noise
 
 MEAN_FIELD_SWEEPS = 6
+_FEWEST_NARROWED = 1 << 16
 
 
 @struct.dataclass
@@ -31,16 +35,8 @@ class Layers(Network):
         return jax.tree.unflatten(jax.tree.structure(machine), [*weights, *biases, machine.offset])
 
     def pull(self, values: States) -> States:
-        return tuple(self._pull(values, layer) for layer in range(len(values)))
-
-    def _pull(self, values: States, layer: int) -> Array:
         weights = self.parts(self.parameters)[0]
-        total = jnp.zeros_like(values[layer])
-        if layer:
-            total += _product(values[layer - 1], weights[layer - 1], 1, 0)
-        if layer < len(weights):
-            total += _product(values[layer + 1], weights[layer], 1, 1)
-        return total
+        return tuple(_pull(weights, values, layer) for layer in range(len(values)))
 
     def pair_sums(self, left: States, right: States) -> tuple[Array, ...]:
         return tuple(_product(*pair, 0, 0) for pair in zip(left[:-1], right[1:], strict=True))
@@ -58,22 +54,28 @@ class Layers(Network):
         return max(sides, key=np.sum)
 
     def sweep(self, noise: Noise, states: States, count: int, beta: Array = None) -> States:
+        means = [vector[None] for vector in self.means]
+        weights = tuple(map(_narrowed, self.parts(self.parameters)[0]))
+
         def field(layers: list[Array], layer: int) -> Array:
-            value = self._pull(self.deviations(tuple(layers)), layer) + self.biases[layer][None]
+            value = _pull(weights, tuple(layers), layer) + self.biases[layer][None]
             return value if beta is None else beta[:, None] * value
 
-        def one_sweep(index: Array, states: States) -> States:
-            layers, source = list(states), noise.at(index)
+        # The loop holds deviations alone, since XLA would draw twice to keep the bits as well.
+        def one_sweep(index: Array, deviations: States) -> States:
+            layers, source = list(deviations), noise.at(index)
             odd, even = range(1, len(layers), 2), range(0, len(layers), 2)
-            for layer in odd:
-                layers[layer] = source.at(layer).bits(layers[layer])
-            for layer in even:
-                layers[layer] = source.at(layer).bits_with_odds(field(layers, layer))
-            for layer in odd:
-                layers[layer] = jax.nn.sigmoid(field(layers, layer))
+            for i in odd:
+                layers[i] = source.at(i).bits(layers[i] + means[i]) - means[i]
+            for i in even:
+                layers[i] = source.at(i).bits_with_odds(field(layers, i)) - means[i]
+            for i in odd:
+                layers[i] = jax.nn.sigmoid(field(layers, i)) - means[i]
             return tuple(layers)
 
-        return one_sweep(0, states) if count == 1 else lax.fori_loop(0, count, one_sweep, states)
+        first = self.deviations(states)
+        last = one_sweep(0, first) if count == 1 else lax.fori_loop(0, count, one_sweep, first)
+        return tuple(map(jnp.add, last, means))
 
     def infer(self, noise: Noise, visible: Array) -> States:
         if len(self.means) <= 2:
@@ -92,5 +94,29 @@ class Layers(Network):
         return odds + factors.sum(axis=2)
 
 
+def _pull(weights: tuple[Array, ...], values: States, layer: int) -> Array:
+    total = jnp.zeros_like(values[layer])
+    if layer:
+        total += _product(values[layer - 1], weights[layer - 1], 1, 0)
+    if layer < len(weights):
+        total += _product(values[layer + 1], weights[layer], 1, 1)
+    return total
+
+
 def _product(left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
-    return lax.dot_general(left, right, (((left_axis,), (right_axis,)), ((), ())))
+    axes = ((left_axis,), (right_axis,)), ((), ())
+    return lax.dot_general(left.astype(right.dtype), right, axes, preferred_element_type=left.dtype)
+
+
+def _narrowed(matrix: Array) -> Array:
+    """Chains may see large matrices rounded to bfloat16, by far less than one step moves them."""
+    is_large = matrix.size >= _FEWEST_NARROWED and matrix.dtype == np.float32
+    return matrix.astype(jnp.bfloat16) if is_large and _multiplies_bfloat16() else matrix
+
+
+@cache
+def _multiplies_bfloat16() -> bool:
+    """Whether XLA has a quicker product for it on this CPU."""
+    flags = Path("/proc/cpuinfo")
+    is_able = jax.__version_info__ >= (0, 12) and on_cpu() and flags.exists()
+    return is_able and "avx512_bf16" in flags.read_text()

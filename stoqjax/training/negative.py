@@ -15,14 +15,15 @@ from stoqjax.training.network import Network, States, draw, softplus
 from stoqjax.training.noise import Noise
 from stoqjax.training.sums import Sum
 
-_JUMP_PERIOD = 4
+# Steps between jumps. Large machines seldom accept one, so they try less often.
+_JUMP_PERIODS, _MANY_NODES = (4, 32), 1000
 _JUMP_ROWS = 64
 # Samples from outside are reused until reweighting leaves this share of them.
 _LEAST_EFFECTIVE_SHARE = 0.3
 
 
 class Context(NamedTuple):
-    """What a step offers its strategy: the data's states and shares, and the plan of an exact sum."""
+    """What a step offers its strategy. `states` and `shares` are the data's."""
 
     network: Network
     noise: Noise
@@ -90,7 +91,7 @@ class Persistent(Strategy):
 
     sweeps: int = 5
     chains: int = 100
-    jumps: bool = False
+    jumps: bool = True
 
     @property
     def n_chains(self) -> int:
@@ -98,7 +99,9 @@ class Persistent(Strategy):
 
     def phase(self, context: Context, chains: States) -> Phase:
         if self.jumps:
-            is_due = context.step % _JUMP_PERIOD == 0
+            is_due = (
+                context.step % _JUMP_PERIODS[context.network.parameters.n_nodes > _MANY_NODES] == 0
+            )
             chains = lax.cond(is_due, lambda: _jump(context, chains), lambda: chains)
         chains = context.network.sweep(context.noise.at(0), chains, self.sweeps)
         return Phase(_mean_statistics(context.network, chains), chains)

@@ -124,7 +124,7 @@ class Network(ABC):
         return self.with_parts(zeros, self.pair_sums(weighted, deviations), sums)
 
     def marginal(self, states: States, summed: np.ndarray) -> tuple[Array, States]:
-        """Log-weights with the independent nodes `summed` summed out, and states with their means."""
+        """Log-weights with the independent nodes `summed` out, and states with their means."""
         masks = self.split(summed)
         centres = tuple(
             jnp.broadcast_to(means, group.shape)

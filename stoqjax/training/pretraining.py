@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import expit
 
+from stoqjax.arrays import Array
 from stoqjax.machines import DBM, RBM
 from stoqjax.training.rows import Rows
 
@@ -14,10 +15,11 @@ _ROWS_AT_ONCE = 4096
 
 
 def pretrained(
-    dbm: DBM, rows: Rows, rng: np.random.Generator, train: Callable[[int, RBM, Rows], RBM]
+    dbm: DBM, rows: Rows, rng: np.random.Generator, train: Callable[[int, RBM, Rows], Any]
 ) -> DBM:
     """`train(layer, rbm, rows)` fits one RBM. The next one gets samples of its hidden nodes."""
-    weights, biases = [], []
+    weights: list[Array] = []
+    biases: list[Array] = []
     for layer, matrix in enumerate(dbm.weights):
         rbm = train(layer, RBM(matrix, dbm.biases[layer], dbm.biases[layer + 1], dbm.offset), rows)
         hidden = _hidden_rows(rbm, rows, rng)

@@ -1,7 +1,7 @@
 """The default settings of a run, as functions of the machine's shape and the data's size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,8 +17,10 @@ from stoqjax.training.scores import SCORED_ROWS, Scorer
 from stoqjax.training.step import Method
 from stoqjax.training.sums import plan_sum
 
-# One object, so that every run with the default optimiser shares a compiled program.
+# Fixed objects, so that runs share compiled programs. Momentum speeds up exact gradients, but it
+# lets the model outrun persistent chains: on MNIST it costs 3 nats.
 ADAM = optax.chain(optax.scale_by_adam(b2=0.99, eps=1e-6), optax.scale(-1))
+RMS_PROP = optax.chain(optax.scale_by_rms(0.99, 1e-8, bias_correction=True), optax.scale(-1))
 STRATEGIES = {
     "exact": Exact,
     "persistent": Persistent,
@@ -29,15 +31,18 @@ STRATEGIES = {
 BATCH_SIZE = 100
 EPOCHS = 60
 FEWEST_STEPS, MOST_STEPS = 3000, 60_000
+TRIAL_STEPS = 2000
 STEPS_PER_CALL = 20
+# A user's optimiser is seldom as bold as ours, so cheap runs are this many times longer.
+_PATIENCE = 5
 # The weight decay, times the number of observations, where no trials choose it.
-PRIOR_STRENGTH = 1.0
+PRIOR_STRENGTH = 2.0
+_TRAINED_RATE = 0.5
 
 # Limits on exact sums, in node values: by default in each step, on request, and in each check.
-_STEP_WORK, _MOST_STEP_WORK, _CHECK_WORK = 1.5e5, 1e9, 6e7
+_STEP_WORK, _MOST_STEP_WORK, _CHECK_WORK = 1e5, 1e9, 6e7
 # Up to so many weights times rows, each step takes all the distinct rows.
 _FULL_BATCH_WORK = 5e5
-_MOST_WEIGHTS_FOR_JUMPS = 1e5
 # Sharing a step among devices pays from this many weights times rows.
 _PARALLEL_WORK = 3e7
 
@@ -51,6 +56,7 @@ class Recipe:
     batch_size: int
     is_full_batch: bool
     steps: int
+    trial_steps: int
     rate: float
     decay: float
     schedule: bool
@@ -79,7 +85,7 @@ def strategy(negative: Any) -> Strategy | None:
     if callable(negative) and not isinstance(negative, type):
         return External(negative)
     raise InvalidInput(
-        f"negative must be one of {', '.join(STRATEGIES)}, a strategy such as Persistent(sweeps=5), "
+        f"negative must be one of {', '.join(STRATEGIES)}, a strategy such as Persistent(), "
         f"or a function (key, machine, n) -> bits, not {negative!r:.60}"
     )
 
@@ -87,8 +93,8 @@ def strategy(negative: Any) -> Strategy | None:
 def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Recipe:
     """`length` is None for rows in memory. For a stream it is the number of rows, or 0."""
     size = count_weights(machine) + machine.n_nodes
-    fewest = wishes.batch_size or max(BATCH_SIZE, _FULL_BATCH_WORK / size)
-    is_full_batch = length is None and len(rows) <= fewest
+    most = wishes.batch_size or max(BATCH_SIZE, _FULL_BATCH_WORK / size)
+    is_full_batch = length is None and len(rows) <= most
     batch_size = len(rows) if is_full_batch else wishes.batch_size or BATCH_SIZE
     parallel = size * batch_size >= _PARALLEL_WORK if wishes.parallel is None else wishes.parallel
     n_devices = devices.device_count() if parallel else 1
@@ -98,11 +104,9 @@ def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Reci
     batch_size += -batch_size % n_devices
 
     hidden, total = plan_sum(machine, clamped=True), plan_sum(machine, clamped=False)
-    negative = wishes.negative or (
-        Exact() if total.work <= _STEP_WORK else Persistent(jumps=size <= _MOST_WEIGHTS_FOR_JUMPS)
-    )
-    optimizer = wishes.optimizer or ADAM
-    needs_loss = optimizer is not ADAM and _needs_loss(optimizer, machine)
+    negative = wishes.negative or (Exact() if total.work <= _STEP_WORK else Persistent())
+    optimizer = wishes.optimizer or (ADAM if isinstance(negative, Exact) else RMS_PROP)
+    needs_loss = wishes.optimizer is not None and _needs_loss(optimizer, machine)
     if needs_loss and max(total.work, batch_size * hidden.work) > _CHECK_WORK:
         raise InvalidInput(
             "this optimiser needs the value of the loss, and the machine is too large for an exact "
@@ -110,7 +114,7 @@ def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Reci
         )
     if isinstance(negative, Exact) and total.work > _MOST_STEP_WORK:
         raise TooLarge("the machine is too large for an exact negative phase; use 'persistent'")
-    is_exact = not hidden.is_closed_form and batch_size * hidden.work <= 4 * _STEP_WORK
+    is_exact = not hidden.is_closed_form and batch_size * hidden.work <= 2 * _STEP_WORK
     method = Method(
         optimizer,
         negative,
@@ -120,15 +124,19 @@ def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Reci
     )
     is_scored = total.work <= _CHECK_WORK and SCORED_ROWS * hidden.work <= _CHECK_WORK
 
+    patience = _PATIENCE if wishes.optimizer and size * batch_size <= _FULL_BATCH_WORK else 1
+    patience, fewest = (
+        (1, FEWEST_STEPS // 10) if needs_loss else (patience, patience * FEWEST_STEPS)
+    )
     if wishes.steps:
         steps = wishes.steps
     elif isinstance(negative, External):
         steps = STEPS_PER_CALL * negative.calls
     elif is_full_batch:
-        steps = FEWEST_STEPS
+        steps = fewest
     else:
         observations = len(rows) if rows.is_exact else rows.size
-        steps = int(np.clip(EPOCHS * observations / batch_size, FEWEST_STEPS, MOST_STEPS))
+        steps = int(np.clip(EPOCHS * observations / batch_size, fewest, MOST_STEPS))
         steps = max(steps, math.ceil(2 * max(length or 0, len(rows)) / batch_size))
     return Recipe(
         method,
@@ -136,7 +144,8 @@ def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Reci
         batch_size,
         is_full_batch,
         steps,
-        1.0 if wishes.optimizer else _learning_rate(machine),
+        min(steps, patience * TRIAL_STEPS),
+        1.0 if wishes.optimizer else _learning_rate(machine, steps),
         PRIOR_STRENGTH / max(rows.size, length or 0),
         wishes.schedule,
         wishes.centre and not needs_loss,
@@ -144,10 +153,22 @@ def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Reci
     )
 
 
-def _learning_rate(machine: Any) -> float:
-    """Adam moves all of a node's weights at once, so the rate falls with their number."""
-    degree = 2 * count_weights(machine) / machine.n_nodes
-    return float(min(0.05, 0.1 / np.sqrt(max(degree, 1))))
+def is_default(optimizer: optax.GradientTransformation) -> bool:
+    return optimizer in (ADAM, RMS_PROP)
+
+
+def for_trained(recipe: Recipe, machine: Any, rows: Rows) -> Recipe:
+    """Smaller steps for a machine that already knows the data, so that it does not forget."""
+    rows = rows.sample(np.random.default_rng(0), SCORED_ROWS)
+    if not recipe.scorer(machine, rows)[0] > rows.independent_score:
+        return recipe
+    return replace(recipe, rate=recipe.rate * _TRAINED_RATE * min(recipe.steps / FEWEST_STEPS, 1))
+
+
+def _learning_rate(machine: Any, steps: int) -> float:
+    """Lower for nodes with many weights, which all move at once, and for runs that have time."""
+    degree = max(2 * count_weights(machine) / machine.n_nodes, 1)
+    return 0.06 * (degree * max(steps / FEWEST_STEPS, 1)) ** -0.25
 
 
 def _needs_loss(optimizer: optax.GradientTransformation, machine: Any) -> bool:

@@ -43,6 +43,11 @@ class Rows:
             means = np.einsum("r,rc->c", self.shares, self.bits)
         return means + (0.5 - means) / (min(self.size, 1e6) + 1)
 
+    @property
+    def independent_score(self) -> float:
+        """The mean log-likelihood under a machine that knows only the mean of each column."""
+        return float(self.means @ np.log(self.means) + (1 - self.means) @ np.log1p(-self.means))
+
     def merged(self) -> "Rows":
         """The same data without repeated or weightless rows."""
         bits, counts = self.bits, self.counts
@@ -94,7 +99,7 @@ class Shuffled:
     def __init__(self, rows: Rows, rng: np.random.Generator) -> None:
         self._rows, self._rng, self._queue = rows, rng, np.zeros(0, int)
         self._epoch = int(min(rows.size, 1 << 20)) if rows.counts.max() > 1 else 0
-        self._epoch = max(self._epoch, np.count_nonzero(rows.counts))
+        self._epoch = max(self._epoch, int(np.count_nonzero(rows.counts)))
 
     def take(self, count: int, progress: float) -> np.ndarray:
         while len(self._queue) < count:

@@ -12,7 +12,7 @@ from stoqjax.sampling import devices
 from stoqjax.sampling.tiles import pad_rows, working_precision
 from stoqjax.training.forms import uncentred
 from stoqjax.training.noise import generator
-from stoqjax.training.recipe import ADAM, Recipe
+from stoqjax.training.recipe import Recipe, is_default
 from stoqjax.training.rows import Rows
 from stoqjax.training.schedule import Schedule
 from stoqjax.training.scores import SCORED_ROWS
@@ -31,7 +31,10 @@ Sampler = Callable[[np.ndarray, Any], tuple[np.ndarray, Figures]]
 
 
 class Run:
-    """`history` has an entry for each check. `best` is the machine with the best score, on the validation rows if any."""
+    """`history` has an entry for each check. `best` is the machine with the best score.
+
+    Scores are ranked on the validation rows, if there are any.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Run:
         self.history: list[Figures] = []
         self.state = _first_state(jax.tree.map(working_precision, machine), recipe, rows)
         self.best = self.state.machine
-        self._seed, self._rows, self._sampler, self._chunks = seed, rows, sampler, 0
+        self._seed, self.rows, self._sampler, self._chunks = seed, rows, sampler, 0
         self._schedule = Schedule(recipe.steps, recipe.schedule)
         self._feed = Mixed(stream, rows, self._rng(0)) if stream else rows.feed(self._rng(0))
         self._scored = {"": rows.sample(self._rng(1), SCORED_ROWS)}
@@ -67,16 +70,15 @@ class Run:
         return "validation_" in self._scored
 
     @property
-    def independent_score(self) -> float:
-        """The score of a machine that knows only the mean of each column."""
-        means = self._rows.means
-        return float(means @ np.log(means) + (1 - means) @ np.log1p(-means))
+    def ranked_scores(self) -> np.ndarray:
+        return self.scores("validation_" if self.is_validated else "")
 
     def scores(self, prefix: str = "") -> np.ndarray:
         return np.array([figures[prefix + self.recipe.scorer.name] for figures in self.history])
 
-    def check_start(self) -> None:
-        self.history.append(self._check(0))
+    def check_now(self) -> None:
+        if not self.history or self.history[-1]["step"] < self.step:
+            self.history.append(self._check(self.step))
 
     def checks(self, count: int, label: str) -> Iterator[None]:
         """Train, and pause at each of `count` checks, except those that a checkpoint replays."""
@@ -90,7 +92,7 @@ class Run:
                 figures, is_new = self._next_chunk(end)
             self.history.append(figures)
             if self.is_validated:
-                self._schedule.watch(self.step, self.scores(), self.scores("validation_"))
+                self._schedule.watch(self.step, self.scores(), self.ranked_scores)
             if is_new:
                 yield
 
@@ -114,7 +116,7 @@ class Run:
         if is_new:
             samples, figures = None, {}
             if self._sampler:
-                seed = self._rng(3, self.step).integers(1 << 32, size=2, dtype=np.uint32)
+                seed = self._seeds(1, 3, self.step)[0]
                 samples, figures = self._sampler(seed, self.state.machine)
             for chunk in chunks:
                 self._advance(chunk, samples)
@@ -128,32 +130,33 @@ class Run:
     def _chunk(self, first: int, count: int) -> Chunk:
         recipe, size = self.recipe, self.recipe.batch_size
         if recipe.is_full_batch:
-            bits = self._rows.bits[np.arange(size) % len(self._rows)]
-            shares = pad_rows(self._rows.shares, size)
+            bits = self.rows.bits[np.arange(size) % len(self.rows)]
+            shares = pad_rows(self.rows.shares, size)
         else:
             bits = self._feed.take(count * size, first / recipe.steps)
             bits = bits if count == self._capacity else pad_rows(bits, self._capacity * size)
             shares = np.full(size, 1 / size)
         bits = bits.reshape(-1, recipe.n_devices, size // recipe.n_devices, bits.shape[1])
         rates = recipe.rate * self._schedule.factors(first + np.arange(self._capacity))
-        numbers = rates, np.array(recipe.decay), np.array(1 / (self._rows.size + 1))
-        seeds = self._rng(4, first).integers(1 << 32, size=(self._capacity + 1, 2), dtype=np.uint32)
         return Chunk(
-            np.int32(first),
-            np.int32(count),
-            seeds,
-            *map(working_precision, numbers),
-            bits.swapaxes(0, 1),
-            working_precision(shares.reshape(recipe.n_devices, -1)),
+            first=np.int32(first),
+            count=np.int32(count),
+            seeds=self._seeds(self._capacity + 1, 4, first),
+            rates=working_precision(rates),
+            decay=working_precision(np.array(recipe.decay)),
+            smoothing=working_precision(np.array(1 / (self.rows.size + 1))),
+            limit=working_precision(np.array(self._limit)),
+            bits=bits.swapaxes(0, 1),
+            shares=working_precision(shares.reshape(recipe.n_devices, -1)),
         )
 
     def _advance(self, chunk: Chunk, samples: np.ndarray | None) -> None:
         first = self.state if samples is None else self.state._replace(chains=samples)
         if self.recipe.n_devices == 1:
-            state, size = advance(self.recipe.method, first, chunk)
+            state, is_bounded = advance(self.recipe.method, first, chunk)
         else:
-            state, size = _on_all_devices(self.recipe, first, chunk)
-        if not float(size) < self._limit:
+            state, is_bounded = _on_all_devices(self.recipe, first, chunk)
+        if not is_bounded:
             raise NotConverged(
                 f"training diverged between steps {chunk.first} and {chunk.first + chunk.count}; "
                 "lower the optimiser's learning rate, or leave the optimiser to fit"
@@ -163,7 +166,7 @@ class Run:
     def _check(self, step: int) -> Figures:
         scorer, machine = self.recipe.scorer, self.state.machine
         values = scorer(machine, *self._scored.values())
-        if np.all(values[-1] > self.scores([*self._scored][-1])):
+        if np.all(values[-1] > self.ranked_scores):
             self.best = machine
         names = [prefix + scorer.name for prefix in self._scored]
         return {"step": step} | dict(zip(names, values, strict=True))
@@ -171,13 +174,16 @@ class Run:
     def _rng(self, *purpose: int) -> np.random.Generator:
         return generator(self._seed, *purpose)
 
+    def _seeds(self, count: int, *purpose: int) -> np.ndarray:
+        return self._rng(*purpose).integers(1 << 32, size=(count, 2), dtype=np.uint32)
+
     def _identity(self) -> Any:
         """Whatever fixes the results. The optimiser's program stands for its settings."""
         state, update = self.state, self.recipe.method.optimizer.update
         text = repr(self.recipe.method.negative) + repr(list(vars(self.recipe).values())[2:])
         if not self.recipe.method.needs_loss:
             text += str(jax.make_jaxpr(update)(state.machine, state.optimizer, state.machine))
-        data = [(rows.bits, rows.counts) for rows in (self._rows, *self._scored.values())]
+        data = [(rows.bits, rows.counts) for rows in (self.rows, *self._scored.values())]
         edges = getattr(state.machine, "edges", None)
         return self._seed, state.machine, edges, data, re.sub("0x[0-9a-f]+", "", text).encode()
 
@@ -185,30 +191,28 @@ class Run:
 def _first_state(machine: Any, recipe: Recipe, rows: Rows) -> State:
     network, optimizer = uncentred(machine), recipe.method.optimizer
     means = np.append(rows.means, np.full(machine.n_hidden, 0.5)) * recipe.centre
-    if optimizer is ADAM:
+    if is_default(optimizer):
         # Zeros, made without compiling anything.
         shapes = jax.eval_shape(optimizer.init, machine)
         moments = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
     else:
         moments = jax.device_get(jax.jit(optimizer.init)(machine))
-    chains = np.zeros((recipe.method.negative.n_chains, machine.n_nodes))
-    means, chains = (network.split(working_precision(array)) for array in (means, chains))
-    return State(machine, means, moments, chains if len(chains[0]) else ())
+    count = recipe.method.negative.n_chains
+    chains = network.split(working_precision(np.zeros((count, machine.n_nodes)))) if count else ()
+    return State(machine, network.split(working_precision(means)), moments, chains)
 
 
 def _on_all_devices(recipe: Recipe, state: State, chunk: Chunk) -> Any:
     """Each device takes a part of the rows and of the chains, and XLA adds their gradients."""
 
-    def place(array: Any) -> Any:
+    def split(array: Any) -> Any:
         return devices.replicate(array) if len(array) % recipe.n_devices else devices.shard(array)
 
-    split = jax.tree.map(place, (state.chains, chunk.bits, chunk.shares))
-    state, chunk = jax.tree.map(
-        lambda leaf: devices.replicate(leaf) if isinstance(leaf, np.ndarray) else leaf,
-        (state._replace(chains=()), chunk._replace(bits=(), shares=())),
-    )
-    state, chunk = state._replace(chains=split[0]), chunk._replace(bits=split[1], shares=split[2])
-    result = advance(recipe.method, state, chunk)
-    return jax.device_get(
-        jax.tree.map(lambda a: a if a.is_fully_addressable else devices.fetch(a), result)
-    )
+    chains, bits, shares = jax.tree.map(split, (state.chains, chunk.bits, chunk.shares))
+    state, chunk = state._replace(chains=chains), chunk._replace(bits=bits, shares=shares)
+    # Back on the host, the state is the same whether it was just computed or read from a file.
+    return jax.tree.map(_fetch, advance(recipe.method, state, chunk))
+
+
+def _fetch(array: Any) -> Any:
+    return jax.device_get(array) if array.is_fully_addressable else devices.fetch(array)

@@ -62,6 +62,6 @@ def _bytes(leaf: Any) -> np.ndarray:
 
 def _from_bytes(data: np.ndarray, like: Any) -> Any:
     if _is_key(like):
-        words = data.view(np.uint32).reshape(*like.shape, -1)
+        words: Any = data.view(np.uint32).reshape(*like.shape, -1)
         return jax.random.wrap_key_data(words, impl=jax.random.key_impl(like))
     return data.view(like.dtype).reshape(like.shape)

@@ -19,7 +19,7 @@ from stoqjax.training.noise import Noise
 from stoqjax.training.sums import Sum
 
 # The penalty on a weight is quadratic below this size and linear above it.
-PENALTY_KNEE = 0.1
+PENALTY_KNEE = 0.4
 
 
 class Method(NamedTuple):
@@ -58,6 +58,7 @@ class Chunk(NamedTuple):
     rates: Array
     decay: Array
     smoothing: Array
+    limit: Array
     bits: Array
     shares: Array
 
@@ -67,14 +68,18 @@ def compiled(function: Callable) -> Callable:
 
     @cache
     def jitted() -> Callable:
-        options = {"xla_cpu_prefer_vector_width": 512} if on_cpu() else None
+        options = (
+            {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+            if on_cpu()
+            else None
+        )
         return jax.jit(function, static_argnums=0, compiler_options=options)
 
     return lambda *arguments: jitted()(*arguments)
 
 
 def steps(method: Method, state: State, chunk: Chunk) -> tuple[State, Array]:
-    """The state after a chunk, and the largest size of a parameter."""
+    """The state after a chunk, and whether all parameters are within its limit."""
     kind, shares = family(state.machine), chunk.shares.ravel()
     start = kind.centre(state.machine, state.means)
 
@@ -88,7 +93,10 @@ def steps(method: Method, state: State, chunk: Chunk) -> tuple[State, Array]:
         noise, number = Noise(chunk.seeds[index]), chunk.first + index
         data, model = phases(method, network, noise, number, visible, shares, chains)
         penalties = jax.grad(_penalty)(network, chunk).parameters
-        gradient = jax.tree.map(lambda a, b, c: a - b + c, model.statistics, data, penalties)
+        gradient = jax.tree.map(
+            lambda ours, seen, penalty: ours - (1 - chunk.smoothing) * seen + penalty,
+            *(model.statistics, data, penalties),
+        )
         extras = _loss(method, network, gradient, visible, chunk) if method.needs_loss else {}
         updates, optimizer = method.optimizer.update(gradient, optimizer, parameters, **extras)
         rate = chunk.rates[index] * model.trusted
@@ -109,8 +117,8 @@ def steps(method: Method, state: State, chunk: Chunk) -> tuple[State, Array]:
     change = kind(jax.tree.map(jnp.subtract, parameters, start.parameters), state.means).plain()
     machine = jax.tree.map(jnp.add, state.machine, change).replace(offset=state.machine.offset)
     means = jax.tree.map(lambda means, total: means + total / chunk.count, state.means, drift)
-    sizes = [jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(machine.replace(offset=0))]
-    return State(machine, means, optimizer, chains if count else ()), sum(sizes)
+    bounded = [jnp.all(jnp.abs(leaf) < chunk.limit) for leaf in jax.tree.leaves(machine)]
+    return State(machine, means, optimizer, chains if count else ()), jnp.stack(bounded).all()
 
 
 advance = compiled(steps)
@@ -138,9 +146,15 @@ def phases(
 
 def _penalty(network: Network, chunk: Chunk) -> Array:
     weights, biases = network.parts(network.parameters)
-    size = sum(jnp.sqrt(part**2 + PENALTY_KNEE**2).sum() for part in weights)
-    pulls = [(means - 0.5) @ bias for means, bias in zip(network.means, biases, strict=True)]
-    return chunk.decay * size + chunk.smoothing * sum(pulls)
+    # The derivative of Huber's function is the slope itself, which costs no pass of its own.
+    slopes = [lax.stop_gradient(jnp.clip(part / PENALTY_KNEE, -1, 1)) for part in weights]
+    size = sum(
+        (slope * (part - slope * PENALTY_KNEE / 2)).sum()
+        for slope, part in zip(slopes, weights, strict=True)
+    )
+    visible = slice(network.parameters.n_visible)
+    halves = (0.5 - network.means[0][visible]) @ biases[0][visible]
+    return chunk.decay * size - chunk.smoothing * halves
 
 
 def _loss(method: Method, network: Network, gradient: Any, visible: Array, chunk: Chunk) -> dict:
@@ -148,7 +162,9 @@ def _loss(method: Method, network: Network, gradient: Any, visible: Array, chunk
         assert method.hidden is not None
         assert method.total is not None
         moved = type(network)(parameters, network.means)
-        data = chunk.shares.ravel() @ method.hidden.log_totals(moved, visible)
+        data = (
+            (1 - chunk.smoothing) * chunk.shares.ravel() @ method.hidden.log_totals(moved, visible)
+        )
         return method.total.log_totals(moved)[0] - data + _penalty(moved, chunk)
 
     return {"value": loss(network.parameters), "grad": gradient, "value_fn": loss}

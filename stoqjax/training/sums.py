@@ -20,14 +20,14 @@ _BLOCK_ENTRIES = 1 << 18
 _MOST_LISTED = 30
 _WIDEST_CONTRACTION = 20
 # A unit of a contraction's work takes this long, against one node of a listed state.
-_CONTRACTION_PRICE = 0.5
+_CONTRACTION_PRICE = 1.0
 
 
 @dataclass(frozen=True, eq=False)
 class Sum(Static):
     """Lists the states of the `listed` nodes, and sums the `summed` ones in closed form.
 
-    `work` counts the node values of one sum. Without `listed`, the sum is a contraction.
+    `work` counts the node values of one sum, and may be inf. Without `listed`, it is a contraction.
     """
 
     listed: np.ndarray | None
@@ -77,7 +77,8 @@ class Sum(Static):
     def _n_blocks(self, visible: Array) -> int:
         entries = self.work * (1 if visible is None else len(visible))
         wanted = math.ceil(math.log2(max(entries / _BLOCK_ENTRIES, 1)))
-        return 1 << min(wanted, np.count_nonzero(self.listed))
+        assert self.listed is not None
+        return 1 << min(wanted, int(self.listed.sum()))
 
     def _block(self, network: Network, visible: Array, block: Array) -> tuple[Array, States]:
         """Log-weights (rows, listed states of this block), and all those states."""
@@ -95,7 +96,7 @@ class Sum(Static):
 
 
 def plan_sum(machine: Any, clamped: bool) -> Sum:
-    """The cheapest exact sum over the hidden nodes if `clamped`, else over all. Its work may be inf."""
+    """The cheapest exact sum over all nodes, or the hidden ones if `clamped`."""
     summed = uncentred(machine).independent(clamped)
     listed = ~summed & (np.arange(machine.n_nodes) >= clamped * machine.n_visible)
     count = int(listed.sum())

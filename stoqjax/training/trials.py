@@ -15,7 +15,6 @@ from stoqjax.training.rows import Rows
 from stoqjax.training.run import Run
 from stoqjax.training.session import Session
 
-TRIAL_STEPS = 2000
 # A trial that sees each row fewer times than this cannot show overfitting.
 _FEWEST_EPOCHS = 10
 _RATIO, _MOST_MOVES = 3.0, 4
@@ -25,7 +24,7 @@ _ENOUGH_HELD, _FOLD_WORK = 300, 1e6
 
 
 def can_try(recipe: Recipe, rows: Rows, validation: Rows | None) -> bool:
-    seen = min(recipe.steps, TRIAL_STEPS) * recipe.batch_size
+    seen = recipe.trial_steps * recipe.batch_size
     is_short = recipe.is_full_batch or seen >= _FEWEST_EPOCHS * rows.size
     return is_short and not rows.is_exact and (validation is not None or rows.size >= _MOST_FOLDS)
 
@@ -50,12 +49,10 @@ def best_decay(
         kept, held = folds[number]
         start = with_means(machine, kept.means) if is_new else machine
         # The same prior weighs more against fewer rows.
-        trial = replace(
-            recipe, steps=min(recipe.steps, TRIAL_STEPS), decay=decay * rows.size / kept.size
-        )
+        trial = replace(recipe, steps=recipe.trial_steps, decay=decay * rows.size / kept.size)
         run = Run(session, fork(seed, number), start, trial, kept, held)
         try:
-            return float(run.finish(f"trying decay {decay:.1e}").scores("validation_")[-1])
+            return float(run.finish(f"trying decay {decay:.1e}").ranked_scores[-1])
         except NotConverged:
             return -np.inf
 
