@@ -1,9 +1,9 @@
 """Layer-wise pre-training of a DBM, as a stack of RBMs."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from stoqjax.arrays import Array
 from stoqjax.machines import DBM, RBM
@@ -35,6 +35,8 @@ def pretrained(
 
 
 def _hidden_rows(rbm: RBM, rows: Rows, rng: np.random.Generator) -> Rows:
+    from scipy.special import expit
+
     count = int(np.clip(rows.size, 4 * _ROWS_AT_ONCE, 16 * _ROWS_AT_ONCE))
     numbers, bits = rows.spread(rng, count), np.empty((count, rbm.n_hidden), np.int8)
     for start in range(0, count, _ROWS_AT_ONCE):
