@@ -4,7 +4,9 @@ Costs are counted in node updates of block Gibbs on a lattice.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,10 +193,10 @@ class Target:
         """Of one sweep of one chain."""
         if isinstance(kernel, Plan):
             kernel = "cluster" if kernel.clusters else "paths" if kernel.paths else "gibbs"
+        if self.layers and kernel == "gibbs":
+            return dense_sweep_cost(self.layers.sizes)
         shapes = [nodes.shape for nodes in self.hbm.topology.factors if nodes.shape[1] > 1]
         reads = sum(count * arity * min(2 ** (arity - 2), 16) for count, arity in shapes)
-        if self.layers and kernel == "gibbs":
-            return _SWEEP_OVERHEAD + self.n_nodes + _DENSE_WEIGHT_COST * reads / 2
         local = _SWEEP_OVERHEAD + (0.6 * self.n_nodes + 0.1 * reads) * (1 + (kernel != "gibbs"))
         ties = sum(count * (arity - 1) for count, arity in shapes)
         return local + (kernel == "cluster") * 4 * (_SWEEP_OVERHEAD + self.n_nodes + ties)
@@ -211,6 +213,10 @@ class Target:
         bits = bits.copy()
         bits[self.clamped] = np.repeat(self.values, bits.shape[1] // self.values.shape[1], axis=1)
         return bits
+
+
+def dense_sweep_cost(sizes: Sequence[int]) -> float:
+    return _SWEEP_OVERHEAD + sum(sizes) + _DENSE_WEIGHT_COST * sum(map(math.prod, pairwise(sizes)))
 
 
 def energies(machine: HBM, bits: np.ndarray) -> np.ndarray:

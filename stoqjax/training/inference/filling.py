@@ -13,15 +13,16 @@ from stoqjax.exact.queries import checked_query
 from stoqjax.machines import Machine
 from stoqjax.sampling import sample
 from stoqjax.sampling.choice import Contraction, check_method
+from stoqjax.sampling.dense import dense_dbm
 from stoqjax.sampling.driver import Budget
 from stoqjax.sampling.random import fork, seed_of
 from stoqjax.sampling.starts import generator
 from stoqjax.sampling.targets import COMPILE_COST
-from stoqjax.training.inference.blocks import as_rbm, padded_blocks
+from stoqjax.training.inference.blocks import as_layers, as_rbm, padded_blocks
 from stoqjax.training.inference.checks import n_visible_of, with_gaps
 from stoqjax.training.inference.enumeration import draw_cheap_rows
 from stoqjax.training.inference.forgetting import FIRST_SWEEPS, Ensemble
-from stoqjax.training.inference.pinned import PinnedChains, Pins
+from stoqjax.training.inference.pinned import LayeredChains, PinnedChains, Pins
 
 # Rows are filled in batches of about this many nodes in all.
 _BATCH_NODES = 1 << 22
@@ -60,7 +61,7 @@ def fill_in(
     pending = np.flatnonzero(mask.any(axis=1))
     with Budget(limit, progress, "fill in") as budget:
         filler = _Filler(seed, Pins(machine, mask[pending]), bits, mask, method, budget)
-        step = max(1, _BATCH_NODES // max(machine.n_nodes, 1))  # type: ignore[attr-defined]
+        step = max(1, _BATCH_NODES // max(filler.pins.machine.n_nodes, 1))
         try:
             for start in range(0, len(pending), step):
                 if sweeps is None:
@@ -87,15 +88,16 @@ class _Filler:
         budget: Budget,
     ) -> None:
         self.pins, self.bits, self.missing = pins, bits, missing
-        self.method, self.budget, self.chains = method, budget, PinnedChains(pins, budget)
-        self.rng = generator(fork(seed, 0))
-        self.rbm = as_rbm(pins.machine) if self.chains.dbm else None
+        self.method, self.budget, self.rng = method, budget, generator(fork(seed, 0))
+        dbm = dense_dbm(pins.machine) if as_layers(pins.machine) else None
+        self.chains = LayeredChains(pins, dbm) if dbm else PinnedChains(pins)
+        self.rbm = dbm and as_rbm(dbm)
         self._contraction: Contraction | None = None
 
     def sweep(self, rows: np.ndarray, sweeps: int) -> None:
         ensemble = self._ensemble(rows, 1)
         self.budget.reserve(len(rows) * sweeps * self.chains.sweep_cost, f"{sweeps:,} sweeps")
-        allowed = ensemble.advance(sweeps)[1]
+        allowed = ensemble.advance(sweeps)[2]
         self.bits[rows] = ensemble.visible
         if not allowed.all():
             raise NotConverged(f"row {rows[allowed.argmin()]} is still in a forbidden state")
@@ -120,7 +122,8 @@ class _Filler:
             ensemble.keep(~is_done)
 
     def _ensemble(self, rows: np.ndarray, copies: int) -> Ensemble:
-        return Ensemble(self.chains, self._seeds(), self.bits[rows], self.missing[rows], copies)
+        bits, missing = self.bits[rows], self.missing[rows]
+        return Ensemble(self.chains, self._seeds(), bits, missing, copies, self.budget)
 
     def _seeds(self, *shape: int) -> np.ndarray:
         return self.rng.integers(1 << 32, size=(*shape, 2), dtype=np.uint32)

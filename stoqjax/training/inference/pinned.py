@@ -9,16 +9,15 @@ import numpy as np
 from flax import struct
 
 from stoqjax.arrays import Array
-from stoqjax.machines import HBM, Machine
-from stoqjax.sampling.dense import dense_dbm
+from stoqjax.machines import DBM, HBM
 from stoqjax.sampling.draws import draw_layer
 from stoqjax.sampling.driver import Budget, Chunk, run_steps
 from stoqjax.sampling.kernels import State
 from stoqjax.sampling.layers import DenseLayers, join_layers, split_layers
 from stoqjax.sampling.random import Stream
 from stoqjax.sampling.shares import Program
-from stoqjax.sampling.targets import Target, energies
-from stoqjax.sampling.tiles import FORBIDDEN, loop, working_precision
+from stoqjax.sampling.targets import Bound, Target, dense_sweep_cost, energies
+from stoqjax.sampling.tiles import FORBIDDEN, loop, pad_rows, working_precision
 
 
 class Pins:
@@ -28,9 +27,9 @@ class Pins:
     nodes, and with it one plan and one program, serves every mask.
     """
 
-    def __init__(self, machine: Machine, missing: np.ndarray) -> None:
+    def __init__(self, machine: Any, missing: np.ndarray) -> None:
         self.machine, is_open = machine, missing.any(axis=0)
-        self._known = np.flatnonzero(~is_open)
+        self.open, self.known = np.flatnonzero(is_open), np.flatnonzero(~is_open)
         self._mixed = np.flatnonzero(is_open & ~missing.all(axis=0))
 
     @cached_property
@@ -41,7 +40,7 @@ class Pins:
         tables = np.repeat([[0, 0, 0, np.inf], [0, 0, np.inf, 0]], count, axis=0)
         groups = [*hbm.groups, (pairs, tables)]
         pinned = HBM.from_groups(hbm.n_visible, hbm.n_hidden + 2 * count, groups)
-        clamped = np.append(self._known, switches)
+        clamped = np.append(self.known, switches)
         # Two cases, so that nothing is concluded from these bits.
         return Target(pinned, pinned, clamped, np.zeros((len(clamped), 2), np.int8))
 
@@ -52,12 +51,12 @@ class Pins:
     def values(self, bits: np.ndarray, missing: np.ndarray) -> np.ndarray:
         """The bits (rows, clamped nodes) that pin what these rows show."""
         shown, ones = ~missing[:, self._mixed], bits[:, self._mixed] != 0
-        return np.hstack([bits[:, self._known], shown & ~ones, shown & ones], dtype=np.int8)
+        return np.hstack([bits[:, self.known], shown & ~ones, shown & ones], dtype=np.int8)
 
 
 @struct.dataclass
 class _LayerKernel:
-    """A state is the layers' bits and the mask of the missing visible ones."""
+    """A state is the layers' bits, the visible mask, and the pull of the columns left out."""
 
     layers: DenseLayers
 
@@ -65,12 +64,13 @@ class _LayerKernel:
         return None
 
     def step(self, stream: Stream, sweep: Array, state: Any, scratch: None) -> tuple[Any, None]:
-        bits, missing, stream = list(state[0]), state[1], stream.at(sweep)
+        bits, (missing, known), stream = list(state[0]), state[1:], stream.at(sweep)
         for layer in [*range(1, len(bits), 2), *range(0, len(bits), 2)]:
             log_odds = self.layers.biases[layer] + self.layers.pull(bits, layer)
+            log_odds = log_odds + known if layer == 1 else log_odds
             drawn = draw_layer(stream, self.layers.first_slot(layer), log_odds, bits[layer])
             bits[layer] = drawn if layer else jnp.where(missing, drawn, bits[0])
-        return (tuple(bits), missing), None
+        return (tuple(bits), missing, known), None
 
 
 @Program
@@ -86,51 +86,73 @@ def count_ones(chunk: Chunk, share: Any) -> tuple[Any]:
     return ((chains, (state, ones)),)
 
 
+class LayeredChains:
+    """Chains of a dense DBM, which leave out the columns that no row misses."""
+
+    def __init__(self, pins: Pins, dbm: DBM) -> None:
+        self.pins, first = pins, np.asarray(dbm.weights[0])
+        self._known = working_precision(first[pins.known].T)
+        weights = first[pins.open], *dbm.weights[1:]
+        biases = np.asarray(dbm.biases[0])[pins.open], *dbm.biases[1:]
+        self._sizes = [len(bias) for bias in biases]
+        self._nodes = np.delete(np.arange(dbm.n_nodes), pins.known)
+        self.kernel = jax.device_put(_LayerKernel(DenseLayers.of(weights, biases)))
+        self.sweep_cost = dense_sweep_cost(self._sizes)
+
+    def state_of(self, bits: np.ndarray, missing: np.ndarray) -> Any:
+        masks = split_layers(missing[self.pins.open], self._sizes[:1])
+        pulls = split_layers(self._known @ bits[self.pins.known], self._sizes[1:2])
+        return split_layers(bits[self._nodes], self._sizes), *masks, *pulls
+
+    def read(self, state: Any, ones: Any, bits: np.ndarray, means: np.ndarray) -> np.ndarray:
+        bits[self._nodes], means[self._nodes] = (
+            join_layers(part, self._sizes) for part in (state[0], ones)
+        )
+        return np.ones(bits.shape[1], bool)
+
+
 class PinnedChains:
-    """Runs chains whose states are rows (chains, nodes), each with its own mask."""
+    """Chains of any machine, by the kernel of its pinned form."""
 
-    def __init__(self, pins: Pins, budget: Budget) -> None:
-        self.pins, self.budget, dbm = pins, budget, dense_dbm(pins.machine)
-        self.dbm = dbm if dbm and dbm.weights else None
-
-    @cached_property
-    def sweep_cost(self) -> float:
-        if self.dbm:
-            return Target.of(self.dbm, None).cost("gibbs")
-        return self.pins.target.cost("gibbs")
+    def __init__(self, pins: Pins) -> None:
+        self.pins, self.sweep_cost = pins, pins.target.cost("gibbs")
 
     @cached_property
-    def _bound(self) -> Any:
+    def _bound(self) -> Bound:
         return self.pins.target.bind(self.pins.target.local_kernel)
 
     @cached_property
-    def _kernel(self) -> Any:
-        if self.dbm:
-            return jax.device_put(_LayerKernel(DenseLayers.of(self.dbm.weights, self.dbm.biases)))
+    def kernel(self) -> Any:
         return jax.device_put(self._bound.kernel)
 
-    def run(
-        self, seed: Array, states: np.ndarray, missing: np.ndarray, sweeps: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The last states, their means over the sweeps, and which states are allowed."""
-        count, n_nodes = states.shape
-        if dbm := self.dbm:
-            start: Any = split_layers(states.T, dbm.sizes), *split_layers(missing.T, dbm.sizes[:1])
-        else:
-            target = self.pins.target
-            bits = np.pad(states.T, ((0, target.n_nodes - n_nodes), (0, 0)))
-            bits[target.clamped] = self.pins.values(states, missing).T
-            start = State(self._bound.in_slots(bits), working_precision(np.ones(count)))
-        start = start, jax.tree.map(lambda bits: np.zeros(bits.shape, np.int32), start[0])
-        cost = count * self.sweep_cost
-        end, ones = run_steps(count_ones, self._kernel, seed, start, sweeps, cost, self.budget)
-        if dbm:
-            bits, ones = (join_layers(part, dbm.sizes) for part in (end[0], ones))
-            allowed = np.ones(count, bool)
-        else:
-            bits, ones = end[0][self._bound.slots], ones[self._bound.slots]
-            allowed = energies(target.hbm, bits) < FORBIDDEN / 2
-        ends = bits[:n_nodes].T.copy()
-        # Among forbidden states, a pin may have given way to another constraint.
-        np.copyto(ends[:, : missing.shape[1]], states[:, : missing.shape[1]], where=~missing)
-        return ends, ones[:n_nodes].T.astype(np.float32) / max(sweeps, 1), allowed
+    def state_of(self, bits: np.ndarray, missing: np.ndarray) -> Any:
+        target = self.pins.target
+        bits = pad_rows(bits, target.n_nodes)
+        bits[target.clamped] = self.pins.values(bits.T, missing.T).T
+        return State(self._bound.in_slots(bits), working_precision(np.ones(bits.shape[1])))
+
+    def read(self, state: Any, ones: Any, bits: np.ndarray, means: np.ndarray) -> np.ndarray:
+        """Write the nodes' bits and counts of ones, and say which chains are in allowed states."""
+        slots = self._bound.slots
+        bits[:], means[:] = state[0][slots[: len(bits)]], ones[slots[: len(bits)]]
+        return energies(self.pins.target.hbm, state[0][slots]) < FORBIDDEN / 2
+
+
+def run_pinned(
+    chains: LayeredChains | PinnedChains,
+    seed: Array,
+    states: np.ndarray,
+    missing: np.ndarray,
+    sweeps: int,
+    budget: Budget,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From states (chains, nodes): the last ones, their means, and which ones are allowed."""
+    bits, means = states.T.copy(), np.zeros(states.shape[::-1], np.float32)
+    state = chains.state_of(bits, missing.T)
+    start = state, jax.tree.map(lambda part: np.zeros(part.shape, np.int32), state[0])
+    cost = len(states) * chains.sweep_cost
+    end, ones = run_steps(count_ones, chains.kernel, seed, start, sweeps, cost, budget)
+    allowed = chains.read(end, ones, bits, means)
+    # Among forbidden states, a pin may have given way to another constraint.
+    np.copyto(bits.T[:, : missing.shape[1]], states[:, : missing.shape[1]], where=~missing)
+    return bits.T, means.T / sweeps, allowed

@@ -5,8 +5,7 @@ from scipy import stats
 from scipy.special import softmax
 
 import stoqjax as sx
-from stoqjax.sampling.driver import Budget, Chunk
-from stoqjax.sampling.layers import split_layers
+from stoqjax.sampling.driver import Chunk
 from stoqjax.training.inference import enumeration, fill_in, filling, pinned
 from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import all_bits, log_output
@@ -117,10 +116,9 @@ def test_a_bad_mask_is_refused(missing):
 
 
 def test_the_kernel_lowers_for_cuda():
-    with Budget(np.inf, False, "") as budget:
-        kernel = pinned.PinnedChains(pinned.Pins(MACHINES["dbm"], MASKS), budget)._kernel
-    bits = split_layers(np.zeros((11, 3), np.int8), (6, 3, 2))
-    state = (bits, *split_layers(MASKS.T, [6])), tuple(part.astype(np.int32) for part in bits)
-    chunk = Chunk(kernel, np.zeros(2, np.uint32), np.int32(0), np.int32(5))
+    chains = pinned.LayeredChains(pinned.Pins(MACHINES["dbm"], MASKS), MACHINES["dbm"])
+    state = chains.state_of(np.zeros((11, 3), np.int8), MASKS.T)
+    state = state, tuple(part.astype(np.int32) for part in state[0])
+    chunk = Chunk(chains.kernel, np.zeros(2, np.uint32), np.int32(0), np.int32(5))
     share = np.arange(3, dtype=np.uint32), state
     assert_lowers_for_cuda(pinned.count_ones.function, chunk, share)
