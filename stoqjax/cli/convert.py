@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from stoqjax import io, quantum, storage
-from stoqjax.cli.files import FILE, POSITIVE, check_output, is_archive
+from stoqjax.cli.files import FILE, POSITIVE, check_output, read_source
 from stoqjax.ground import GroundState, ground_state
 from stoqjax.machines import to_hbm
 from stoqjax.machines.constraints import constraints
@@ -33,14 +33,14 @@ def convert(
 ) -> None:
     """Convert SOURCE, write it to OUT, and print its size and error.
 
-    SOURCE is a saved machine, ground state or Hamiltonian, a .uai network, or a file of Pauli
+    SOURCE is a saved machine, ground state or Hamiltonian, a UAI, Gset or dimod file, or Pauli
     terms. A Hamiltonian stands for its ground state. OUT is a .uai network or else an archive.
     """
     as_uai = out.suffix.lower() == ".uai"
     check_output(out, source)
     if as_uai and to == "parent":
         raise click.UsageError("a UAI file cannot hold a Hamiltonian; name a .stoq file")
-    found, spent, kind = _read(source), 0.0, "certified"
+    found, spent, kind = read_source(source), 0.0, "certified"
     if isinstance(found, quantum.Hamiltonian):
         found = ground_state(found, 0.9 * epsilon, gap=gap, literal=literal)
     elif gap:
@@ -62,9 +62,3 @@ def convert(
         f"{name:9}{value:{'.2e' if name == 'error' else ''}}" for name, value in report.items()
     )
     click.echo(json.dumps(report) if as_json else "\n".join(lines))
-
-
-def _read(path: Path) -> Any:
-    if is_archive(path):
-        return storage.load(path)
-    return io.read_uai(path) if path.suffix.lower() == ".uai" else io.read_paulis(path)

@@ -1,16 +1,33 @@
 """What the commands share in handling their file arguments."""
 
-import zipfile
 from pathlib import Path
+from typing import Any
 
 import click
+
+from stoqjax import io
+from stoqjax.errors import InvalidInput
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 POSITIVE = click.FloatRange(min=0, min_open=True)
 
 
-def is_archive(path: Path) -> bool:
-    return path.suffix == ".stoq" or zipfile.is_zipfile(path)
+def read_source(path: Path) -> Any:
+    """What `io.read_model` finds. A saved fit stands for its machine."""
+    found = io.read_model(path)
+    return getattr(found, "model", found)
+
+
+def read_machine(path: Path) -> Any:
+    """The machine in any model file. A saved ground state stands for its distribution."""
+    found = read_source(path)
+    machine = getattr(found, "distribution", found)
+    if not hasattr(machine, "to_hbm"):
+        raise InvalidInput(
+            f"expected a machine, but {path} holds a {type(found).__name__}; "
+            "`stoqjax convert` makes one from a Hamiltonian"
+        )
+    return machine
 
 
 def check_output(out: Path, source: Path) -> None:

@@ -9,6 +9,7 @@ import click
 import jax
 
 from stoqjax import io
+from stoqjax.errors import InvalidInput
 from stoqjax.ground import Measurement, measure
 from stoqjax.ground.measurement import MAX_UPDATES
 from stoqjax.ground.observables import DEFAULT_RTOL
@@ -44,7 +45,7 @@ def ground_state(
 ) -> None:
     """Print the ground-state energy of MODEL, with its error bar.
 
-    MODEL is tfim, xxz, or a file of Pauli terms in OpenFermion's text form.
+    MODEL is tfim, xxz, a saved Hamiltonian, or a file of Pauli terms in OpenFermion's text form.
     """
     given = {name: options.pop(name) for name in ("field", "coupling", "anisotropy")}
     parameters = {name: value for name, value in given.items() if value is not None}
@@ -67,7 +68,11 @@ def _hamiltonian(
             raise click.UsageError(f"{model!r} is neither a file nor one of {', '.join(MODELS)}")
         if sides or periodic or parameters:
             raise click.UsageError("a file fixes the whole model; drop the lattice and couplings")
-        return io.read_paulis(model), model
+        if not isinstance(found := io.read_model(model), Hamiltonian):
+            raise InvalidInput(
+                f"expected a Hamiltonian, but {model} holds a {type(found).__name__}"
+            )
+        return found, model
     build, defaults = MODELS[model.lower()]
     if foreign := parameters.keys() - defaults.keys():
         raise click.UsageError(f"--{foreign.pop()} does not apply to {model}")

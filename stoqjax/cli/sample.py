@@ -1,4 +1,4 @@
-"""`stoqjax sample`: samples of a saved machine or of a UAI network."""
+"""`stoqjax sample`: samples of the machine in a file."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from stoqjax import io, sampling, storage
-from stoqjax.cli.files import FILE, check_output, is_archive
+from stoqjax.cli.files import FILE, check_output, read_machine
 from stoqjax.sampling.kernels import KERNELS
 
 
@@ -27,15 +27,13 @@ from stoqjax.sampling.kernels import KERNELS
 def sample(
     model: Path, n: int, out: Path | None, evidence: Path | None, seed: int, **options: Any
 ) -> None:
-    """Draw nearly independent samples of MODEL, a saved machine or a UAI file.
+    """Draw nearly independent samples of MODEL, a saved machine or a UAI, Gset or dimod file.
 
     Samples are rows of bits. How they were drawn goes to standard error.
     """
     if out:
         check_output(out, model)
-    machine = storage.load(model) if is_archive(model) else io.read_uai(model)
-    # A saved ground state stands for its distribution.
-    machine = getattr(machine, "distribution", machine)
+    machine = read_machine(model)
     clamp = io.read_uai_evidence(evidence) if evidence else None
     samples = sampling.sample(jax.random.key(seed), machine, n, clamp=clamp, **options)
     bits = np.hstack([part for part in (samples.visible, samples.hidden) if part is not None])

@@ -32,7 +32,7 @@ def reading(path: File) -> Iterator[Any]:
                 f"{path} is not UTF-8 text; unpack it, or save it as UTF-8"
             ) from None
         except (InvalidInput, TooLarge) as error:
-            if str(error).startswith(f"{path} "):
+            if str(error).startswith(f"{path} "):  # `load` names it already.
                 raise
             joint = "," if str(error).startswith("line ") else ":"
             raise type(error)(f"{path}{joint} {error}") from None
@@ -70,6 +70,10 @@ def read_text(file: IO[bytes]) -> str:
     """The file as UTF-8, with plain line ends and minus signs."""
     text = read_bytes(file).decode(ENCODING)
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{MINUS SIGN}", "-")
+
+
+def is_zip(start: bytes) -> bool:
+    return start.startswith((b"PK\3\4", b"PK\5\6"))
 
 
 def is_json(start: bytes) -> bool:

@@ -3,6 +3,7 @@
 import decimal
 import graphlib
 import math
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from stoqjax.machines import HBM, Machine, to_hbm
 from stoqjax.machines.topology import MAX_ARITY
 
 KINDS = ("MARKOV", "BAYES")
+# What precedes this is a title.
+UAI_START = re.compile(r"^[ \t]*(MARKOV|BAYES)\s+[0-9]", re.IGNORECASE | re.MULTILINE)
 # A weight such as 1e-900 is an ordinary energy, but no float.
 _WIDE = decimal.Context(prec=17, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 
@@ -66,7 +69,9 @@ def read_uai(path: File, evidence: File | None = None) -> HBM:
 
 
 def parse_uai(text: str, observed: Mapping[int, int]) -> HBM:
-    with _words_of(text) as words:
+    text = without_comments(text)
+    start = UAI_START.search(text)
+    with _words_of(text[start.start() if start else 0 :]) as words:
         kind = words.take(1, "the word MARKOV or BAYES")[0]
         if kind.upper() not in KINDS:
             raise InvalidInput(f"a UAI file begins with MARKOV or BAYES, not {kind[:30]!r}")

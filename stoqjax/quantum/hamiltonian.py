@@ -1,5 +1,6 @@
 """Hamiltonians and observables as sums of real, symmetric, local matrices."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -19,7 +20,7 @@ from stoqjax.arrays import (
     whole_number,
 )
 from stoqjax.errors import InvalidInput, TooLarge
-from stoqjax.machines.topology import MAX_NODES, index_rows, positions_by_key
+from stoqjax.machines.topology import MAX_NODES, check_node_count, index_rows, positions_by_key
 from stoqjax.quantum.terms import (
     MIXED,
     NEGATIVE,
@@ -116,10 +117,14 @@ class Hamiltonian:
 
         def describe(positions: list[int], row: int) -> str:
             letters, sites, _ = listed[positions[row]]
-            return f"term {positions[row]} ({letters or 'I'} on sites {tuple(sites)})"
+            return f"term {positions[row]} ({letters or 'I':.40} on sites {tuple(sites)!s:.200})"
 
         batches = []
         keys = [(letters, len(sites)) for letters, sites, _ in listed]
+        # Each string becomes a dense matrix, so all are counted before the first is built.
+        localities = [len(letters) - letters.count("I") for letters, _ in keys]
+        for locality, count in Counter(localities).items():
+            check_size(count, locality, describe([localities.index(locality)], 0))
         for (letters, locality), positions in positions_by_key(keys).items():
             name = partial(describe, positions)
             if set(letters) - set(_PAULIS) or (len(letters) != locality and letters != "I"):
@@ -141,6 +146,7 @@ class Hamiltonian:
             n_sites = 1 + max((int(batch.sites.max(initial=-1)) for batch in batches), default=-1)
         if whole_number(n_sites, "n_sites") == 0:
             raise InvalidInput("the Hamiltonian has no sites: give a term on a site, or n_sites")
+        check_node_count(n_sites)
         by_locality = positions_by_key([batch.sites.shape[1] for batch in batches])
         merged = [merge_terms([batches[i] for i in found]) for found in by_locality.values()]
         sites, signs = tuple(m.sites for m in merged), tuple(m.signs for m in merged)
@@ -227,7 +233,8 @@ class Hamiltonian:
 
     def __repr__(self) -> str:
         n_terms = sum(len(sites) for sites in self.layout.sites)
-        return f"Hamiltonian(n_sites={self.n_sites}, terms={n_terms})"
+        locality = max((sites.shape[1] for sites in self.layout.sites), default=0)
+        return f"Hamiltonian(n_sites={self.n_sites}, terms={n_terms}, locality={locality})"
 
 
 def pauli_terms(
@@ -259,10 +266,13 @@ def _rows(items: Iterable[Any], width: int) -> Iterator[Any]:
 
 def _site_rows(rows: list[Any], n_sites: int | None, name: Callable[[int], str]) -> np.ndarray:
     bound = MAX_NODES if n_sites is None else whole_number(n_sites, "n_sites")
+    check_node_count(bound)
     return index_rows(rows, bound, name, "site")
 
 
 def _numbers(values: Any, shape: tuple[int, ...], name: Callable[[], str]) -> Array:
+    if not shape and type(values) in (float, complex, np.float64, np.complex128):
+        return values
     if hasattr(values, "toarray"):
         values = values.toarray()
     try:

@@ -40,7 +40,7 @@ def test_json_with_evidence_and_marginals(capsys):
     ("arguments", "message"),
     [
         (["absent.uai"], "absent.uai"),
-        (["model.evid"], "MARKOV or BAYES"),
+        (["model.evid"], "vartype"),
         (["model.uai", "--evidence", "other.evid"], "outside 0..9"),
         (["model.uai", "--max-work", "10"], "width"),
     ],

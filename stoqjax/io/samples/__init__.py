@@ -15,7 +15,7 @@ from stoqjax.io.samples.binary import read_npy, read_npz, rows_of
 from stoqjax.io.samples.documents import parse_samples
 from stoqjax.io.samples.layout import Options
 from stoqjax.io.samples.table import read_table
-from stoqjax.io.text import File, is_json, parsing, read_text, reading
+from stoqjax.io.text import File, is_json, is_zip, parsing, read_text, reading
 from stoqjax.sampling import Samples
 
 
@@ -45,14 +45,14 @@ def read_samples(
     packed = packed if isinstance(packed, bool) else whole_number(packed, "packed")
     with reading(path) as file:
         start = file.peek()
-        is_npy, is_zip = start.startswith(b"\x93NUMPY"), start.startswith((b"PK\3\4", b"PK\5\6"))
-        if (is_npy or is_zip or is_json(start)) and options[:3] != (None, None, None):
+        is_npy, is_archive = start.startswith(b"\x93NUMPY"), is_zip(start)
+        if (is_npy or is_archive or is_json(start)) and options[:3] != (None, None, None):
             raise InvalidInput("header, columns and counts apply only to tables in text")
-        if (name is not None and not is_zip) or (packed and not (is_npy or is_zip)):
+        if (name is not None and not is_archive) or (packed and not (is_npy or is_archive)):
             raise InvalidInput("name applies only to .npz files, and packed to .npy and .npz")
         if is_npy:
             bits = read_npy(file, packed)
-        elif is_zip:
+        elif is_archive:
             with parsing("a .npz or .stoq file"), zipfile.ZipFile(file) as archive:
                 is_saved = "manifest.json" in archive.namelist()
                 bits = _saved(path) if is_saved else read_npz(archive, name, packed)

@@ -9,7 +9,8 @@ from stoqjax.io.samples import cells
 
 _NEWLINE, _SPACE, _QUOTE = b'\n "'
 # Past these, a pass over all cells for each spelling and letter costs more than a loop.
-_MAX_SPELLINGS, _MAX_LETTERS = 12, 40
+_MAX_SPELLINGS, _MAX_LETTERS = 12, 32
+_WORD = 8
 
 
 class Stencil:
@@ -94,16 +95,24 @@ class Grid:
         starts, ends = self.starts[:, chosen].ravel(), self.ends[:, chosen].ravel()
         lengths, is_left = ends - starts, np.ones(len(starts), bool)
         letters: list[np.ndarray] = []
+        words = None
         for _ in range(_MAX_SPELLINGS):
             first = int(is_left.argmax())
             if not is_left[first] or lengths[first] > _MAX_LETTERS:
                 break
             spelling = self.content[starts[first] : ends[first]]
-            while len(letters) < len(spelling):
-                letters.append(self.letters[len(letters) :].take(starts, mode="clip"))
             matches = lengths == len(spelling)
-            for found, letter in zip(letters, spelling, strict=False):
-                matches &= found == letter
+            if len(spelling) > _WORD:
+                words = self._words(starts) if words is None else words
+                for word, at in zip(words, range(0, len(spelling), _WORD), strict=False):
+                    part = spelling[at : at + _WORD]
+                    found = word if len(part) == _WORD else word & 256 ** len(part) - 1
+                    matches &= found == int.from_bytes(part, "little")
+            else:
+                for at, letter in enumerate(spelling):
+                    if at == len(letters):
+                        letters.append(self.letters[at:].take(starts, mode="clip"))
+                    matches &= letters[at] == letter
             yield spelling.decode(), first, matches
             is_left ^= matches
         left = np.flatnonzero(is_left)
@@ -111,6 +120,12 @@ class Grid:
         for place, cell in zip(left.tolist(), self._texts(starts[left], ends[left]), strict=True):
             places.setdefault(cell, []).append(place)
         yield from ((cell, found[0], found) for cell, found in places.items())
+
+    def _words(self, starts: np.ndarray) -> np.ndarray:
+        """The letters from each start on, eight to a number, with shape (words, starts)."""
+        padded = self.content + bytes(_MAX_LETTERS)
+        windows = np.ndarray(len(self.content), f"V{_MAX_LETTERS}", padded, strides=(1,))
+        return windows[starts].view("<u8").reshape(len(starts), -1).T.copy()
 
     def _texts(self, starts: np.ndarray, ends: np.ndarray) -> list[str]:
         bounds = zip(starts.tolist(), ends.tolist(), strict=True)

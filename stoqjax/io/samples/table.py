@@ -20,9 +20,10 @@ from stoqjax.io.text import ENCODING, TRAILING, check_bytes, has_comments, size_
 
 MAX_TABLE_BYTES = 2**31
 MAX_LINE = 2**22
-_BLOCK = 2**17
+_BLOCK = 2**18
 # The layout is judged from so many lines, or from fewer if they are long.
 _HEAD_LINES, _FEWEST_HEAD_LINES = 100, 16
+_MAX_EMPTY_LINES = 2**17
 
 
 def read_table(file: IO[bytes], options: Options) -> np.ndarray:
@@ -59,7 +60,7 @@ def _head(text: IO[str]) -> list[str]:
         lines.append(line)
         size += len(line)
         filled += bool(without_comments(line).strip(TRAILING))
-        if len(lines) - filled > _BLOCK or size > _FEWEST_HEAD_LINES * MAX_LINE:
+        if len(lines) - filled > _MAX_EMPTY_LINES or size > _FEWEST_HEAD_LINES * MAX_LINE:
             raise TooLarge("the comments and empty lines before the rows are past the limit")
     return lines
 
