@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from flax import struct
 
-from stoqjax.arrays import Array
+from stoqjax.arrays import Array, is_traced
 from stoqjax.storage import storable
 
 # Spreads below this share of the mean are float32 rounding, not fluctuation.
 _ROUNDING = 1e-6
 _MAX_BATCHES = 32
+# The longest array of estimates that prints in full.
+_SHOWN = 8
 
 
 @storable
@@ -34,9 +36,21 @@ class Estimate:
     def __format__(self, spec: str) -> str:
         return f"{self.value:{spec}} +- {self.error:{spec}}" if spec else str(self)
 
+    def __repr__(self) -> str:
+        return f"Estimate({self})"
+
     def __str__(self) -> str:
-        if np.ndim(self.value):
+        # `tree.map` and `jit` put other things than numbers here.
+        if is_traced(self) or {np.asarray(x).dtype.kind for x in (self.value, self.error)} - {
+            *"iuf"
+        }:
             return f"{self.value} +- {self.error}"
+        if np.ndim(self.value) or np.ndim(self.error):
+            values, errors = np.broadcast_arrays(self.value, self.error)
+            is_whole = values.ndim == 1 and values.size <= _SHOWN
+            first = zip(values.flat[: _SHOWN if is_whole else 3], errors.flat, strict=False)
+            listed = ", ".join(str(Estimate(*entry)) for entry in first)
+            return f"[{listed}]" if is_whole else f"[{listed}, ...] of shape {values.shape}"
         value, error = float(self.value), float(self.error)
         if not (0 < error < math.inf and math.isfinite(value)):
             return f"{value:.12g} +- {error:g}"

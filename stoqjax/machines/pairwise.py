@@ -30,6 +30,10 @@ class _OnGraph(NodeCounts, ABC):
         """The energy of bits of shape (..., n_nodes), visible nodes first."""
         return self.to_hbm().energy(states)
 
+    def __repr__(self) -> str:
+        counts = f"n_visible={self.n_visible}, n_hidden={self.n_hidden}, edges={len(self.edges)}"
+        return f"{type(self).__name__}({counts})"
+
     @abstractmethod
     def to_hbm(self) -> HBM: ...
 
@@ -45,7 +49,7 @@ class _OnGraph(NodeCounts, ABC):
 
 
 @storable
-@struct.dataclass
+@struct.dataclass(repr=False)
 class Ising(_OnGraph):
     """`E = offset + sum h s + sum J s s` with spins `s = 2x - 1`, as in dimod."""
 
@@ -76,7 +80,7 @@ class Ising(_OnGraph):
 
 
 @storable
-@struct.dataclass
+@struct.dataclass(repr=False)
 class BoltzmannMachine(_OnGraph):
     """`E = offset - sum biases x - sum weights x x` over bits x."""
 

@@ -53,6 +53,9 @@ class SparseWeights:
         rows, columns = self.pattern.rows, self.pattern.columns
         return self.from_entries((n_columns, n_rows), columns, rows, self.values)
 
+    def __repr__(self) -> str:
+        return f"SparseWeights(shape={self.shape}, entries={len(self.pattern.rows)})"
+
     def toarray(self) -> Array:
         rows, columns = self.pattern.rows, self.pattern.columns
         if namespace(self) is jnp:
