@@ -1,1 +1,20 @@
-"""Figures, as functions of results."""
+"""Figures, as functions of results. Each draws on `ax`, or on new axes, and returns them."""
+
+from stoqjax.plot.circuits import circuit
+from stoqjax.plot.graphs import machine
+from stoqjax.plot.images import filters, samples
+from stoqjax.plot.learning import learning_curve
+from stoqjax.plot.qpu import comparison, sweep
+from stoqjax.plot.traces import convergence, trace
+
+__all__ = [
+    "circuit",
+    "comparison",
+    "convergence",
+    "filters",
+    "learning_curve",
+    "machine",
+    "samples",
+    "sweep",
+    "trace",
+]
