@@ -48,7 +48,11 @@ def to_bqm(
         bits = to_bits(ising)
         linear, quadratic, offset = -bits.biases, -bits.weights, bits.offset
     return dimod.BinaryQuadraticModel.from_numpy_vectors(
-        linear, (*ising.edges.T, quadratic), float(offset), vartype, variable_order=ising.labels
+        linear,
+        (*ising.edges.T, quadratic),
+        float(offset),
+        vartype,
+        variable_order=ising.labels or (),
     )
 
 
@@ -74,7 +78,7 @@ def from_bqm(
         if len(shown) < len(first) or not shown <= set(labels):
             raise InvalidInput("visible must name variables of the model, each once")
         labels, n_visible = first + [label for label in labels if label not in shown], len(first)
-    linear, (rows, columns, quadratic), offset = bqm.to_numpy_vectors(labels)
+    linear, (rows, columns, quadratic), offset = bqm.to_numpy_vectors(labels)[:3]
     edges = np.stack([rows, columns], axis=1).astype(np.int32)
     options: dict[str, Any] = {"n_visible": n_visible, "labels": labels}
     if bqm.vartype is dimod.SPIN:

@@ -27,7 +27,7 @@ _DELAY = "reduce_intersample_correlation"
 
 
 def probe_reads(n_nodes: int) -> int:
-    return int(np.clip(12_000 / n_nodes, 250, 4000))
+    return int(np.clip(4000 / n_nodes, 200, 1500))
 
 
 def pilot_reads(n_nodes: int, n: int) -> int:

@@ -12,7 +12,7 @@ from stoqjax.dwave.corrections import made_boltzmann, swept
 from stoqjax.dwave.experiment import Experiment
 from stoqjax.dwave.keys import rng_of
 from stoqjax.dwave.statistics.correlation import effective_reads
-from stoqjax.dwave.statistics.energies import without_zeros
+from stoqjax.dwave.statistics.energies import all_nodes, without_zeros
 from stoqjax.dwave.statistics.reads import check_size
 from stoqjax.errors import NotConverged
 from stoqjax.machines import Ising, Machine
@@ -56,7 +56,7 @@ def corrected_reads(
     samples, sweeps = experiment.collect(ising, n, n_jobs, rng), experiment.settings.sweeps
     if not n or (experiment.is_thermal and not sweeps):
         return samples
-    bits, name = np.hstack([samples.visible, samples.hidden]), experiment.jobs.device.name
+    bits, name = all_nodes(samples), experiment.jobs.device.name
     correction = None
     if sweeps:
         bits, correction = swept(ising, bits[:n], sweeps, rng), f"{sweeps} sweeps"

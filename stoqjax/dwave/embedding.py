@@ -27,7 +27,7 @@ Chains = tuple[tuple[int, ...], ...]
 _FEW_EDGES, _DENSE = 200, 0.3
 # On a dense graph of more edges, it has no chance where a regular embedding fails.
 _HOPELESS_EDGES = 1500
-_SEARCH_SECONDS = 60
+_SEARCH_SECONDS = 30
 
 
 def find_embedding(machine: Machine, sampler: Any, *, copies: int | None = None) -> Any:
@@ -168,4 +168,4 @@ def _coupled_chains(
 
 def _is_hopeless(edges: np.ndarray, sides: list[list[int]]) -> bool:
     """A narrow biclique can wind around the chip, which only the general search finds."""
-    return len(edges) > _HOPELESS_EDGES and min(map(len, sides)) > 16
+    return len(edges) > _HOPELESS_EDGES and min(map(len, sides)) > 8

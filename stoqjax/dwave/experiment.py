@@ -67,9 +67,9 @@ class Experiment:
         jobs, layout = self.jobs, self.jobs.layout
         seconds = jobs.estimate(n / self._share / layout.copies, n_jobs)
         if self.is_thermal is None:
-            seconds += 2 * jobs.estimate(probe_reads(layout.n_nodes) / layout.copies)
-            pilot = min(pilot_reads(layout.n_nodes, n) / layout.copies, jobs.most_reads)
-            seconds += jobs.estimate(pilot)
+            probe = probe_reads(layout.n_nodes)
+            for reads in probe, probe, pilot_reads(layout.n_nodes, n):
+                seconds += jobs.estimate(min(reads / layout.copies, jobs.most_reads))
         return seconds
 
     def check(self, ising: Ising, n: int, n_jobs: int) -> None:
@@ -94,6 +94,7 @@ class Experiment:
             if self.is_thermal is None:
                 calibration = Calibration(self.jobs, self.chains, self.thermometer, rng)
                 self.is_thermal = calibration.run(ising, n)
+                self.jobs.opposite.clear()
             self._fill(ising, n, n_jobs, rng)
         except KeyboardInterrupt as interrupt:
             interrupt.partial = self.samples(ising, converged=False)  # type: ignore[attr-defined]

@@ -49,7 +49,8 @@ class Jobs:
         )
         self.count = self.failures = self.reads = 0
         self.seconds = self.strength = 0.0
-        self._opposite: list[np.ndarray] = []
+        # The gauge that would complete a pair, if one is open.
+        self.opposite: list[np.ndarray] = []
 
     @property
     def most_reads(self) -> float:
@@ -85,7 +86,7 @@ class Jobs:
         return np.vstack([np.random.default_rng(0).choice([-1, 1], shape), np.ones(shape[1], int)])
 
     def _gauges(self, rng: np.random.Generator) -> Iterator[np.ndarray]:
-        yield from self._opposite
+        yield from self.opposite
         for _ in range(_GAUGES_TRIED * self.uses_gauges):
             yield rng.choice([-1, 1], self.layout.n_nodes)
         yield from self._fixed_gauges()
@@ -109,7 +110,7 @@ class Jobs:
             )
         self.strength, h, J, gauge = best
         # A gauge and its opposite cancel the qubits' own fields exactly.
-        self._opposite = [-gauge] if self.uses_gauges and not self._opposite else []
+        self.opposite = [-gauge] if self.uses_gauges and not self.opposite else []
         return layout.bqm(h, J, self.strength), gauge
 
     def run(

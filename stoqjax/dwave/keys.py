@@ -13,4 +13,5 @@ def rng_of(key: Array, purpose: int = 0) -> np.random.Generator:
 
 
 def next_key(rng: np.random.Generator) -> Array:
-    return jax.random.wrap_key_data(rng.integers(0, 2**32, 2, np.uint32), impl="threefry2x32")
+    words: Array = rng.integers(0, 2**32, 2, np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

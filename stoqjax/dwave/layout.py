@@ -94,7 +94,7 @@ class Layout:
     def bqm(self, h: np.ndarray, J: np.ndarray, strength: float) -> dimod.BinaryQuadraticModel:
         couplings = np.append(J, np.full(len(self.bonds), -strength))
         return dimod.BinaryQuadraticModel.from_numpy_vectors(
-            h, (*self.couplers.T, couplings), 0.0, "SPIN", variable_order=self.qubits
+            h, (*self.couplers.T, couplings), 0.0, dimod.SPIN, variable_order=self.qubits
         )
 
     def unembed(self, bits: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -114,4 +114,6 @@ class Layout:
             coins = rng.integers(0, 2, len(chain))
             nodes[chain, read] = 2 * ones[chain, read] + coins > self.lengths[chain]
         shape = self.copies, self.n_nodes, len(bits)
-        return nodes.reshape(shape).swapaxes(1, 2), ~broken.reshape(shape).any(axis=1)
+        return nodes.reshape(shape).swapaxes(1, 2), np.logical_not(
+            broken.reshape(shape).any(axis=1)
+        )

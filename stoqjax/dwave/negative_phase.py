@@ -11,7 +11,8 @@ from stoqjax.dwave.drawing import corrected_reads
 from stoqjax.dwave.experiment import Experiment
 from stoqjax.dwave.keys import rng_of
 from stoqjax.dwave.settings import Settings
-from stoqjax.errors import InvalidInput
+from stoqjax.dwave.statistics.energies import all_nodes
+from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.machines import Machine
 from stoqjax.machines.topology import Topology
 
@@ -42,10 +43,17 @@ class NegativePhase:
         elif ising.topology != self._topology:
             raise InvalidInput("this NegativePhase is embedded for another graph; make a new one")
         n_jobs = self._experiment.settings.gauges or 1
-        samples: Any = corrected_reads(self._experiment, ising, n, n_jobs, rng_of(key))
+        has_begun = self._experiment.jobs.count > 0
+        try:
+            samples: Any = corrected_reads(self._experiment, ising, n, n_jobs, rng_of(key))
+        except TooLarge as error:
+            if not has_begun:
+                raise
+            # The weights outgrew the device. `fit` keeps its machine for this kind of error.
+            raise NotConverged(str(error)) from error
         self._broken = samples.diagnostics.broken_fraction
         n_nodes = getattr(machine, "n_nodes", ising.n_nodes)
-        return np.hstack([samples.visible, samples.hidden])[:, :n_nodes]
+        return all_nodes(samples)[:, :n_nodes]
 
     def metrics(self) -> dict[str, float]:
         """The latest temperature and chain breaks, and the QPU time so far."""

@@ -37,7 +37,7 @@ def comparison(result: Any, ax: Axes | None = None) -> Axes:
     )
     source = result.source + _SIMULATION * result.simulated
     title = f"{result.reads:,} reads from {source}\n{result.verdict}, beta {result.beta}"
-    ax.set_title(title, parse_math=False, fontsize="medium", wrap=True)
+    ax.set_title(title, parse_math=False, fontsize="medium")
     return ax
 
 

@@ -81,11 +81,11 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
         )
 
     @property
-    def nodelist(self) -> list[int]:
+    def nodelist(self) -> list[Any]:
         return self._nodelist
 
     @property
-    def edgelist(self) -> list[tuple[int, int]]:
+    def edgelist(self) -> list[tuple[Any, Any]]:
         return self._edgelist
 
     @property
@@ -109,7 +109,7 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
         """As on a QPU, `auto_scale` is on and the answer is a histogram unless told otherwise."""
         parameters = {name: value for name, value in parameters.items() if value is not None}
         reads, seconds = self._checked_job(len(bqm.variables), parameters)
-        qubits = sorted(bqm.variables)
+        qubits = sorted(bqm.variables, key=self._position.__getitem__)
         ising = spin_model(from_bqm(bqm, visible=qubits))
         problem = self._in_range(without_zeros(ising), parameters.get("auto_scale", True))
         bits, is_thermal = np.zeros((reads, 0), np.int8), True

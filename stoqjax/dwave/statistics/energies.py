@@ -8,6 +8,7 @@ from scipy import sparse
 
 from stoqjax.machines import Ising
 from stoqjax.machines.topology import Topology
+from stoqjax.sampling import Samples
 
 _CHUNK_ENTRIES = 1 << 17
 
@@ -74,6 +75,10 @@ def product_sums(bits: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 def moments(ising: Ising, bits: np.ndarray) -> np.ndarray:
     """The mean of each spin, and then of the product on each edge."""
     return product_sums(bits, np.concatenate([node_pairs(ising.n_nodes), ising.edges])) / len(bits)
+
+
+def all_nodes(samples: Samples) -> np.ndarray:
+    return np.hstack([part for part in (samples.visible, samples.hidden) if part is not None])
 
 
 def distinct_rows(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ import dimod
 import numpy as np
 
 from stoqjax.dwave.results import QPUDiagnostics
-from stoqjax.dwave.statistics.energies import distinct_rows
+from stoqjax.dwave.statistics.energies import all_nodes, distinct_rows
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import Ising
 from stoqjax.machines.hbm import as_bits
@@ -42,7 +42,7 @@ def as_reads(ising: Ising, source: Any, rng: np.random.Generator) -> Reads:
         if isinstance(source, Samples):
             if source.hidden is None and ising.n_hidden:
                 raise InvalidInput("the reads lack the hidden nodes; sample with hidden=True")
-            rows = np.hstack([p for p in (source.visible, source.hidden) if p is not None])
+            rows = all_nodes(source)
         bits = np.asarray(as_bits(rows, ising), np.int8).reshape(-1, ising.n_nodes)
         report = getattr(source, "diagnostics", None)
         if isinstance(report, QPUDiagnostics) and report.series.sum() == len(bits) > 1:
@@ -98,4 +98,6 @@ def _is_grouped(bits: np.ndarray) -> bool:
     states = bits[starts]
     if len(distinct_rows(states)[0]) < len(states):
         return False
-    return bool(len(states) < 64 or np.diff(starts).max() > 20 * len(bits) / len(states))
+    lengths = np.diff(starts, append=len(bits))
+    has_long_runs = lengths.max() > lengths.mean() * (np.log(len(states)) + 8)
+    return bool(has_long_runs or len(states) < 64 or 16 * len(states) > 2 ** bits.shape[1])

@@ -10,7 +10,7 @@ import numpy as np
 from stoqjax import exact, sampling
 from stoqjax.dwave.keys import next_key
 from stoqjax.dwave.statistics.correlation import by_chain
-from stoqjax.dwave.statistics.energies import scaled
+from stoqjax.dwave.statistics.energies import all_nodes, scaled
 from stoqjax.errors import NotConverged
 from stoqjax.machines import Ising
 
@@ -56,8 +56,7 @@ class Reference:
             return None
         if beta == 1:
             self.seconds_per_sample = (time.perf_counter() - start) / samples.diagnostics.ess
-        bits = np.hstack([samples.visible, samples.hidden])
-        return bits[by_chain(self.count, samples.diagnostics.chains)]
+        return all_nodes(samples)[by_chain(self.count, samples.diagnostics.chains)]
 
     def moments(self, beta: float) -> np.ndarray:
         """Exact means of each spin, and then of the product on each edge."""

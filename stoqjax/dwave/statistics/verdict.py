@@ -22,7 +22,8 @@ from stoqjax.machines import Ising
 LEVEL = 0.005
 _SIGNS, _BLOCKS, _ENERGY_BINS = 4095, 32, 12
 _MOST_PAIRS, _OTHER_PAIRS, _MOST_STATES = 6144, 512, 256
-_MOST_JOBS, _MOST_JOB_NODES = 20, 32
+_MOST_JOBS, _MOST_JOB_NODES = 128, 32
+_MOST_TIMED, _FEWEST_KEPT = 1 << 14, 200
 
 
 class Verdict(NamedTuple):
@@ -56,14 +57,15 @@ class _Features:
         rounded = np.round(self.energy / (np.abs(self.energy).max() or 1), 9)
         cuts = np.quantile(rounded, np.arange(1, _ENERGY_BINS) / _ENERGY_BINS, method="lower")
         self.levels = np.searchsorted(cuts, rounded)
-        _, state, counts = distinct_rows(bits)
-        common = np.argsort(-counts, kind="stable")[: min(_MOST_STATES, np.sum(counts >= 8))]
-        number = np.full(len(counts), len(common))
+        # Choosing states by their counts would favour those that correlated reads repeat.
+        first, state, _ = distinct_rows(bits)
+        common = np.argsort(self.energy[first], kind="stable")[:_MOST_STATES]
+        number = np.full(len(first), len(common))
         number[common] = np.arange(len(common))
         self.states, self.n_states = number[state], len(common) + 1
         sizes = {name: len(rows) for name, rows in pairs.items()} | {
             "the energies": len(self.columns) + _ENERGY_BINS,
-            "the commonest states": self.n_states,
+            "the likeliest states": self.n_states,
         }
         ends = np.cumsum(list(sizes.values()))
         self.families = {
@@ -103,7 +105,9 @@ def judge(
     any_temperature: bool = True,
 ) -> Verdict:
     """`reference` holds as many samples as there are reads, drawn at `beta`."""
+    reads = _thinned(reads)
     count = len(reads.bits)
+    reference = reference[np.linspace(0, len(reference) - 1, count).round().astype(int)]
     features = _Features(ising, np.concatenate([reads.bits, reference]), beta, rng)
     blocks = _blocks(reads, features.energy[:count], rng)
     sums = features.sums(np.concatenate([blocks, blocks + _BLOCKS]), 2 * _BLOCKS)
@@ -121,9 +125,20 @@ def judge(
     return _sign_test(families, rng)
 
 
+def _thinned(reads: Reads) -> Reads:
+    """Correlated reads meet a rare feature in bursts, which would skew its differences."""
+    count = len(reads.bits)
+    stretches = np.diff(np.linspace(0, count, _BLOCKS + 1).astype(int))
+    spins = centred(reads.bits[:_MOST_TIMED, :_MOST_JOB_NODES], stretches)
+    stride = min(int(autocorrelation_time(spins) + 0.7), max(count // _FEWEST_KEPT, 1))
+    ends = -(-np.cumsum([0, *reads.series]) // stride)
+    return reads._replace(bits=reads.bits[::stride], series=np.diff(ends))
+
+
 def _job_differences(reads: Reads, reference: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     jobs = np.repeat(np.arange(len(reads.series)) // reads.copies % _MOST_JOBS, reads.series)
-    cells, count = blocks * _MOST_JOBS + jobs, _BLOCKS * _MOST_JOBS
+    width = int(jobs.max()) + 1
+    cells, count = blocks * width + jobs, _BLOCKS * width
     nodes = (reads.bits[:, :_MOST_JOB_NODES] - reference[:, :_MOST_JOB_NODES]).T
     return np.hstack([np.bincount(cells, node, count).reshape(_BLOCKS, -1) for node in nodes])
 

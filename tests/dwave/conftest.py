@@ -1,0 +1,15 @@
+import json
+
+import pytest
+
+from tests.dwave.helpers import random_rbm
+
+
+@pytest.fixture
+def rbm():
+    return random_rbm(4, 3)
+
+
+@pytest.fixture
+def recorded(reference_data):
+    return json.loads((reference_data / "dwave/solver/Advantage2_system1.5.json").read_text())

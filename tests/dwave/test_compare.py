@@ -1,0 +1,183 @@
+import json
+
+import dimod
+import jax
+import numpy as np
+import pytest
+from dwave.system.temperatures import maximum_pseudolikelihood_temperature
+from matplotlib.figure import Figure
+from scipy import optimize
+
+import stoqjax as sx
+from benchmarks.qpu.verdicts import real_reads
+from stoqjax import dwave
+from stoqjax.plot import qpu as plot
+from tests.dwave.helpers import (
+    KEY,
+    ThermalMock,
+    all_states,
+    chances,
+    energies,
+    exact_reads,
+    random_rbm,
+)
+
+WIDE = random_rbm(8, 7, 0.8)
+
+
+def sampleset(machine, bits):
+    return dimod.SampleSet.from_samples_bqm(2 * bits - 1, dwave.to_bqm(machine))
+
+
+def test_the_three_estimates_match_independent_ones(rbm):
+    bits = exact_reads(rbm, 4000, beta=1.7)
+    result, energy = dwave.compare(KEY, rbm, bits), energies(rbm, all_states(7))
+    shares = np.bincount(bits @ (1 << np.arange(7)[::-1]), minlength=128) / len(bits)
+    grid = np.linspace(1.4, 2, 601)
+    expected = {
+        "likelihood": optimize.brentq(lambda b: (chances(rbm, b) - shares) @ energy, 1, 3),
+        "pseudo-likelihood": 1
+        / maximum_pseudolikelihood_temperature(dwave.to_bqm(rbm), sampleset(rbm, bits))[0],
+        "distance": grid[np.argmin([np.abs(chances(rbm, b) - shares).sum() for b in grid])],
+    }
+    for method, beta in expected.items():
+        assert result.betas[method].value == pytest.approx(beta, abs=3e-3)
+        assert dwave.effective_beta(KEY, rbm, bits, method).value == pytest.approx(beta, abs=3e-3)
+    assert result.is_boltzmann
+    value, floor = result.distances["total variation"]
+    assert value == pytest.approx(np.abs((shares - chances(rbm)).reshape(16, 8).sum(1)).sum() / 2)
+    visible = chances(rbm).reshape(16, 8).sum(axis=1)
+    perfect = np.random.default_rng(0).multinomial(4000, visible, 2000) / 4000
+    assert floor == pytest.approx(np.abs(perfect - visible).sum(axis=1).mean() / 2, rel=0.02)
+
+
+def test_the_form_of_a_sampleset_does_not_matter(rbm):
+    bits = exact_reads(rbm, 20_000)
+    raw = sampleset(rbm, bits)
+    histogram = dimod.keep_variables(raw, [3, 0, 6, 1, 5, 2, 4]).aggregate()
+    forms = histogram.change_vartype("BINARY", inplace=False), raw.slice(None)
+    expected = dwave.effective_beta(KEY, rbm, raw)
+    written_out = bits[np.lexsort(bits.T)]
+    for form in *forms, written_out:
+        result = dwave.compare(KEY, rbm, form)
+        assert (result.reads, result.is_boltzmann) == (20_000, True)
+        assert result.beta.value == pytest.approx(expected.value)
+        assert result.beta.error == pytest.approx(expected.error, rel=0.1)
+        assert result.correlations.reads is None
+
+
+@pytest.mark.parametrize("repeats", [0.0, 0.8])
+def test_right_reads_pass_and_error_bars_are_honest_even_if_correlated(repeats):
+    results = []
+    for seed in range(30):
+        is_new = np.random.default_rng(100 + seed).random(2000) >= repeats
+        bits = exact_reads(WIDE, 2000, seed=seed)[np.maximum.accumulate(np.arange(2000) * is_new)]
+        results.append(dwave.compare(jax.random.key(seed), WIDE, bits))
+    assert sum(not result.is_boltzmann for result in results) <= 1
+    for method in "likelihood", "pseudo-likelihood":
+        pulls = [(r.betas[method].value - 1) / r.betas[method].error for r in results]
+        assert 0.65 < np.sqrt(np.mean(np.square(pulls))) < 1.45
+    assert np.mean([r.correlations.reads.value for r in results]) == pytest.approx(
+        repeats, abs=0.01
+    )
+    worth = np.mean([r.effective_reads for r in results]) / 2000
+    assert worth == pytest.approx((1 - repeats) / (1 + repeats), rel=0.3)
+
+
+def test_wrong_reads_are_caught(rbm):
+    bits, rng = exact_reads(rbm, 8000), np.random.default_rng(0)
+    parity = all_states(7).sum(axis=1) % 2
+    skewed = chances(rbm) * (1 + 0.5 * parity)
+    for wrong in (
+        exact_reads(rbm.replace(visible_bias=rbm.visible_bias + np.array([0.4, 0, 0, 0])), 8000),
+        np.concatenate([exact_reads(rbm, 4000, beta) for beta in (0.5, 2)]),
+        bits ^ (rng.random(bits.shape) < 0.08),
+        all_states(7)[rng.choice(128, 8000, p=skewed / skewed.sum())],
+        np.tile(all_states(7)[chances(rbm).argmax()], (8000, 1)),
+        exact_reads(rbm, 8000, beta=-1),
+    ):
+        assert not dwave.compare(KEY, rbm, wrong).is_boltzmann
+
+
+def test_a_machine_that_never_leaves_its_ground_state_passes():
+    machine = sx.Ising.from_arrays([9.0, -9.0], [], [])
+    result = dwave.compare(KEY, machine, np.tile([0, 1], (100, 1)))
+    assert result.is_boltzmann
+    assert json.loads(result.to_json())["beta"] == {"value": None, "error": None}
+
+
+def test_wrong_weights_of_modes_are_caught_on_a_machine_too_wide_to_contract():
+    magnet = sx.Ising.from_arrays(np.zeros(48), np.argwhere(np.tri(48, k=-1)), -1 / 40)
+    bits = sx.sample(KEY, magnet, 2000).visible
+    result = dwave.compare(KEY, magnet.replace(J=magnet.J / 1.1), bits)
+    assert result.is_boltzmann
+    assert abs(result.beta.value - 1.1) < 4 * result.beta.error < 0.05
+    is_flipped = (bits.mean(axis=1) < 0.5) & (np.arange(2000) % 3 == 0)
+    assert not dwave.compare(KEY, magnet, bits ^ is_flipped[:, None]).is_boltzmann
+
+
+def test_the_real_2000q_reads(reference_data):
+    found = real_reads()
+    assert found["likelihood"].startswith("3.8")
+    assert float(found["pseudo-likelihood"].split()[0]) == pytest.approx(4.15, abs=0.02)
+    assert found["verdict"] == "not Boltzmann"
+
+
+def test_reads_that_do_not_suit_the_machine_are_refused(rbm):
+    found = sampleset(rbm, exact_reads(rbm, 10))
+    mislabelled = dimod.SampleSet(found.record, found.variables, {}, "BINARY")
+    for reads, message in (
+        (dimod.keep_variables(found, range(4)), "hidden nodes"),
+        (dimod.append_variables(found, {"extra": 1}), "unembed"),
+        (mislabelled, "not BINARY"),
+        (found.truncate(1), "at least 2"),
+        (sx.sample(KEY, rbm, 10), "hidden=True"),
+        ("reads.csv", "shape"),
+    ):
+        with pytest.raises(sx.InvalidInput, match=message):
+            dwave.compare(KEY, rbm, reads)
+
+
+def test_the_best_ising_model_shows_a_coupling_that_was_not_asked_for():
+    asked = sx.Ising.from_arrays([0.2, 0, -0.4], [(0, 1), (1, 2)], [0.5, -0.7], labels="abc")
+    real = sx.Ising.from_arrays([0.2, 0, -0.4], [(0, 1), (0, 2), (1, 2)], [0.5, 0.2, -0.7])
+    fitted = dwave.fit_ising(asked, exact_reads(real, 50_000), all_pairs=True)
+    assert fitted.labels == asked.labels
+    np.testing.assert_allclose(np.append(fitted.h, fitted.J), np.append(real.h, real.J), atol=0.02)
+    np.testing.assert_allclose(
+        dwave.fit_ising(asked, exact_reads(asked, 50_000)).J, asked.J, atol=0.02
+    )
+
+
+def test_results_print_save_and_draw(rbm, tmp_path):
+    properties = dwave.SimulatedQPU(size=1).properties | {"chip_id": r"$\bad{$"}
+    result = dwave.compare(KEY, rbm, dwave.SimulatedQPU(properties, seed=0), 2000)
+    assert "a simulation" in str(result)
+    result.to_json(tmp_path / "result.json")
+    saved = json.loads((tmp_path / "result.json").read_text())
+    assert (saved["simulated"], saved["beta"]["value"]) == (True, result.beta.value)
+    assert saved["seconds_per_sample"] > saved["own_seconds_per_sample"] > 0
+    ax = plot.comparison(result, Figure().subplots())
+    ax.figure.savefig(tmp_path / "figure.png")
+    assert r"$\bad{$" in ax.get_title()
+    assert [len(points.get_offsets()) for points in ax.collections[1:]] == [12, 7]
+
+
+def test_sweeps_of_the_scale_the_chains_and_the_pause():
+    machine = random_rbm(5, 5, 1.0)
+    curve = dwave.sweep(KEY, machine, ThermalMock(3.0), "scale", [0.2, 0.5])
+    np.testing.assert_allclose([c.beta.value for c in curve.comparisons], [0.6, 1.5], atol=0.08)
+    assert plot.sweep(curve, Figure().subplots()).get_xlabel() == "Input scale"
+    options = {"chain_breaks": "vote", "device_beta": 3.0}
+    chains = dwave.sweep(KEY, machine, ThermalMock(3.0), "chain_strength", [0.1, 1.5], **options)
+    assert chains.errors[0] > 3 * chains.floors[0] > 1.5 * chains.errors[1]
+    assert json.loads(chains.to_json())["comparisons"][0]["verdict"] in str(chains)
+    drawn = plot.sweep(chains, Figure().subplots()).lines[0].get_ydata()
+    np.testing.assert_array_equal(drawn, chains.errors)
+    device = dwave.SimulatedQPU(size=1, effects=dwave.Effects(schedule_cooling=0.1), seed=0)
+    early, apt = dwave.sweep(KEY, machine, device, "pause", [0.1, 0.6], pause=200).comparisons
+    assert apt.device_beta.value > 1.3 * early.device_beta.value
+    failing = ThermalMock(3.0, fails=dict.fromkeys(range(12, 15), OSError()))
+    with pytest.raises(sx.NotConverged, match=r"scale = 0\.3") as caught:
+        dwave.sweep(KEY, machine, failing, "scale", [0.2, 0.3], gauges=8)
+    assert caught.value.partial.values == (0.2,)
