@@ -18,7 +18,7 @@ _MAGIC = b"DIMODBQM"
 
 
 def machine_of(
-    vartype: str, labels: list[Any], linear: Any, edges: np.ndarray, quadratic: Any, offset: Any
+    vartype: Any, labels: list[Any], linear: Any, edges: np.ndarray, quadratic: Any, offset: Any
 ) -> Ising | BoltzmannMachine:
     import dimod
 
@@ -59,7 +59,7 @@ def parse_bqm(content: bytes) -> Ising | BoltzmannMachine:
     offset = take(1, [bias])["bias"][0]
     nodes = take(n_nodes, [("start", header["ntype"]), bias])
     ends = take(2 * n_edges, [("neighbour", header["itype"]), bias])
-    degrees = np.diff(nodes["start"].astype(np.int64), append=len(ends))
+    degrees: np.ndarray = np.diff(nodes["start"].astype(np.int64), append=len(ends))
     if degrees.min(initial=0) < 0 or degrees.sum() != len(ends):
         raise InvalidInput("its lists of neighbours are damaged")
     owners = np.repeat(np.arange(n_nodes), degrees)

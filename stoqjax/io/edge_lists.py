@@ -14,7 +14,7 @@ from stoqjax.machines import BoltzmannMachine, Ising
 # A header can claim any number of nodes, and each takes memory.
 MAX_GSET_NODES = 2**24
 
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
 _FILLED_LINE = re.compile(r"\S.*")
 _VARTYPE = re.compile(r"vartype[ \t]*[:=][ \t]*(\w+)", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r",(?=[0-9])(?![0-9]{3}\b)|,(?<=\b0,)(?=[0-9])")
@@ -30,10 +30,8 @@ def parse_edge_list(text: str, vartype: Any = None) -> Ising | BoltzmannMachine 
     text = text.translate(_TO_SPACES)
     if not (first := _first_row(text, 0)):
         return None
-    if len(first[0].split()) != 2:
+    if stated or vartype is not None or len(first[0].split()) != 2:
         return _coo(_Rows(text, first, (3,)), stated and stated[1], vartype)
-    if stated or vartype is not None:
-        raise InvalidInput("a Gset file is over spins; vartype applies only to COO files")
     return _gset(text, first)
 
 

@@ -16,7 +16,8 @@ ENCODING = "utf-8-sig"
 # What may follow the last cell of a row.
 TRAILING = " \t,;|\n"
 
-_COMMENTS = re.compile(r"#.*|//.*|%(?<![^\n]%).*")
+# A spreadsheet's #N/A or #DIV/0! is a damaged cell, and its row must not vanish as a comment.
+_COMMENTS = re.compile(r"#(?!N/A\b|(DIV/0|VALUE|REF|NUM|NULL)!|NAME\?).*|//.*|%(?<![^\n]%).*")
 _QUOTED = re.compile('"[^"]*"')
 _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*(\{|\[\s*(\[|[\"']|(true|false|-?[\d.]+)\s*[,\]]))")
 

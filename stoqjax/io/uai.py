@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.io.text import File, read_text, reading, without_comments
 from stoqjax.machines import HBM, Machine, to_hbm
-from stoqjax.machines.topology import MAX_ARITY
+from stoqjax.machines.topology import MAX_ARITY, index_rows, positions_by_key
 
 KINDS = ("MARKOV", "BAYES")
 # What precedes this is a title.
@@ -82,11 +83,27 @@ def parse_uai(text: str, observed: Mapping[int, int]) -> HBM:
         if any(node >= len(sizes) for node in observed):
             raise InvalidInput(f"there is no variable {max(observed)}, which the evidence names")
         scopes = [_scope(words, i) for i in range(words.integer("the number of factors"))]
-        factors = [(nodes, _energies(words, i, len(nodes))) for i, nodes in enumerate(scopes)]
-        factors += [
-            ([node], np.roll([0.0, np.inf], bit).tolist()) for node, bit in observed.items()
-        ]
-        return HBM.from_factors(len(sizes), 0, factors)
+        tables = [_table(words, i, len(nodes)) for i, nodes in enumerate(scopes)]
+    for node, bit in observed.items():
+        scopes.append([node])
+        tables.append([str(1 - bit), str(bit)])
+
+    def describe(factors: list[int], row: int) -> str:
+        return f"factor {factors[row]} on nodes {tuple(scopes[factors[row]])}"
+
+    groups = [
+        (
+            index_rows(
+                [scopes[i] for i in factors], len(sizes), partial(describe, factors), "node"
+            ),
+            _energies([word for i in factors for word in tables[i]], factors),
+        )
+        for factors in positions_by_key(list(map(len, scopes))).values()
+    ]
+    machine = HBM.from_groups(len(sizes), 0, groups)
+    if not np.isfinite(machine.offset):
+        raise InvalidInput("a factor on no variables has weight 0, so the offset is infinite")
+    return machine
 
 
 def _scope(words: _Words, factor: int) -> list[int]:
@@ -97,19 +114,34 @@ def _scope(words: _Words, factor: int) -> list[int]:
     return words.integers(arity, what)
 
 
-def _energies(words: _Words, factor: int, arity: int) -> list[float]:
+def _table(words: _Words, factor: int, arity: int) -> list[str]:
     what = f"the table of factor {factor}"
     size = words.integer(what)
     if size != 1 << arity:
         raise InvalidInput(f"{what} must have {1 << arity} entries, not {size}")
-    return [_energy(word, what) for word in words.take(size, f"the end of {what}")]
+    return words.take(size, f"the end of {what}")
+
+
+def _energies(words: list[str], factors: list[int]) -> np.ndarray:
+    """Shape (factors, entries), from the words of equally long tables."""
+    try:
+        weights = np.array(words, float)
+    except ValueError:
+        weights = np.zeros(len(words))
+    is_plain = (weights >= sys.float_info.min) & (weights < np.inf)
+    energies, size = -np.log(np.where(is_plain, weights, 1)), len(words) // len(factors)
+    known: dict[str, float] = {}
+    for place in np.flatnonzero(~is_plain).tolist():
+        if (word := words[place]) not in known:
+            known[word] = _energy(word, f"the table of factor {factors[place // size]}")
+        energies[place] = known[word]
+    return energies.reshape(-1, size)
 
 
 def _energy(word: str, what: str) -> float:
     try:
-        weight = float(word)
-        if sys.float_info.min <= weight < math.inf:
-            return -math.log(weight)
+        if sys.float_info.min <= float(word) < math.inf:
+            return -math.log(float(word))
         exact = decimal.Decimal(word)
         if exact.is_finite() and exact >= 0:
             return -float(exact.ln(_WIDE))

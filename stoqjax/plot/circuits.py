@@ -43,7 +43,7 @@ def circuit(circuit: Any, ax: Axes | None = None, *, sites: int = 32, columns: i
 
     size = float(np.clip(2 + 0.2 * used, 5.5, 10)), float(np.clip(1.4 + 0.25 * wires, 2.2, 7))
     ax = canvas.axes(ax, size)
-    width, height = ax.bbox.size * 72 / ax.figure.dpi
+    width, height = np.array(ax.bbox.size) * 72 / ax.figure.dpi
     side = min(0.7 * width / (used + 1), 0.6 * height / wires, 11)
     ax.hlines(range(wires), -0.7, used - 0.3, color=GREY, linewidth=min(0.8, side / 6))
     ax.add_collection(LineCollection(links, colors=INK, linewidths=min(1.1, side / 5)))

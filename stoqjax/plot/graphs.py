@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
@@ -41,15 +42,11 @@ def machine(machine: Machine, ax: Axes | None = None, *, positions: Any = None) 
     machine = getattr(machine, "distribution", getattr(machine, "model", machine))
     layered = machine.as_dbm() if isinstance(machine, RBM) else machine
     if isinstance(layered, DBM):  # Before it is written out as a list of edges.
-        _check_size(layered.n_nodes, sum(np.size(getattr(w, "values", w)) for w in layered.weights))
+        _check_size(layered.n_nodes, sum(leaf.size for leaf in jax.tree.leaves(layered.weights)))
     hbm = to_hbm(machine)
     n, n_visible, labels = hbm.n_nodes, hbm.n_visible, getattr(machine, "labels", None)
-    sizes = [
-        nodes.size // (1 + (nodes.shape[1] == 2))
-        for nodes, _ in hbm.groups
-        if nodes.size > len(nodes)
-    ]
-    _check_size(n, sum(sizes))
+    links = {1: 0, 2: 1}  # A larger factor has one to each of its nodes.
+    _check_size(n, sum(len(f) * links.get(f.shape[1], f.shape[1]) for f in hbm.topology.factors))
     drawing = _drawing(hbm)
     _check_size(n + drawing.n_factors, 0)
     points = _points(drawing, n, layered, positions, labels)
@@ -60,20 +57,15 @@ def machine(machine: Machine, ax: Axes | None = None, *, positions: Any = None) 
         np.clip(110 / np.sqrt(max(crowd, 1)), 1.5 if isinstance(layered, DBM) else 0, 17)
     )
     n_lines, handles = _draw_lines(ax, drawing, points, diameter)
-    for name, part, style in [
-        ("visible", points[:n_visible], {"color": INK}),
-        ("hidden", points[n_visible:n], {"color": "white" if diameter > 3 else GREY}),
-        ("factor", points[n:], {"color": GREY, "marker": "s", "ms": diameter / 2}),
+    for name, part, colour, marker, size in [
+        ("visible", points[:n_visible], INK, "o", diameter),
+        ("hidden", points[n_visible:n], "white" if diameter > 3 else GREY, "o", diameter),
+        ("factor", points[n:], GREY, "s", diameter / 2),
     ]:
-        look: dict[str, Any] = {
-            "marker": "o",
-            "ms": diameter,
-            "mew": diameter / 15,
-            "ls": "",
-        } | style
+        look: dict[str, Any] = {"color": colour, "marker": marker, "mec": INK, "ls": ""}
         if len(part):
-            ax.plot(*part.T, mec=INK, zorder=3 + (name == "visible"), **look)
-            handles.append(Line2D([], [], mec=INK, label=name, **look | {"ms": 6, "mew": 0.8}))
+            ax.plot(*part.T, ms=size, mew=diameter / 15, zorder=3 + (name == "visible"), **look)
+            handles.append(Line2D([], [], label=name, ms=6, mew=0.8, **look))
     if n <= _MAX_LABELS:
         _draw_labels(ax, points[:n], labels or range(n), n_visible, diameter)
 

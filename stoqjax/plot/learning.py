@@ -67,7 +67,7 @@ def learning_curve(
     if len(ax.lines) > 1 or label is not None:
         rises = first.size > 1 and first[-1] > first[0]
         # Searching for the best corner takes seconds on a long history.
-        corner = "best" if first.size <= _POINTS else "lower right" if rises else "upper right"
+        corner: Any = "best" if first.size <= _POINTS else "lower right" if rises else "upper right"
         ax.legend(frameon=False, fontsize="small", loc=corner)
     return ax
 

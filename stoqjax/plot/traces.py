@@ -68,7 +68,12 @@ def convergence(result: Any, ax: Axes | None = None, *, label: str | None = None
             parts = np.diff(ends, axis=0, prepend=0) / (count // batches)
             between = parts.mean(axis=0).std(ddof=1) / np.sqrt(chains) if chains > 1 else 0
             errors[point] = max(parts.std(ddof=1) / np.sqrt(parts.size), between)
-    band = {"color": BLUE, "alpha": 0.2, "linewidth": 0, "label": "one standard error"}
+    band: dict[str, Any] = {
+        "color": BLUE,
+        "alpha": 0.2,
+        "linewidth": 0,
+        "label": "one standard error",
+    }
     ax.fill_between(counts, means - errors, means + errors, **band)
     ax.axhline(centre, color=GREY, linewidth=0.8, linestyle="--")
     ax.set(xscale="log", xlabel="draws" if chains == 1 else f"draws of each of {chains:,} chains")

@@ -61,7 +61,7 @@ def entry_signs(matrices: np.ndarray) -> np.ndarray:
 def merge_terms(batches: list[Terms]) -> Terms:
     """Sort the sites of equally local terms, and add the terms that then coincide."""
     listed = np.concatenate([batch.sites for batch in batches])
-    check_size(*listed.shape, batches[0].describe(0))
+    check_size(len(listed), listed.shape[1], batches[0].describe(0))
     xp = namespace([batch.matrices for batch in batches])
     matrices = xp.concatenate([batch.matrices for batch in batches])
     order = np.argsort(listed, axis=1)

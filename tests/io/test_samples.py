@@ -57,6 +57,7 @@ def saved(save, *arrays, **named):
         ",Unnamed: 0,a,b,c\n" + indexed(indexed(PLAIN), "7301"),
         "Shot,a,b,c\n" + indexed(PLAIN, "1357"),
         indexed(PLAIN),
+        (",0,1,2\n" + indexed(PLAIN, "7301")).replace(",", " "),
         indexed(PLAIN, "1234"),
         indexed(PLAIN, [""] * 4),
         '"V1" "V2" "V3"\n' + indexed(PLAIN.replace(",", " "), ['"1"', '"2"', '"3"', '"4"'], " "),
@@ -128,14 +129,16 @@ def test_counts_and_choices(read, content, options):
         ("a,count\n1,-2", "count '-2'"),
         ("state,probability\n01,0.5\n11,0.5", "line 2"),
         ("0,x,1\n" + PLAIN, "line 1, column 2 holds 'x'"),
+        (PLAIN + "#N/A,1,1", "line 5, column 1"),
+        ("state,count\n01,\n11,\n", "'count' is empty"),
         ("1,,1\n" + PLAIN, "line 1, column 2.*missing"),
         ("NA,NA,NA\n" + PLAIN, "line 1, column 1.*missing"),
         ("0.5,0.5,0.2\n" + PLAIN, "line 1, column 1"),
-        ("1,1\n" + PLAIN, "line 1 has 2 cells"),
+        ("1,1\n" + PLAIN, "line 1 has 2 cell"),
         ("1;1;0\n" + PLAIN, "line 1 has 1 cell"),
         ("0o1\n" + STRINGS, "line 1"),
-        (PLAIN + "\n1,1", "line 6 has 2 cells"),
-        (PLAIN + "1,1,0,1\n1,1", "line 5 has 4 cells"),
+        (PLAIN + "\n1,1", "line 6 has 2 cell"),
+        (PLAIN + "1,1,0,1\n1,1", "line 5 has 4 cell"),
         (PLAIN + "1,-1,1", "line 5 has -1 after 0 and 1"),
         ("101\n11\n100", "line 2 has 2 bits.*leading zeros"),
         ("0.29 0.5\n0.14 0.3", "no rows of bits"),
@@ -226,6 +229,10 @@ def test_noise_is_read_or_refused_but_never_crashes(read):
             continue
         assert bits.ndim == 2
         assert set(bits.ravel()) <= {0, 1}
+
+
+def test_a_numbered_first_row_is_no_header(read):
+    assert_array_equal(read("0,1\n1,-1\n2,1"), [[1], [0], [1]])
 
 
 def test_many_spellings_in_one_file(read):

@@ -69,6 +69,12 @@ def test_faults_are_named(saved, content, message):
     assert message in str(error.value)
 
 
+def test_a_factor_on_no_variables_is_a_constant(saved):
+    assert_allclose(io.read_uai(saved("MARKOV 1 2 1 0 1 4")).offset, -np.log(4))
+    with pytest.raises(sx.InvalidInput, match="offset"):
+        io.read_uai(saved("MARKOV 1 2 1 0 1 0"))
+
+
 def test_a_huge_factor_is_refused(saved):
     with pytest.raises(sx.TooLarge, match="limit of 20"):
         io.read_uai(saved("MARKOV 1 2 1 40"))

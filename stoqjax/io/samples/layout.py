@@ -26,7 +26,7 @@ class Options(NamedTuple):
 class Layout(NamedTuple):
     """`start` lines precede the rows. `string_length` is 0 unless one column holds bit strings.
 
-    `index` is the first number of an unnamed first column that counts the rows, or None.
+    `first_number` starts an unnamed first column that numbers the rows, and is None without one.
     """
 
     separator: str
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
     bits: list[int]
     string_length: int
     counts: int | None
-    index: int | None
+    first_number: int | None
 
     @property
     def is_loose(self) -> bool:
@@ -48,10 +48,11 @@ def find_layout(lines: list[str], options: Options) -> Layout:
     stripped = (without_comments(line).rstrip(TRAILING) for line in lines)
     content = {number: line for number, line in enumerate(stripped) if line.strip(cells.PADDING)}
     separator, width = _commonest_shape(list(content.values()))
+    is_flush = not any(line.startswith(" ") for line in [*content.values()][-1:])
     names: list[Any] | None = None
     header, rows = None, [cells.split(line, separator) for line in content.values()]
     for position, (start, line) in enumerate(content.items()):  # noqa: B007
-        row, found = rows[position], _names(line, separator, width)
+        row, found = rows[position], _names(line, separator, width, is_flush)
         is_named = names is not None and None not in names
         if not _is_title(row, width):
             below = rows[position + 1 :]
@@ -64,6 +65,8 @@ def find_layout(lines: list[str], options: Options) -> Layout:
     rows = [row for row in rows[position:] if len(row) == width]
     if not rows:
         raise InvalidInput(f"line {start + 1} does not have the {width} cells of the line above")
+    if position and names is None:
+        _check_filled([*content.values()][position - 1], lines[start], width)
     if names is None:  # numpy.savetxt writes its header as a comment.
         comments = (_names(line.lstrip("#% "), separator, width) or [] for line in lines[:start])
         names = next((found for found in comments if any(map(is_count_name, found))), None)
@@ -111,21 +114,35 @@ def _is_title(row: list[str], width: int) -> bool:
     return 2 * numbers <= len(words) or (len(words) == 1 and not any(values))
 
 
+def _check_filled(above: str, row: str, width: int) -> None:
+    """Rows may end in separators, but not where the header names a column."""
+    mark = separator_of(above).replace(" ", "\t")
+    if width <= above.count(mark) == row.count(mark):
+        name = above.rsplit(mark, 1)[1].strip()
+        raise InvalidInput(f"the column {name!r:.40} is empty; fill it in, or remove its name")
+
+
 def _is_prose(line: str, rows: list[list[str]]) -> bool:
     """Whether a title such as "A sample of spins" only happens to have a word for each column."""
     words = line.lower().split()
-    if "\t" in line or words[0] in ("index", "idx", "id") or is_count_name(words[-1]):
+    has_index = words[0] in ("index", "idx", "id") or (line[0] == " " and len(rows) < 3)
+    if "\t" in line or has_index or is_count_name(words[-1]):
         return False
     return all(cells.level(cell) is not None for cell in set().union(*rows))
 
 
-def _names(line: str, separator: str, width: int) -> list[Any] | None:
-    """The line as one name a column. R leaves out that of the row names, which is None here."""
+def _names(line: str, separator: str, width: int, is_flush: bool = False) -> list[Any] | None:
+    """The line as one name a column. R leaves out that of the row names, which is None here.
+
+    pandas leaves it empty, which shows as an indent if the rows are flush left.
+    """
     found = cells.split(line, "\t" if separator == " " and "\t" in line else separator)
     if len(found) != width:
         found = cells.split(line, separator)
-    names = [cells.bare(name) for name in found]
-    return {width: names, width - 1: [None, *names]}.get(len(names)) if names else None
+    if not found or width - len(found) not in (0, 1):
+        return None
+    missing: list[Any] = ["" if is_flush and line.startswith(" ") else None]
+    return missing * (width - len(found)) + [cells.bare(name) for name in found]
 
 
 def _are_numbered_names(names: list[Any], below: list[list[str]], options: Options) -> bool:
@@ -148,7 +165,8 @@ def _are_numbered_names(names: list[Any], below: list[list[str]], options: Optio
     if numbers == [0, 1][: len(numbers)]:
         spellings = {cell.strip(cells.PADDING) for row in below for cell in row}
         is_other_coding = not spellings & {"0", "1"} or bool(spellings & {"-1", "255"})
-        return is_other_coding and len(numbers) == len(names)
+        are_bits = all(map(cells.is_bit_like, spellings))
+        return is_other_coding and are_bits and len(numbers) == len(names)
     # Numbers in a column that the caller has accounted for say nothing.
     if any(isinstance(choice, int) for choice in (options.counts, *_listed(options.columns))):
         return len([number for number in numbers if number > 1]) > max(2, len(names) // 2)

@@ -114,20 +114,20 @@ class _Table:
             grid = Grid(block, layout.separator, layout.width)
         except Ragged as ragged:
             raise InvalidInput(
-                f"line {lines[ragged.row]} has {ragged.width} cells where the others have "
+                f"line {lines[ragged.row]} has {ragged.width} cell(s) where the others have "
                 f"{layout.width}: {block.split(chr(10))[ragged.row]!r:.60}; complete it, or "
                 "start it with # if it is a remark"
             ) from None
         bits, levels = (self._strings if layout.string_length else self._cells)(grid, lines)
         counts = [] if layout.counts is None else self._counts(grid.column(layout.counts), lines)
-        if layout.index is not None:
-            first = layout.index + len(self.bits) // self.n_bits
+        if layout.first_number is not None:
+            first = layout.first_number + len(self.bits) // self.n_bits
             for row, cell in enumerate(grid.column(0)):
                 if cell != str(first + row) and cells.number(cell) != first + row:
                     raise self._not_a_bit(cell, lines[row], 0)
         if levels == {0, 1} != self.levels and layout.bits == list(range(layout.width)):
-            row = block[: block.index("\n") + 1]
-            self.stencil = Stencil.of(row, layout.separator, self.n_bits)
+            example = block[: block.index("\n") + 1]
+            self.stencil = Stencil.of(example, layout.separator, self.n_bits)
         self.levels = levels
         self.counts += counts
         return bits
@@ -181,7 +181,15 @@ class _Table:
         remedy = "bits are 0/1, -1/+1 or booleans; pass columns= to leave a column out"
         if not text or text in cells.MISSING:
             remedy = "drop or fill in the rows with missing values"
-        elif text.isdecimal() and column in (0, last) and last and self.layout.counts is None:
+        elif cells.is_bit_string(cell) and self.layout.counts is not None:
+            remedy = "beside bit strings and their counts, remove other columns or pass columns="
+        elif (
+            text.isascii()
+            and text.isdecimal()
+            and column in (0, last)
+            and last
+            and self.layout.counts is None
+        ):
             place = 0 if column == 0 and not cells.is_bit_string(cell) else -1
             remedy = (
                 "an outer column of numbers may be counts or labels. For counts, name the column "
