@@ -151,8 +151,7 @@ class Annealer:
                 phase = _Phase(phase.schedule)
                 continue
             # Mode weights scatter however slow the run, and only more runs average them.
-            is_patient = phase.batches < patience or estimate.error < 2 * atol
-            may_help = phase.spread < 0.7 * spread_before or not is_patient
+            may_help = phase.spread < 0.7 * spread_before or phase.batches >= patience
             is_soft = phase.allowed < 0.5
             if is_soft and walks.hardness < MAX_HARDNESS:
                 walks.bind(walks.kernel, 2 * walks.hardness)

@@ -6,11 +6,13 @@ import pytest
 from scipy.special import logsumexp
 
 import stoqjax as sx
-from stoqjax.sampling import scouts
+from stoqjax.sampling import anneal_log_z, scouts
+from stoqjax.sampling.annealer import Annealer
 from stoqjax.sampling.annealing import SEGMENTS, LayeredPath, ScaledPath, Schedule, Walkers, anneal
 from stoqjax.sampling.brackets import Runs, Scouts, bracket
+from stoqjax.sampling.choice import Contraction
 from stoqjax.sampling.driver import Budget, Chunk, run_steps
-from stoqjax.sampling.layers import DenseLayers
+from stoqjax.sampling.layers import DenseLayers, narrowed
 from stoqjax.sampling.random import seed_of
 from stoqjax.sampling.targets import Target
 from tests.lowering import assert_lowers_for_cuda
@@ -215,6 +217,52 @@ def test_a_forbidden_row_has_no_likelihood():
 def test_bad_data_is_refused(data):
     with pytest.raises(sx.InvalidInput):
         sx.log_likelihood(KEY, MACHINES["pairs"], data)
+
+
+def test_both_directions_are_shown_and_saved(tmp_path):
+    machine = random_dbm((4, 3, 5))
+    found = anneal_log_z(KEY, machine)
+    assert (found.value, found.error) == tuple(jax.tree.leaves(annealed(machine)))
+    assert found.forward != found.reverse
+    assert [found.forward, found.reverse] == pytest.approx([true_log_z(machine)] * 2, abs=0.1)
+    sx.save(tmp_path / "z.stoq", found)
+    assert str(sx.load(tmp_path / "z.stoq")) == str(found)
+
+
+def test_rounded_weights_leave_no_bias(monkeypatch):
+    def coarse(rng, machine):
+        return [(0.93 * matrix).astype(jax.numpy.bfloat16) for matrix in machine.weights]
+
+    monkeypatch.setattr(sx.sampling.walks, "narrowed", coarse)
+    machine = random_dbm((4, 3, 5))
+    rounded = sx.DBM.from_arrays(coarse(None, machine), machine.biases, machine.offset)
+    assert abs(true_log_z(rounded) - true_log_z(machine)) > 0.15
+    assert_covers(annealed(machine, atol=0.02), true_log_z(machine), 0.02)
+
+
+def test_rounding_errors_of_equal_weights_cancel_and_large_weights_stay_wide():
+    def uniform(weight):
+        return sx.DBM.from_arrays([np.full((100, 100), weight)], np.zeros((2, 100)))
+
+    rng = np.random.default_rng(0)
+    assert narrowed(rng, uniform(0.3))[0].astype(float).sum() == pytest.approx(3000, abs=0.4)
+    assert narrowed(rng, uniform(30.3)) is None
+
+
+def test_data_from_one_mode_hide_no_other():
+    rng = np.random.default_rng(0)
+    weights = rng.normal(size=(784, 20))
+    arrays = weights, rng.normal(size=784) / 10 - weights.sum(1) / 2, -weights.sum(0) / 2
+    row = weights @ rng.integers(0, 2, 20) + arrays[1] > 0
+    assert_covers(annealed(sx.RBM.from_arrays(*arrays), data=[row]), rbm_log_z(*arrays))
+
+
+def test_a_call_that_cannot_finish_stops_early_in_its_budget(monkeypatch):
+    monkeypatch.setattr(sx.sampling.annealer, "_DEAR_PILOT", 1e8)
+    target, seed = Target.of(needle(100, depth=1.0, idle=40)[0].to_hbm(), None), seed_of(KEY)
+    with Budget(1e10, False, "") as budget, pytest.raises(sx.NotConverged, match="max_updates"):
+        Annealer(target, seed, budget).estimate(0.01, Contraction(target.hbm, None, "chains", None))
+    assert budget.spent < 2.5e9
 
 
 def test_a_checkpoint_replays_the_same_estimate(tmp_path, monkeypatch):

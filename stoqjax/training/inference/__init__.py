@@ -10,7 +10,6 @@ from stoqjax.training.inference.scores import free_energy, pseudo_likelihood
 
 __all__ = [
     "LinenRBM",
-    "NnxRBM",
     "SpinRBM",
     "features",
     "fill_in",
@@ -23,6 +22,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # These load flax.linen and flax.nnx, so they wait until they are used.
-    if name in __all__:
-        return getattr(importlib.import_module(f"{__name__}.modules"), name)
+    if name in ("LinenRBM", "NnxRBM", "SpinRBM"):
+        module = "nnx_module" if name == "NnxRBM" else "modules"
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -125,7 +125,7 @@ class _Filler:
         bits, missing = self.bits[rows], self.missing[rows]
         return Ensemble(self.chains, self._seeds(), bits, missing, copies, self.budget)
 
-    def _seeds(self, *shape: int) -> np.ndarray:
+    def _seeds(self, *shape: int) -> Array:
         return self.rng.integers(1 << 32, size=(*shape, 2), dtype=np.uint32)
 
     def _draw_exactly(self, rows: np.ndarray, work: float, n_all: int) -> np.ndarray:

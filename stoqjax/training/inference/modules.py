@@ -1,4 +1,4 @@
-"""The RBM as flax modules. Importing this loads flax.linen and flax.nnx, but not NetKet."""
+"""The RBM as flax.linen modules. Importing this does not load NetKet."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,8 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import linen, nnx
+from flax import linen
 
 from stoqjax.arrays import Array, namespace, real_array
 from stoqjax.errors import InvalidInput
@@ -31,25 +30,26 @@ class LinenRBM(linen.Module):
     weights_init: Callable[..., Array] = _SMALL
 
     def __call__(self, bits: Array) -> Array:
-        return _log_weight(self.machine(bits.shape[-1]), bits)
+        return log_weight(self.machine(bits.shape[-1]), bits)
 
     def features(self, bits: Array) -> Array:
         """P(hidden node = 1 | bits)."""
-        return _features(self.machine(bits.shape[-1]), bits)
+        return hidden_means(self.machine(bits.shape[-1]), bits)
 
     @linen.compact
     def machine(self, n_visible: int) -> RBM:
-        return RBM(*_declare(self, n_visible), self.offset)
+        weights, visible_bias, hidden_bias = _declare(self, n_visible)
+        return RBM(weights, visible_bias, hidden_bias, self.offset)
 
     @classmethod
     def from_rbm(cls, rbm: RBM) -> tuple["LinenRBM", dict[str, Any]]:
         """A module and its variables."""
-        *arrays, offset = _dense_arrays(rbm)
+        *arrays, offset = dense_arrays(rbm)
         return cls(rbm.n_hidden, float(offset)), _variables(arrays)
 
     def to_rbm(self, variables: Mapping[str, Any]) -> RBM:
         """From the module's variables, or from their "params" alone."""
-        return RBM.from_arrays(*_parameters(variables), self.offset)
+        return RBM.from_arrays(*_parameters(variables), offset=self.offset)
 
 
 class SpinRBM(linen.Module):
@@ -77,7 +77,7 @@ class SpinRBM(linen.Module):
     @classmethod
     def from_rbm(cls, rbm: RBM, *, amplitudes: bool = False) -> tuple["SpinRBM", dict[str, Any]]:
         """A module and its variables. The RBM's weight is `psi**2`, or `psi` with `amplitudes`."""
-        W, a, b, offset = _dense_arrays(rbm)
+        W, a, b, offset = dense_arrays(rbm)
         constant = a.sum() / 2 + b.sum() / 2 + W.sum() / 4 + len(b) * math.log(2) - offset
         arrays = W / 4, -a / 2 - W.sum(axis=1) / 4, -b / 2 - W.sum(axis=0) / 4
         return cls(len(b), amplitudes, float(constant)), _variables(arrays)
@@ -92,39 +92,6 @@ class SpinRBM(linen.Module):
         return RBM.from_arrays(4 * W, -2 * (a + W.sum(axis=1)), -2 * (b + W.sum(axis=0)), offset)
 
 
-class NnxRBM(nnx.Module):
-    """`LinenRBM` for flax.nnx."""
-
-    def __init__(self, n_visible: int, n_hidden: int, *, rngs: nnx.Rngs) -> None:
-        self._take(RBM.init(rngs.params(), n_visible, n_hidden))
-        self.offset = 0.0
-
-    def __call__(self, bits: Array) -> Array:
-        return _log_weight(self.to_rbm(), bits)
-
-    def features(self, bits: Array) -> Array:
-        return _features(self.to_rbm(), bits)
-
-    @classmethod
-    def from_rbm(cls, rbm: RBM) -> "NnxRBM":
-        module = cls(1, 1, rngs=nnx.Rngs(0))
-        module._take(rbm)
-        module.offset = float(rbm.offset)
-        return module
-
-    def to_rbm(self) -> RBM:
-        return RBM(
-            self.weights[...],
-            self.visible_bias[...],
-            self.hidden_bias[...],
-            np.float64(self.offset),
-        )
-
-    def _take(self, rbm: RBM) -> None:
-        parameters = (nnx.Param(jnp.asarray(array)) for array in _dense_arrays(rbm)[:3])
-        self.weights, self.visible_bias, self.hidden_bias = parameters
-
-
 def _declare(module: LinenRBM | SpinRBM, n_visible: int) -> list[Array]:
     dtype = jax.dtypes.canonicalize_dtype(module.param_dtype)
     shapes = (n_visible, module.n_hidden), (n_visible,), (module.n_hidden,)
@@ -137,15 +104,15 @@ def _fields(inputs: Array, weights: Array, bias: Array) -> Array:
     return fields + jnp.broadcast_to(bias, fields.shape)
 
 
-def _log_weight(rbm: RBM, bits: Array) -> Array:
+def log_weight(rbm: RBM, bits: Array) -> Array:
     return -_free_energy(rbm, jnp.asarray(bits))
 
 
-def _features(rbm: RBM, bits: Array) -> Array:
+def hidden_means(rbm: RBM, bits: Array) -> Array:
     return jax.nn.sigmoid(_fields(bits, rbm.weights, rbm.hidden_bias))
 
 
-def _dense_arrays(machine: Any) -> list[Array]:
+def dense_arrays(machine: Any) -> list[Array]:
     if not (rbm := as_rbm(machine)):
         raise InvalidInput(f"expected an RBM, not {type(machine).__name__}; see to_rbm and fit")
     weights = rbm.weights.toarray() if isinstance(rbm.weights, SparseWeights) else rbm.weights
@@ -157,8 +124,9 @@ def _variables(arrays: Any) -> dict[str, Any]:
     return {"params": dict(zip(_NAMES, map(jnp.asarray, arrays), strict=True))}
 
 
-def _parameters(variables: Mapping[str, Any]) -> list[Array]:
+def _parameters(variables: Mapping[str, Any]) -> tuple[Array, Array, Array]:
     parameters = variables.get("params", variables)
     if not set(_NAMES) <= set(parameters):
         raise InvalidInput(f"expected the module's own parameters {_NAMES}, not {list(parameters)}")
-    return [real_array(parameters[name], name) for name in _NAMES]
+    W, a, b = (real_array(parameters[name], name) for name in _NAMES)
+    return W, a, b

@@ -8,6 +8,7 @@ from jax import lax
 from stoqjax import exact
 from stoqjax.arrays import Array, is_traced
 from stoqjax.errors import TooLarge
+from stoqjax.exact.engine import is_staging
 from stoqjax.machines import HBM, RBM, Machine, SparseWeights
 from stoqjax.machines.sparse import entries_of
 from stoqjax.sampling.partition import visible_rows
@@ -27,7 +28,7 @@ def free_energy(machine: Machine, data: Array) -> Array:
     traced, and then takes only bits.
     """
     rbm = as_rbm(machine)
-    if is_traced(machine, data):
+    if is_traced(machine, data) or is_staging():
         return -exact.log_weight(rbm or machine, data)
     rows, shape = visible_rows(data, n_visible_of(machine))
     if rbm:

@@ -6,11 +6,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from scipy.special import expit
 
 import stoqjax as sx
-from stoqjax.training.inference import LinenRBM, NnxRBM, SpinRBM
+from stoqjax.training import inference
+from stoqjax.training.inference import LinenRBM, SpinRBM
 from tests.oracles import all_bits, log_output
 from tests.training.inference.machines import MACHINES
 
@@ -45,7 +46,8 @@ def test_linen_is_a_layer_of_a_larger_model():
 
 
 def test_nnx_keeps_the_weights_and_has_gradients():
-    module = NnxRBM.from_rbm(RBM)
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    module = inference.NnxRBM.from_rbm(RBM)
     assert_close(module(ROWS), LOGS)
     assert_close(module.features(ROWS), MEANS)
     assert_close(log_output(module.to_rbm().to_hbm()), LOGS)
