@@ -30,8 +30,10 @@ def _gibbs(rbm, starts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.concatenate(rows).astype(np.int8)
 
 
-def _reads(kind: str, rbm, seed: int) -> np.ndarray:
+def _reads(kind: str, rbm, seed: int) -> np.ndarray | sx.Samples:
     key, rng = jax.random.key(10_000 + seed), np.random.default_rng(seed)
+    if kind == "an ideal simulator":
+        return sx.dwave.sample(key, rbm, sx.dwave.SimulatedQPU(size=2, seed=seed), READS)
     if kind == "weights off by 0.1":
         errors = 0.1 * rng.normal(size=rbm.weights.shape)
         biases = rbm.visible_bias - errors.sum(1) / 2, rbm.hidden_bias - errors.sum(0) / 2

@@ -11,6 +11,7 @@ TRIALS = [
     *((machine, "exact", 200) for machine in ("8x8", "peaked 8x8", "40x40")),
     *(("8x8", kind, 200) for kind in CORRELATED),
     ("40x40", CORRELATED[0], 100),
+    ("8x8", "an ideal simulator", 200),
     *((machine, kind, 20) for machine in ("8x8", "40x40") for kind in WRONG),
 ]
 GLASSES = {

@@ -14,7 +14,8 @@ from stoqjax.dwave.jobs import Job, Jobs
 from stoqjax.dwave.statistics.correlation import read_correlation
 from stoqjax.dwave.statistics.energies import coupling_spreads, reweighed, scaled
 from stoqjax.dwave.statistics.reads import Reads
-from stoqjax.dwave.thermometer import Reading, Thermometer
+from stoqjax.dwave.statistics.reference import Reference
+from stoqjax.dwave.thermometer import Calorimeter, Reading, Thermometer
 from stoqjax.machines import Ising
 from stoqjax.stats import Estimate
 
@@ -99,8 +100,14 @@ class Calibration:
             job, reading = self._read(ising, scale, beta, pilot_reads(ising.n_nodes, n))
             self.chains.adapt(job.intact)
             self._delay_if_correlated(job, n)
+            is_close = not reading.flips.rejects(beta, _CLOSE)
+            if is_close and self.thermometer.is_for_one_machine:
+                reference = Reference(ising, 1, self.rng)
+                self.thermometer.calorimeter = (
+                    Calorimeter(reference) if reference.is_exact else None
+                )
             self.thermometer.add(reading, is_pilot=True)
-            if not reading.flips.rejects(beta, _CLOSE):
+            if is_close:
                 return reading
         return None
 

@@ -20,7 +20,7 @@ from stoqjax.dwave.statistics.energies import distinct_rows, energies, scaled
 from stoqjax.dwave.statistics.flips import Flips
 from stoqjax.dwave.statistics.reads import Reads, as_reads
 from stoqjax.dwave.statistics.reference import Reference
-from stoqjax.dwave.statistics.verdict import judge
+from stoqjax.dwave.statistics.verdict import LEVEL, judge
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import Machine
 from stoqjax.stats import Estimate
@@ -116,6 +116,14 @@ def _verdict(
     samples = None if at is None else reference.samples(at)
     if at is None or samples is None:
         at = beta.value if is_finite else 1.0
+        # However many states lie above the lowest, they are too few to make up for such a gap.
+        gap = max(at - 4 * beta.error, at / 2) * np.ptp(energies(ising, reads.bits))
+        if gap > ising.n_nodes * math.log(2) + math.log(len(reads.bits) / LEVEL):
+            return (
+                False,
+                None,
+                "the energies differ too much for reads this cold, as after a quench",
+            )
         samples = swept(scaled(ising, at), reads.bits, _RELAXING_SWEEPS, rng)
         note = "; our chains do not mix here, so the weights of distant modes went untested"
     verdict = judge(ising, reads, samples, at, rng, any_temperature=is_finite)

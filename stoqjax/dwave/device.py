@@ -1,7 +1,7 @@
 """Any dimod sampler, seen as a graph, a set of limits and a way to run one job."""
 
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,7 +22,7 @@ _REPLACED_PARAMETERS = {"chain_strength", "bias_range", "spin_reversal_variables
 class WorkingGraph(Static):
     """`couplers` are pairs of positions in `qubits`. `family` is None on an unknown lattice."""
 
-    qubits: tuple[Hashable, ...]
+    qubits: list[Hashable]
     couplers: np.ndarray
     family: str | None
     shape: tuple[int, ...]
@@ -85,9 +85,9 @@ def _is_replaced(layer: Any) -> bool:
 def _working_graph(sampler: Any, topology: Mapping[str, Any]) -> WorkingGraph | None:
     if sampler is None:
         return None
-    qubits: Sequence[Hashable] = tuple(sampler.nodelist)
+    qubits = list(sampler.nodelist)
     position = {qubit: at for at, qubit in enumerate(qubits)}
     ends = [position[end] for coupler in sampler.edgelist for end in coupler]
-    family = topology.get("type") if all(isinstance(q, int | np.integer) for q in qubits) else None
+    family = topology.get("type") if all(isinstance(q, (int, np.integer)) for q in qubits) else None
     couplers = np.array(ends, np.int32).reshape(-1, 2)
-    return WorkingGraph(tuple(qubits), couplers, family, tuple(topology.get("shape", ())))
+    return WorkingGraph(qubits, couplers, family, tuple(topology.get("shape", ())))

@@ -4,14 +4,17 @@ import math
 
 import numpy as np
 
-from stoqjax.dwave.statistics.energies import scaled
+from stoqjax.dwave.statistics.energies import energies, scaled
 from stoqjax.dwave.statistics.flips import Flips, read_scores
+from stoqjax.dwave.statistics.reference import Reference
 from stoqjax.machines import Ising
 from stoqjax.stats import Estimate
 
 _CHECKED_READS = 1000
 # Later jobs overrule a pilot once they know the temperature to about this share.
 _OVERRULING_ERROR = 0.1
+# The mean energy is linear in beta to within this many of its standard deviations.
+_LINEAR_REACH = 0.4
 
 
 class Reading:
@@ -19,6 +22,7 @@ class Reading:
 
     def __init__(self, ising: Ising, scale: float, bits: np.ndarray) -> None:
         self._model, self._few, self.reads = scaled(ising, scale), bits[:_CHECKED_READS], len(bits)
+        self.ising, self.scale, self.bits = ising, scale, bits
         self.flips = Flips.of(self._model, bits)
 
     def overcount(self, beta: float) -> float:
@@ -36,6 +40,30 @@ class Reading:
         return Estimate(beta, math.sqrt(self.overcount(beta) / flips.information(beta)))
 
 
+class Calorimeter:
+    """The likelihood's estimate, from the mean energy of reads of one contractible machine.
+
+    Unlike single flips, it sees how the weights of distant modes change with the temperature.
+    """
+
+    def __init__(self, reference: Reference) -> None:
+        self._ising = reference.ising
+        self._mean, self._variance = reference.mean_energy(1.0), reference.energy_variance(1.0)
+        self._reads, self._sum = 0, 0.0
+
+    def add(self, reading: Reading) -> Estimate | None:
+        if reading.ising is self._ising and self._variance > 1e-3:
+            gap = self._mean - float(energies(self._ising, reading.bits).mean())
+            reach = _LINEAR_REACH + 4 / math.sqrt(reading.reads)
+            if abs(gap) < reach * math.sqrt(self._variance):
+                self._reads += reading.reads
+                self._sum += reading.reads * (1 + gap / self._variance) / reading.scale
+        if self._sum <= 0:
+            return None
+        beta = self._sum / self._reads
+        return Estimate(beta, beta / math.sqrt(self._reads * self._variance))
+
+
 class Thermometer:
     """A real device's temperature depends on the problem, so pilots at other scales may be dropped.
 
@@ -45,8 +73,16 @@ class Thermometer:
     def __init__(self, memory: float = 1.0) -> None:
         self._memory, self._pilots, self._main = memory, list[Flips](), Flips.joined([])
         self.beta = Estimate(math.nan, math.inf)
+        self.is_for_one_machine = memory == 1
+        self.calorimeter: Calorimeter | None = None
 
     def add(self, reading: Reading, *, is_pilot: bool = False) -> None:
+        self._add_flips(reading, is_pilot)
+        found = self.calorimeter.add(reading) if self.calorimeter else None
+        if found and found.error < self.beta.error:
+            self.beta = found
+
+    def _add_flips(self, reading: Reading, is_pilot: bool) -> None:
         if is_pilot:
             self._pilots.append(reading.flips)
         else:

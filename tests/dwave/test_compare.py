@@ -4,6 +4,7 @@ import dimod
 import jax
 import numpy as np
 import pytest
+from dwave.samplers import SimulatedAnnealingSampler
 from dwave.system.temperatures import maximum_pseudolikelihood_temperature
 from matplotlib.figure import Figure
 from scipy import optimize
@@ -114,6 +115,14 @@ def test_wrong_weights_of_modes_are_caught_on_a_machine_too_wide_to_contract():
     assert abs(result.beta.value - 1.1) < 4 * result.beta.error < 0.05
     is_flipped = (bits.mean(axis=1) < 0.5) & (np.arange(2000) % 3 == 0)
     assert not dwave.compare(KEY, magnet, bits ^ is_flipped[:, None]).is_boltzmann
+
+
+def test_quenched_reads_of_a_wide_machine_are_caught():
+    machine = random_rbm(26, 26, 0.4)
+    found = SimulatedAnnealingSampler().sample(
+        dwave.to_bqm(machine), num_reads=300, num_sweeps=10, beta_range=(0.1, 100), seed=0
+    )
+    assert not dwave.compare(KEY, machine, found).is_boltzmann
 
 
 def test_the_real_2000q_reads(reference_data):

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from stoqjax.arrays import whole_number
@@ -35,7 +36,8 @@ Solver = str | os.PathLike[str] | Mapping[str, Any]
 
 def solver_properties(solver: Solver, size: int | None) -> dict[str, Any]:
     if isinstance(solver, str) and solver in _FAMILIES:
-        return _perfect_chip(solver, size)
+        least = 1 + (solver == "pegasus")
+        return _perfect_chip(solver, size if size is None else whole_number(size, "size", least))
     if size is not None:
         raise InvalidInput(f"size belongs to the perfect chips, {' and '.join(_FAMILIES)}")
     try:
@@ -57,10 +59,11 @@ def _read(path: str | os.PathLike[str]) -> Any:
         return json.load(file)
 
 
+@lru_cache(maxsize=4)
 def _perfect_chip(family: str, size: int | None) -> dict[str, Any]:
     shape, limits = _FAMILIES[family]
     if size is not None:
-        shape = [whole_number(size, "size", 1 + (family == "pegasus")), *shape[1:]]
+        shape = [size, *shape[1:]]
     if shape[0] > _LARGEST_SIZE:
         raise TooLarge(f"size {size} is past the limit of {_LARGEST_SIZE}")
     graph = LATTICES[family].build(*shape, data=False)

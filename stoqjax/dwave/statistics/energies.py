@@ -37,11 +37,17 @@ def coupling_spreads(ising: Ising) -> np.ndarray:
     return np.sqrt(np.bincount(ising.edges.ravel(), np.repeat(ising.J**2, 2), ising.n_nodes))
 
 
-def spins_and_fields(ising: Ising, bits: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def field_matrix(ising: Ising) -> Any:
+    """The couplings as a dense or a sparse matrix, whichever multiplies faster."""
+    matrix = coupling_matrix(ising)
+    return matrix.toarray() if ising.n_nodes**2 <= 8 * matrix.nnz else matrix
+
+
+def spins_and_fields(
+    ising: Ising, bits: np.ndarray, matrix: Any = None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Spins and `h + J s`, both (nodes, reads), for a few reads at a time."""
-    matrix: Any = coupling_matrix(ising)
-    if ising.n_nodes**2 <= 8 * matrix.nnz:
-        matrix = matrix.toarray()
+    matrix = field_matrix(ising) if matrix is None else matrix
     step = max(16, _CHUNK_ENTRIES // max(ising.n_nodes, 1))
     for start in range(0, max(len(bits), 1), step):
         spins = np.ascontiguousarray(2 * bits[start : start + step].T - 1).astype(float)

@@ -74,6 +74,20 @@ def read_scores(ising: Ising, bits: np.ndarray, beta: float) -> np.ndarray:
     return np.concatenate([(c * expit(-beta * c)).sum(axis=0) for c in _costs(ising, bits)])
 
 
+def residual_sums(spins: np.ndarray, residuals: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Minus the gradient of the pseudo-likelihood, by each field and then each edge's coupling.
+
+    `residuals` (nodes, reads) are the spins less their means given the other spins.
+    """
+    a, b = edges.T
+    if len(spins) ** 2 <= 64 * len(edges):
+        products = residuals @ spins.T
+        on_edges = products[a, b] + products[b, a]
+    else:
+        on_edges = sum(np.einsum("ij,ij->i", residuals[x], spins[y]) for x, y in ((a, b), (b, a)))
+    return np.append(residuals.sum(axis=1), on_edges)
+
+
 def _costs(ising: Ising, bits: np.ndarray) -> Iterable[np.ndarray]:
     for spins, fields in spins_and_fields(ising, bits):
         fields *= spins

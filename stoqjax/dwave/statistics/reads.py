@@ -43,6 +43,11 @@ def as_reads(ising: Ising, source: Any, rng: np.random.Generator) -> Reads:
             if source.hidden is None and ising.n_hidden:
                 raise InvalidInput("the reads lack the hidden nodes; sample with hidden=True")
             rows = all_nodes(source)
+        elif not isinstance(source, list | tuple) and np.ndim(source) != 2:
+            raise InvalidInput(
+                "expected a SampleSet, Samples, or bits of shape (reads, nodes), not "
+                f"{source!r:.60}"
+            )
         bits = np.asarray(as_bits(rows, ising), np.int8).reshape(-1, ising.n_nodes)
         report = getattr(source, "diagnostics", None)
         if isinstance(report, QPUDiagnostics) and report.series.sum() == len(bits) > 1:

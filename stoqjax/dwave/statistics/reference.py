@@ -48,7 +48,7 @@ class Reference:
                 scaled(self.ising, beta),
                 self.count,
                 hidden=True,
-                method="exact" if self.is_exact else None,
+                method="exact" if self.is_exact else "chains",
                 max_updates=self._limit,
                 progress=False,
             )
@@ -67,6 +67,10 @@ class Reference:
 
     def mean_energy(self, beta: float) -> float:
         return float(self.moments(beta) @ np.concatenate([self.ising.h, self.ising.J]))
+
+    def energy_variance(self, beta: float) -> float:
+        step = 1e-3 * max(abs(beta), 1 / self.energy_spread)
+        return (self.mean_energy(beta - step) - self.mean_energy(beta + step)) / (2 * step)
 
     def log_z(self, beta: float) -> float:
         with jax.enable_x64(True):

@@ -16,7 +16,8 @@ from stoqjax.stats import Estimate
 
 # Every temperature suits a machine without weights.
 UNDETERMINED = Estimate(1.0, math.inf)
-_MAX_DRAWS, _REPLICAS = 6, 20
+_MAX_DRAWS, _COLDEST_GUESS = 10, 4.0
+_REPLICAS, _MOST_MOVES = 20, 4
 
 
 def by_pseudo_likelihood(ising: Ising, bits: np.ndarray) -> Estimate:
@@ -58,8 +59,12 @@ def by_likelihood(
             return Estimate(float(beta + step), float(error)), beta
         if not math.isfinite(guess):
             return None
-        reach = max(abs(beta) / 2, 0.25)
-        beta = guess if not turn else float(beta + np.clip(step, -reach, reach))
+        # Quenched reads look far colder to the pseudo-likelihood than any chains can reach.
+        if not turn and guess < _COLDEST_GUESS:
+            beta = guess
+        else:
+            reach = max(abs(beta) / 2, 0.25)
+            beta = float(beta + np.clip(step, -reach, reach))
     return None
 
 
@@ -78,18 +83,19 @@ def _by_contraction(
         beta = 0.0
     else:
         beta = optimize.brentq(lambda b: reference.mean_energy(b) - mean, low, high, rtol=1e-7)
-    step = 1e-3 * max(abs(beta), 1 / spread)
-    variance = (reference.mean_energy(beta - step) - reference.mean_energy(beta + step)) / step / 2
+    variance = reference.energy_variance(beta)
     error = math.sqrt(max(energy.var(), variance) * noise) / variance if variance > 0 else math.inf
     return Estimate(float(beta), error), float(beta)
 
 
-def by_distance(reference: Reference, bits: np.ndarray, near: Estimate) -> Estimate:
+def by_distance(
+    reference: Reference, bits: np.ndarray, near: Estimate, moves: int = _MOST_MOVES
+) -> Estimate:
     """The beta of least total variation to the reads: equation 10 of Pochart, Jacquot and Mikael.
 
-    Few reads bias it, so the error is the root mean square miss on exact samples of that size.
+    Few reads bias it, so the error is the root mean square miss on as many effective samples.
     """
-    ising, count = reference.ising, len(bits)
+    ising = reference.ising
     reach = max(abs(near.value) / 2, 8 * near.error)
     knots = near.value + reach * np.linspace(-1, 1, 13)
     log_z = interpolate.CubicHermiteSpline(
@@ -98,7 +104,7 @@ def by_distance(reference: Reference, bits: np.ndarray, near: Estimate) -> Estim
 
     def closest(rows: np.ndarray) -> float:
         first, _, counts = distinct_rows(rows)
-        energy, shares = energies(ising, rows[first]), counts / count
+        energy, shares = energies(ising, rows[first]), counts / len(rows)
 
         def distance(beta: float) -> float:
             return 1 - np.minimum(shares, np.exp(np.minimum(-beta * energy - log_z(beta), 0))).sum()
@@ -108,10 +114,14 @@ def by_distance(reference: Reference, bits: np.ndarray, near: Estimate) -> Estim
         return float(optimize.minimize_scalar(distance, bounds=bounds, method="bounded").x)
 
     beta, model = closest(bits), scaled(ising, near.value)
+    if abs(beta - near.value) > 0.95 * reach:
+        if not moves:
+            return Estimate(beta, math.inf)
+        return by_distance(reference, bits, Estimate(beta, near.error), moves - 1)
+    count = math.ceil(len(bits) / autocorrelation_time(energies(ising, bits)))
     replicas = (
         np.asarray(exact.sample(next_key(reference.rng), model, count, hidden=True))
         for _ in range(_REPLICAS)
     )
     misses = np.array([closest(rows) for rows in replicas]) - near.value
-    slowness = autocorrelation_time(energies(ising, bits))
-    return Estimate(beta, math.sqrt(misses.mean() ** 2 + misses.var(ddof=1) * slowness))
+    return Estimate(beta, math.sqrt(np.mean(misses**2)))

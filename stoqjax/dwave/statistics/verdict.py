@@ -13,15 +13,13 @@ import numpy as np
 
 from stoqjax.arrays import ranks_within
 from stoqjax.dwave.statistics.correlation import autocorrelation_time, centred, watched
-from stoqjax.dwave.statistics.energies import distinct_rows, energies, node_pairs, product_sums
-from stoqjax.dwave.statistics.flips import read_scores
+from stoqjax.dwave.statistics.features import Features
 from stoqjax.dwave.statistics.reads import Reads
 from stoqjax.machines import Ising
 
 # The chance that exact samples are called not Boltzmann.
 LEVEL = 0.005
-_SIGNS, _BLOCKS, _ENERGY_BINS = 4095, 32, 12
-_MOST_PAIRS, _OTHER_PAIRS, _MOST_STATES = 6144, 512, 256
+_SIGNS, _BLOCKS = 8191, 32
 _MOST_JOBS, _MOST_JOB_NODES = 128, 32
 _MOST_TIMED, _FEWEST_KEPT = 1 << 14, 200
 
@@ -37,64 +35,6 @@ class Verdict(NamedTuple):
         return self.p_value > LEVEL
 
 
-class _Features:
-    """Of the reads and the reference together, so that nothing depends on which is which."""
-
-    def __init__(
-        self, ising: Ising, bits: np.ndarray, beta: float, rng: np.random.Generator
-    ) -> None:
-        self.bits, self.energy = bits, energies(ising, bits)
-        others = rng.integers(0, ising.n_nodes, (min(_OTHER_PAIRS, ising.n_nodes**2), 2))
-        others = np.unique(np.sort(others[others[:, 0] != others[:, 1]], axis=1), axis=0)
-        pairs = {
-            "the means of spins": node_pairs(ising.n_nodes),
-            "the correlations on edges": rng.permutation(ising.edges)[:_MOST_PAIRS],
-            "the correlations of other pairs": others,
-        }
-        self.pairs = np.concatenate(list(pairs.values()))
-        shifted = self.energy - self.energy.mean()
-        self.columns = [self.energy, shifted**2, read_scores(ising, bits, beta)]
-        rounded = np.round(self.energy / (np.abs(self.energy).max() or 1), 9)
-        cuts = np.quantile(rounded, np.arange(1, _ENERGY_BINS) / _ENERGY_BINS, method="lower")
-        self.levels = np.searchsorted(cuts, rounded)
-        # Choosing states by their counts would favour those that correlated reads repeat.
-        first, state, _ = distinct_rows(bits)
-        common = np.argsort(self.energy[first], kind="stable")[:_MOST_STATES]
-        number = np.full(len(first), len(common))
-        number[common] = np.arange(len(common))
-        self.states, self.n_states = number[state], len(common) + 1
-        sizes = {name: len(rows) for name, rows in pairs.items()} | {
-            "the energies": len(self.columns) + _ENERGY_BINS,
-            "the likeliest states": self.n_states,
-        }
-        ends = np.cumsum(list(sizes.values()))
-        self.families = {
-            name: slice(end - size, end)
-            for (name, size), end in zip(sizes.items(), ends, strict=True)
-            if size
-        }
-
-    def sums(self, groups: np.ndarray, count: int) -> np.ndarray:
-        """Shape (groups, features)."""
-        order = np.argsort(groups.astype(np.int16), kind="stable")
-        parts = np.split(order, np.cumsum(np.bincount(groups, minlength=count))[:-1])
-        tallies = (
-            np.bincount(groups * size + kinds, minlength=count * size).reshape(count, size)
-            for kinds, size in ((self.levels, _ENERGY_BINS), (self.states, self.n_states))
-        )
-        products = np.array([product_sums(self.bits[rows], self.pairs) for rows in parts])
-        columns = (np.bincount(groups, column, count) for column in self.columns)
-        return np.column_stack([products, *columns, *tallies])
-
-    def slopes(self) -> np.ndarray:
-        """Of each feature against the energy, from the means on the energy levels."""
-        sizes = np.bincount(self.levels, minlength=_ENERGY_BINS)
-        shifted = np.bincount(self.levels, self.energy - self.energy.mean(), _ENERGY_BINS)
-        means = shifted / np.maximum(sizes, 1)
-        spread = means @ shifted if np.count_nonzero(sizes) > 1 else np.inf
-        return means @ self.sums(self.levels, _ENERGY_BINS) / spread
-
-
 def judge(
     ising: Ising,
     reads: Reads,
@@ -108,13 +48,13 @@ def judge(
     reads = _thinned(reads)
     count = len(reads.bits)
     reference = reference[np.linspace(0, len(reference) - 1, count).round().astype(int)]
-    features = _Features(ising, np.concatenate([reads.bits, reference]), beta, rng)
+    features = Features(ising, np.concatenate([reads.bits, reference]), beta, rng)
     blocks = _blocks(reads, features.energy[:count], rng)
     sums = features.sums(np.concatenate([blocks, blocks + _BLOCKS]), 2 * _BLOCKS)
     differences = sums[:_BLOCKS] - sums[_BLOCKS:]
     rounding = 1e-9 * np.abs(sums).max(axis=0)
     if any_temperature:
-        gaps = differences[:, len(features.pairs)]
+        gaps = differences[:, features.energy_column]
         differences = differences - np.outer(gaps, features.slopes())
     differences[np.abs(differences) <= rounding] = 0
     families = {name: differences[:, columns] for name, columns in features.families.items()}
