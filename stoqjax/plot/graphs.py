@@ -45,8 +45,9 @@ def machine(machine: Machine, ax: Axes | None = None, *, positions: Any = None) 
         _check_size(layered.n_nodes, sum(leaf.size for leaf in jax.tree.leaves(layered.weights)))
     hbm = to_hbm(machine)
     n, n_visible, labels = hbm.n_nodes, hbm.n_visible, getattr(machine, "labels", None)
-    links = {1: 0, 2: 1}  # A larger factor has one to each of its nodes.
-    _check_size(n, sum(len(f) * links.get(f.shape[1], f.shape[1]) for f in hbm.topology.factors))
+    # A pair is one link, and a larger factor has one to each of its nodes.
+    shapes = [nodes.shape for nodes in hbm.topology.factors]
+    _check_size(n, sum(count * (arity - (arity < 3)) for count, arity in shapes))
     drawing = _drawing(hbm)
     _check_size(n + drawing.n_factors, 0)
     points = _points(drawing, n, layered, positions, labels)

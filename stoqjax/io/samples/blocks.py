@@ -12,6 +12,8 @@ _NEWLINE, _SPACE, _QUOTE = b'\n "'
 _MAX_SPELLINGS, _MAX_LETTERS = 12, 32
 _WORD = 8
 
+Spelling = tuple[str, int, np.ndarray | list[int]]
+
 
 class Stencil:
     """Rows that are alike but for their evenly spaced digits 0 and 1."""
@@ -85,7 +87,7 @@ class Grid:
     def column(self, column: int) -> list[str]:
         return self._texts(self.starts[:, column], self.ends[:, column])
 
-    def spellings(self, columns: list[int]) -> Iterator[tuple[str, int, np.ndarray | list[int]]]:
+    def spellings(self, columns: list[int]) -> Iterator[Spelling]:
         """Each distinct cell, its first place, and a mask or a list of all its places.
 
         Places count through these columns row by row.

@@ -65,7 +65,7 @@ def find_layout(lines: list[str], options: Options) -> Layout:
     rows = [row for row in rows[position:] if len(row) == width]
     if not rows:
         raise InvalidInput(f"line {start + 1} does not have the {width} cells of the line above")
-    if position and names is None:
+    if position and (names is None or width == 1):
         _check_filled([*content.values()][position - 1], lines[start], width)
     if names is None:  # numpy.savetxt writes its header as a comment.
         comments = (_names(line.lstrip("#% "), separator, width) or [] for line in lines[:start])

@@ -5,7 +5,10 @@ for their digits, the digits are sliced out. Otherwise each spelling is matched 
 """
 
 import io
+import os
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO
 
 import numpy as np
@@ -13,14 +16,15 @@ import numpy as np
 from stoqjax.arrays import CODINGS
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.io.samples import cells
-from stoqjax.io.samples.blocks import Grid, Ragged, Stencil
+from stoqjax.io.samples.blocks import Grid, Ragged, Spelling, Stencil
 from stoqjax.io.samples.counts import check_bits, repeated
 from stoqjax.io.samples.layout import Layout, Options, find_layout
 from stoqjax.io.text import ENCODING, TRAILING, check_bytes, has_comments, size_of, without_comments
 
 MAX_TABLE_BYTES = 2**31
 MAX_LINE = 2**22
-_BLOCK = 2**18
+_BLOCK = 2**19
+_THREADS = min(os.cpu_count() or 1, 4)
 # The layout is judged from so many lines, or from fewer if they are long.
 _HEAD_LINES, _FEWEST_HEAD_LINES = 100, 16
 _MAX_EMPTY_LINES = 2**17
@@ -31,8 +35,7 @@ def read_table(file: IO[bytes], options: Options) -> np.ndarray:
     with io.TextIOWrapper(file, encoding=ENCODING) as text:
         head = _head(text)
         table = _Table(find_layout(head, options))
-        for block in _blocks("".join(head[table.layout.start :]), text):
-            table.add(block)
+        table.read(_blocks("".join(head[table.layout.start :]), text))
     bits = np.frombuffer(table.bits, np.int8).reshape(-1, table.n_bits)
     if table.layout.counts is None:
         return bits
@@ -56,7 +59,9 @@ def _line(text: IO[str]) -> str:
 def _head(text: IO[str]) -> list[str]:
     lines: list[str] = []
     filled = size = 0
-    while filled < (_HEAD_LINES if size < _BLOCK else _FEWEST_HEAD_LINES) and (line := _line(text)):
+    while filled < (_HEAD_LINES if size < _BLOCK // 4 else _FEWEST_HEAD_LINES) and (
+        line := _line(text)
+    ):
         lines.append(line)
         size += len(line)
         filled += bool(without_comments(line).strip(TRAILING))
@@ -82,10 +87,26 @@ class _Table:
         self.counts: list[float] = []
         self.stencil: Stencil | None = None
 
-    def add(self, block: str) -> None:
+    def read(self, blocks: Iterator[str]) -> None:
+        """Unless a stencil fits, other threads split the blocks ahead into their cells."""
+        ahead: deque[tuple[str, Future | None]] = deque()
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for block in blocks:
+                is_slow = self.bits and not (self.stencil or self.layout.string_length)
+                ahead.append((block, pool.submit(self._split, block) if is_slow else None))
+                while len(ahead) > (_THREADS if is_slow else 0):
+                    self._add(*ahead.popleft())
+            while ahead:
+                self._add(*ahead.popleft())
+
+    def _split(self, block: str) -> tuple[Grid, list[Spelling]]:
+        grid = Grid(block, self.layout.separator, self.layout.width)
+        return grid, [] if self.layout.string_length else list(grid.spellings(self.layout.bits))
+
+    def _add(self, block: str, split: Future | None) -> None:
         if not has_comments(block):
             try:
-                self.line += self._add_rows(block, range(self.line, self.line + len(block)))
+                self.line += self._add_rows(block, range(self.line, self.line + len(block)), split)
                 return
             except InvalidInput:
                 pass  # Most often an empty row. A real fault is found again below.
@@ -100,25 +121,28 @@ class _Table:
             self._add_rows("\n".join(kept.values()) + "\n", list(kept))
         self.line += len(lines)
 
-    def _add_rows(self, block: str, lines: Sequence[int]) -> int:
+    def _add_rows(self, block: str, lines: Sequence[int], split: Future | None = None) -> int:
         bits = self.stencil.bits(block) if self.stencil else None
         if bits is None:
-            bits = self._matched(block, lines)
+            bits = self._matched(block, lines, split)
         check_bits(len(self.bits) + bits.size)
         self.bits += np.ascontiguousarray(bits).data
         return len(bits)
 
-    def _matched(self, block: str, lines: Sequence[int]) -> np.ndarray:
+    def _matched(self, block: str, lines: Sequence[int], split: Future | None) -> np.ndarray:
         layout = self.layout
         try:
-            grid = Grid(block, layout.separator, layout.width)
+            grid, spellings = split.result() if split else self._split(block)
         except Ragged as ragged:
             raise InvalidInput(
                 f"line {lines[ragged.row]} has {ragged.width} cell(s) where the others have "
                 f"{layout.width}: {block.split(chr(10))[ragged.row]!r:.60}; complete it, or "
                 "start it with # if it is a remark"
             ) from None
-        bits, levels = (self._strings if layout.string_length else self._cells)(grid, lines)
+        if layout.string_length:
+            bits, levels = self._strings(grid, lines), {0, 1}
+        else:
+            bits, levels = self._cells(grid, spellings, lines)
         counts = [] if layout.counts is None else self._counts(grid.column(layout.counts), lines)
         if layout.first_number is not None:
             first = layout.first_number + len(self.bits) // self.n_bits
@@ -132,10 +156,12 @@ class _Table:
         self.counts += counts
         return bits
 
-    def _cells(self, grid: Grid, lines: Sequence[int]) -> tuple[np.ndarray, set[int]]:
+    def _cells(
+        self, grid: Grid, spellings: list[Spelling], lines: Sequence[int]
+    ) -> tuple[np.ndarray, set[int]]:
         columns, levels = self.layout.bits, set(self.levels)
         bits = np.zeros(grid.n_rows * len(columns), bool)
-        for cell, first, places in grid.spellings(columns):
+        for cell, first, places in spellings:
             row, column = divmod(first, len(columns))
             if (level := cells.level(cell)) is None:
                 raise self._not_a_bit(cell, lines[row], columns[column])
@@ -151,7 +177,7 @@ class _Table:
                 bits |= places
         return bits.reshape(grid.n_rows, -1), levels
 
-    def _strings(self, grid: Grid, lines: Sequence[int]) -> tuple[np.ndarray, set[int]]:
+    def _strings(self, grid: Grid, lines: Sequence[int]) -> np.ndarray:
         strings = [cell.strip(cells.PADDING) for cell in grid.column(self.layout.bits[0])]
         bits = np.frombuffer("".join(strings).encode(), np.uint8) - ord("0")
         if set(map(len, strings)) != {self.n_bits} or bits.max() > 1:
@@ -163,7 +189,7 @@ class _Table:
                         f"line {line} has {len(string)} bits where the first row has {self.n_bits}"
                         "; if a spreadsheet dropped leading zeros, save the column as text"
                     )
-        return bits.reshape(-1, self.n_bits), {0, 1}
+        return bits.reshape(-1, self.n_bits)
 
     def _counts(self, column: list[str], lines: Sequence[int]) -> list[float]:
         known = {}
