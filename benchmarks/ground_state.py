@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import stoqjax as sx
+from benchmarks.settling import Race
 
 
 def squared_magnetisation(bits: jax.Array) -> jax.Array:
@@ -33,6 +34,28 @@ def time_to_accuracy(
     return figures | {"error": estimate.error} | misses
 
 
+def time_to_fit(
+    shape: list[int],
+    field: float,
+    truth: float,
+    rtol: float,
+    alpha: int,
+    symmetric: bool,
+    seed: int,
+) -> dict[str, float]:
+    """A variational fit on a torus, under the same rule for stopping as the peer's."""
+    race = Race(truth, rtol, draws_per_step=256)
+    hamiltonian, key = sx.tfim(sx.lattice(*shape, periodic=True), field), jax.random.key(seed)
+    machine = sx.RBM.init(key, hamiltonian.n_sites, alpha * hamiltonian.n_sites)
+
+    def is_over(history: dict[str, np.ndarray]) -> bool:
+        return any(race.record(energy) for energy in history["energy"][race.steps :])
+
+    options = {"symmetry": "translation" if symmetric else None, "rtol": 1e-9, "max_steps": 10**5}
+    sx.fit_ground_state(key, machine, hamiltonian, callback=is_over, **options)
+    return race.result
+
+
 def compile_machine(side: int, n_steps: int) -> dict[str, float]:
     start = time.perf_counter()
     circuit = sx.trotter(sx.tfim(sx.lattice(side, side), 3.0), 0.05, n_steps)
@@ -40,12 +63,15 @@ def compile_machine(side: int, n_steps: int) -> dict[str, float]:
     return {"seconds": time.perf_counter() - start, "nodes": machine.n_nodes}
 
 
-def coverage(model: str, runs: int) -> dict[str, float]:
+def coverage(model: str, runs: int, guided: bool) -> dict[str, float]:
     """How often seeded runs of the chains land near an independent answer."""
     hamiltonian, wanted, truths, rtol = _calibration_model(model)
+    if guided:
+        wanted, truths, rtol = {}, {"energy": truths["energy"]}, rtol / 5
     start, scores = time.perf_counter(), {name: [] for name in truths}
     for seed in range(runs):
-        result = sx.measure(jax.random.key(seed), hamiltonian, wanted, rtol, method="chains")
+        key = jax.random.key(seed)
+        result = sx.measure(key, hamiltonian, wanted, rtol, method="chains", guided=guided)
         for name, truth in truths.items():
             scores[name].append((result[name].value - truth) / result[name].error)
     figures = {"runs": runs, "seconds a run": (time.perf_counter() - start) / runs}
@@ -63,6 +89,9 @@ def _calibration_model(model: str) -> tuple[sx.Hamiltonian, dict, dict[str, floa
     if model == "6x6 torus":
         torus = sx.tfim(sx.lattice(6, 6, periodic=True), 3.0)
         return torus, {}, {"energy": references.TORUS_6X6_ENERGY}, 1e-3
+    if model == "Heisenberg 6x6":
+        torus = sx.xxz(sx.lattice(6, 6, periodic=True))
+        return torus, {}, {"energy": references.HEISENBERG_6X6_ENERGY}, 5e-3
     if model == "random 3-local":
         terms = oracles.random_terms(rng, 8, 4)
         energy = oracles.lowest_state(oracles.dense_terms(terms, 8))[0]

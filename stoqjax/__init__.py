@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from stoqjax import exact, io
+from stoqjax import exact, io, training
 from stoqjax.errors import InvalidInput, NotConverged, NotStoquastic, StoqjaxError, TooLarge
 from stoqjax.ground import GroundState, Measurement, ground_state, ground_state_size, measure
 from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, square, to_hbm
@@ -35,6 +35,15 @@ from stoqjax.sampling import (
 )
 from stoqjax.stats import Estimate
 from stoqjax.storage import load, save
+from stoqjax.training import Fit, fit
+from stoqjax.training.inference import (
+    features,
+    fill_in,
+    free_energy,
+    lower_bound,
+    pseudo_likelihood,
+)
+from stoqjax.training.states import FittedState, fit_ground_state, tune_steps
 
 __all__ = [
     "DBM",
@@ -43,6 +52,8 @@ __all__ = [
     "BoltzmannMachine",
     "Circuit",
     "Estimate",
+    "Fit",
+    "FittedState",
     "GroundState",
     "Hamiltonian",
     "InvalidInput",
@@ -57,6 +68,11 @@ __all__ = [
     "convert",
     "estimate_log_z",
     "exact",
+    "features",
+    "fill_in",
+    "fit",
+    "fit_ground_state",
+    "free_energy",
     "ground_state",
     "ground_state_size",
     "io",
@@ -64,8 +80,10 @@ __all__ = [
     "lattice",
     "load",
     "log_likelihood",
+    "lower_bound",
     "measure",
     "parent_hamiltonian",
+    "pseudo_likelihood",
     "run_chains",
     "rydberg",
     "sample",
@@ -78,7 +96,9 @@ __all__ = [
     "to_hbm",
     "to_ising",
     "to_rbm",
+    "training",
     "trotter",
+    "tune_steps",
     "walk",
     "xxz",
 ]
@@ -86,8 +106,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # These load Ocean and matplotlib, so they wait until they are used.
-    if name in ("dwave", "plot", "training"):
+    if name in ("dwave", "plot"):
         return importlib.import_module(f"stoqjax.{name}")
-    if name in ("Fit", "fit"):
-        return getattr(importlib.import_module("stoqjax.training"), name)
     raise AttributeError(f"module 'stoqjax' has no attribute {name!r}")

@@ -1,20 +1,15 @@
 """NetKet's variational RBM on the Ising model or, with no `field`, the Heisenberg model.
 
 NetKet is told the true answer, and pays nothing for deciding when to stop or for a final
-measurement. Two times are taken. "first touch" is when a short running mean first comes close
-enough, which noise or divergence can cause. "seconds" is when the mean over the last fifth of the
-run does and then stays so over a further third as many steps, which are not charged.
+measurement.
 """
-
-import time
 
 import netket as nk
 import numpy as np
 import optax
 from jax.nn.initializers import normal
 
-# Enough draws that the running mean's noise is below the tolerances used here.
-RUNNING_MEAN_DRAWS = 4096
+from benchmarks.settling import Race
 
 
 def time_to_accuracy(
@@ -37,7 +32,7 @@ def time_to_accuracy(
     seed: int = 0,
     limit_seconds: float = 600.0,
 ) -> dict[str, float | bool]:
-    start = time.perf_counter()
+    race = Race(truth, rtol, samples, limit_seconds)
     graph = nk.graph.Grid(shape, pbc=periodic)
     chains = {"n_chains": samples, "sweep_size": sweep_size}
     if field is None:
@@ -71,29 +66,11 @@ def time_to_accuracy(
         diag_shift=diag_shift,
         momentum=momentum,
     )
-    totals, times, window = [0.0], [0.0], RUNNING_MEAN_DRAWS // samples
-    result: dict[str, float | bool] = {}
-
-    def mean(first: int, last: int) -> float:
-        return float((totals[last] - totals[first]) / (last - first))
-
-    def is_close(first: int, last: int) -> bool:
-        return 0 <= first < last and abs(mean(first, last) / truth - 1) <= rtol
 
     def keep_going(_step: int, log: dict, _driver: object) -> bool:
         if observable == "energy":
-            totals.append(totals[-1] + float(log["Energy"].mean.real))
-        else:
-            totals.append(totals[-1] + np.mean(np.mean(np.asarray(state.samples), axis=-1) ** 2))
-        times.append(time.perf_counter() - start)
-        steps = len(totals) - 1
-        if is_close(steps - window, steps):
-            result.setdefault("first touch", times[-1])
-        then = steps - max(window, steps // 4)
-        reached = is_close(then - max(window, then // 5), then) and is_close(then, steps)
-        seconds = times[then] if reached else times[-1]
-        result.update(seconds=seconds, value=mean(max(then, 0), steps), reached=reached)
-        return not reached and seconds < limit_seconds and bool(np.isfinite(log["Energy"].mean))
+            return not race.record(float(log["Energy"].mean.real))
+        return not race.record(np.mean(np.mean(np.asarray(state.samples), axis=-1) ** 2))
 
     driver.run(10**9, callback=keep_going, show_progress=False)
-    return result
+    return race.result

@@ -19,11 +19,16 @@ def rbm(alpha, samples, learning_rate, diag_shift, sweep_size, **others):
     return sizes | steps | {"momentum": 0.8, "init_scale": 0.003} | others
 
 
+TORUS_RBM = rbm(2, 256, 0.02, 1e-2, 19)
 # The task, and NetKet's best settings from the search described in docs/benchmarks.md.
 RACES = {
     "Ising 12x12": (
         task([12, 12], False, 3.0, references.OPEN_12X12_ENERGY),
         rbm(2, 128, 0.01, 1e-2, 73),
+    ),
+    "Ising 6x6 to 1e-4": (
+        task([6, 6], True, 3.0, references.TORUS_6X6_ENERGY, rtol=1e-4),
+        TORUS_RBM,
     ),
     "Ising ring, magnetisation": (
         task([64], True, 1.0, references.RING_64_SQUARED_MAGNETISATION, "m2", 0.03),
@@ -43,6 +48,7 @@ SOLO = {
     "Ising ring of 64": task([64], True, 1.0, references.ring_energy(64)),
     "Ising ring of 1000": task([1000], True, 1.0, references.ring_energy(1000)),
     "Ising 6x6": task([6, 6], True, 3.0, references.TORUS_6X6_ENERGY),
+    "Ising 12x12 to 1e-4": task([12, 12], False, 3.0, references.OPEN_12X12_ENERGY, rtol=1e-4),
     "Ising 32x32": task([32, 32], False, 3.0, None),
     "Heisenberg 4x4": task([4, 4], True, None, None),
 }

@@ -7,6 +7,8 @@ import numpy as np
 
 from stoqjax.arrays import positive_number
 from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.ground.starts import start_vector
+from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.quantum.imaginary_time import Schedule, Splitting, flips_site_of
 from stoqjax.quantum.projectors import GroundSpaces
@@ -18,23 +20,37 @@ _TIME_SHARES = np.array([[0.01], [0.03], [0.1], [0.3]])
 
 
 class Promise(NamedTuple):
-    """Lower bounds on the gap and on the logarithm of the overlap with |+>."""
+    """Lower bounds on the gap and on the logarithm of the overlap with the start.
+
+    `log_least` bounds the latter for any positive state.
+    """
 
     gap: float
     log_overlap: float
     unique: bool
+    log_least: float
 
     @classmethod
     def checked(
-        cls, stoquastic: Hamiltonian, gap: float, overlap: float | None, unique: bool
+        cls,
+        stoquastic: Hamiltonian,
+        gap: float,
+        overlap: float | None,
+        unique: bool,
+        start: Machine | None,
     ) -> "Promise":
         """A small system can show that a bound is false."""
         gap, n_sites = positive_number(gap, "gap"), stoquastic.n_sites
         # A unit vector with no negative entry overlaps |+> by this much at least.
-        log_overlap, most = -n_sites * math.log(2) / 2, 1.0
+        log_plus = -n_sites * math.log(2) / 2
+        log_overlap = log_least = log_plus if start is None else -math.inf
+        most = 1.0
+        if start is not None and overlap is None:
+            raise InvalidInput("with a start, a certified error needs its overlap as well as gap")
         if n_sites <= _CHECKED_SITES:
-            spectrum = statevector.lowest(stoquastic)
-            most = spectrum.state.sum() * math.exp(log_overlap)
+            vector = statevector.or_plus(start_vector(start), n_sites)
+            spectrum = statevector.lowest(stoquastic, vector)
+            most = spectrum.state @ vector
             if gap > spectrum.gap * _LEEWAY:
                 raise InvalidInput(
                     f"gap={gap:g} is no lower bound: a level lies at {spectrum.gap:g}"
@@ -43,7 +59,7 @@ class Promise(NamedTuple):
             if positive_number(overlap, "overlap") > most * _LEEWAY:
                 raise InvalidInput(f"overlap={overlap:g} is no lower bound: it is at most {most:g}")
             log_overlap = max(log_overlap, math.log(min(overlap, 1)))
-        return cls(gap, log_overlap, bool(unique))
+        return cls(gap, log_overlap, bool(unique), log_least)
 
 
 def certify_sweeps(
@@ -66,7 +82,7 @@ def certify_trotter(
     splitting: Splitting, spaces: list[GroundSpaces], promise: Promise, epsilon: float
 ) -> Schedule:
     """The fewest steps that the commutator bound allows."""
-    gap, log_overlap, _ = promise
+    gap, log_overlap, _, log_least = promise
     if not (constant := _commutator_bound(splitting)):
         return Schedule(-(log_overlap + math.log(epsilon)) / gap, 1, epsilon)
     steps, angle = _STEPS / gap, 2 * math.asin(epsilon / 2)
@@ -78,7 +94,7 @@ def certify_trotter(
         # How far a step is from exp(-step (H - E0)), in norm.
         defects = constant * steps**3 * np.exp(steps * excess)
         if promise.unique or _flips_freely(splitting.n_sites, spaces):
-            counts, angles = _davis_kahan(defects, splitting.n_sites, log_overlap, angle)
+            counts, angles = _davis_kahan(defects, log_least, log_overlap, angle)
         else:
             counts, angles = _telescope(defects, log_overlap, angle)
         counts = np.where(angles <= angle, counts, np.inf)
@@ -92,15 +108,15 @@ def certify_trotter(
 
 
 def _davis_kahan(
-    defects: np.ndarray, n_sites: int, log_overlap: float, angle: float
+    defects: np.ndarray, log_least: float, log_overlap: float, angle: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The step's top eigenvector is tilted from the ground state, and |+> converges to it."""
     split = -np.expm1(-_STEPS)
     tilts = np.where(split > 2 * defects, np.arcsin(defects / (split - defects)), np.nan)
     rates = np.log1p(-defects) - np.log1p(defects - split)
-    # That vector is not negative, so its overlap is never below 2**(-n/2).
+    # That vector is not negative, so its overlap with |+> is never below 2**(-n/2).
     tilted = np.log(np.sin(math.asin(math.exp(log_overlap)) - tilts))
-    distances = -np.fmax(tilted, -n_sites * math.log(2) / 2)
+    distances = -np.fmax(tilted, log_least)
     counts = np.ceil((distances - np.log(np.tan(angle - tilts))) / rates * (1 + 1e-12))
     return counts, tilts + np.arctan(np.exp(distances - rates * counts))
 

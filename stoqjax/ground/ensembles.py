@@ -1,8 +1,10 @@
 """Runs of chains on the machines of one Hamiltonian, over a grid of time steps and total times."""
 
 import dataclasses
+from functools import cached_property
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from stoqjax.arrays import Array
@@ -11,10 +13,12 @@ from stoqjax.ground import reach
 from stoqjax.ground.contraction import IndependentDraws, is_narrow
 from stoqjax.ground.estimators import Bound, bind_estimators
 from stoqjax.ground.observables import Observables
+from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian
-from stoqjax.quantum.circuit import world_lines
+from stoqjax.quantum.circuit import attach, world_lines
 from stoqjax.quantum.imaginary_time import split
 from stoqjax.quantum.scales import bottlenecks, coupling_matrix, site_scales, symmetry_breaking
+from stoqjax.sampling import sample
 from stoqjax.sampling.driver import Budget, Run
 from stoqjax.sampling.kernels import Plan
 from stoqjax.sampling.paths import Paths
@@ -97,8 +101,9 @@ class Ensembles:
         observables: Observables,
         budget: Budget,
         may_contract: bool,
+        start: Machine | None,
     ) -> None:
-        self.seed, self.observables, self.budget = seed, observables, budget
+        self.seed, self.observables, self.budget, self.start = seed, observables, budget, start
         self.splitting = split(reach.share_single_flips(stoquastic))
         frequencies = site_scales(stoquastic).frequency
         frequencies = frequencies[frequencies > 0] if frequencies.any() else np.ones(1)
@@ -116,14 +121,15 @@ class Ensembles:
         self.probes = np.append(spread, pairs[: self.n_watched]).astype(np.int32)
 
         one_step = self.splitting.circuit(self.base_step, 1)
-        self.contracts = may_contract and is_narrow(self.splitting)
+        self.contracts = may_contract and start is None and is_narrow(self.splitting)
         if not self.contracts:
             reach.check_moves(one_step)
         hops = any(np.isinf(energies).any() for energies in one_step.energies)
         # Whether every sweep has a cluster move; None until chains first prove slow.
         self.eager: bool | None = None
         # With hopping alone, a world line could only flip whole, which loops do as well.
-        self.lines_move = not hops or any(part.n_flipped == 1 for part in stoquastic.flips())
+        flips_one = any(part.n_flipped == 1 for part in stoquastic.flips())
+        self.lines_move = not hops or flips_one or start is not None
         self.n_chains, self.tile = (32, 512) if on_cpu() else (128, 1 << 14)
         self.built: dict[Level, Ensemble] = {}
         self._room = Room()
@@ -187,19 +193,33 @@ class Ensembles:
             draws = IndependentDraws(machine, bound.estimators, seed, self.n_chains, self.budget)
             return Ensemble(draws, bound)
         lines = world_lines(circuit.wiring)
-        paths = Paths(lines.nodes, np.diff(lines.starts).astype(np.int32))
+        for ends in (lines.starts[:-1], lines.starts[1:] - 1):
+            machine = attach(machine, self.start, lines.nodes[ends])
+        units = np.arange(len(lines.nodes), machine.n_nodes, dtype=np.int32)
+        lengths = np.append(np.diff(lines.starts), np.ones_like(units)).astype(np.int32)
+        paths = Paths(np.append(lines.nodes, units), lengths)
         plan = Plan(machine.topology, paths, np.empty(0, np.int32), None, True)
         bound, n_slots = estimators(plan.sweep.slots), plan.sweep.n_slots
         kernel = plan.bind(machine, self.tile)
-        kernel = kernel if self.lines_move else dataclasses.replace(kernel, tapes=())
+        if not self.lines_move:
+            kernel = dataclasses.replace(kernel, tapes=())
         kernel, observer = self._room.fit((kernel, bound.estimators), n_slots)
         # Straight world lines are never forbidden.
-        sites = np.random.default_rng(seed).integers(2, size=(circuit.n_sites, self.n_chains))
-        start = np.zeros((n_slots, self.n_chains), np.int8)
-        start[plan.sweep.slots[lines.nodes]] = np.repeat(
-            sites.astype(np.int8), paths.lengths, axis=0
-        )
-        return Ensemble(Run(kernel, observer, seed, start, self.budget), bound)
+        if self.start is None:
+            values = np.random.default_rng(seed).integers(2, size=(circuit.n_sites, self.n_chains))
+        else:
+            values = self._draws_of_start
+        bits = np.zeros((n_slots, self.n_chains), np.int8)
+        bits[plan.sweep.slots[paths.nodes]] = np.repeat(values.astype(np.int8), lengths, axis=0)
+        return Ensemble(Run(kernel, observer, seed, bits, self.budget), bound)
+
+    @cached_property
+    def _draws_of_start(self) -> np.ndarray:
+        """States that the start allows: its sites, then its hidden nodes for either end."""
+        key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
+        assert self.start is not None
+        drawn = sample(key, self.start, self.n_chains, hidden=True)
+        return np.concatenate([drawn.visible, drawn.hidden, drawn.hidden], axis=1).T
 
     def _converge(self, run: Run, level: Level) -> None:
         def converges(max_draws: float) -> bool:

@@ -1,18 +1,23 @@
 """`measure`: ground-state expectation values with error bars."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoqjax.arrays import Array, positive_number
-from stoqjax.errors import NotConverged
+from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.ground import reach
 from stoqjax.ground.ensembles import Ensembles, Level
 from stoqjax.ground.extrapolation import Extrapolation
+from stoqjax.ground.guided.projection import Projection
 from stoqjax.ground.observables import DEFAULT_RTOL, ENERGY, Observables, Tolerance
 from stoqjax.ground.small import measure_exactly
+from stoqjax.ground.starts import check_start
+from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.sampling.choice import check_method
@@ -25,6 +30,8 @@ ALWAYS_EXACT_SITES = 20
 MAX_UPDATES = 1e11
 # Node updates that take as long as diagonalising, per amplitude.
 _UPDATES_PER_AMPLITUDE = 200
+# Error bars between the energies of walkers and of world lines, past which the walkers are dropped.
+_DISAGREEMENT = 4
 
 
 @storable
@@ -32,7 +39,7 @@ class Choices(NamedTuple):
     """What was chosen for one observable, and the parts of its error (the largest, for an array).
 
     `step` is the finest of three, and `time` the total imaginary time of bra and ket. `r_hat` and
-    `ess` are the worst over the runs that were combined.
+    `ess` are the worst over the runs that were combined. Guided walkers have a step of 0.
     """
 
     step: float
@@ -47,12 +54,16 @@ class Choices(NamedTuple):
 @storable
 @dataclass(frozen=True, eq=False)
 class Measurement(Mapping[str, Estimate]):
-    """Estimates by name. `method` is "exact", "chains" or "contraction"."""
+    """Estimates by name. `method` is "exact", "chains" or "contraction".
+
+    `guide` is the fitted wavefunction, if the energy came from guided walkers.
+    """
 
     estimates: dict[str, Estimate]
     method: str
     choices: dict[str, Choices]
     updates: int
+    guide: Machine | None = None
 
     def __getitem__(self, name: str) -> Estimate:
         return self.estimates[name]
@@ -76,6 +87,8 @@ def measure(
     *,
     atol: float | Mapping[str, float] | None = None,
     method: str | None = None,
+    start: Machine | None = None,
+    guided: bool | None = None,
     max_updates: float = MAX_UPDATES,
     progress: bool | None = None,
     checkpoint: str | os.PathLike | None = None,
@@ -87,27 +100,86 @@ def measure(
     Observables without one are measured to about 2%. `method` is "exact" or "chains"; by default
     the cheaper is used. With `checkpoint`, a path, the same call resumes an interrupted run.
 
+    `start` is a machine whose output replaces |+> as the first wavefunction. Where that is quicker,
+    the energy comes from walkers guided by a fitted state; `guided` forces or forbids that.
+
     Raises `NotConverged` if chains do not mix, or would need more than `max_updates` node updates.
     """
     seed, limit = seed_of(key), positive_number(max_updates, "max_updates")
     check_method(method)
     stoquastic, signs = stoquastic_form(hamiltonian)
     n_sites = stoquastic.n_sites
+    check_start(start, n_sites)
     wanted = Observables.read({} if observables is None else observables, n_sites, signs)
     tolerances = wanted.tolerances(rtol, atol)
 
+    if guided and method == "exact":
+        raise InvalidInput("guided=True asks for chains, so it cannot go with method='exact'")
+    method = "chains" if guided else method
     can_fall_back = method is None and n_sites <= statevector.MAX_SITES
     if method == "chains" or (method is None and n_sites > ALWAYS_EXACT_SITES):
         if can_fall_back:
             limit = min(limit, _UPDATES_PER_AMPLITUDE * 2.0**n_sites)
         try:
             with Budget(limit, progress, "measure", checkpoint) as budget:
-                ensembles = Ensembles(seed, stoquastic, wanted, budget, method is None)
-                return _sample(ensembles, tolerances)
+                lines = partial(Ensembles, seed, stoquastic, wanted, budget, method is None, start)
+                walkers = Projection(stoquastic, tolerances[ENERGY], start, seed, budget)
+                if guided or (guided is None and _is_quicker(walkers, wanted)):
+                    return _guide(walkers, lines, wanted, tolerances, bool(guided))
+                return _sample(lines(), tolerances)
         except NotConverged:
             if not can_fall_back:
                 raise
-    return Measurement(measure_exactly(stoquastic, wanted), "exact", {}, 0)
+    return Measurement(measure_exactly(stoquastic, wanted, start), "exact", {}, 0)
+
+
+def _is_quicker(walkers: Projection, wanted: Observables) -> bool:
+    if not walkers.is_possible:
+        return False
+    rtol, landscape = walkers.relative_tolerance, walkers.landscape
+    world_lines = reach.expected_updates(walkers.stoquastic, rtol)
+    if world_lines == np.inf:
+        return len(wanted.shapes) == 1
+    # Loose tolerances come soon enough from world lines that other observables need anyway, and
+    # whose cluster moves are the safer way through a rugged landscape.
+    if walkers.tolerance.rtol >= DEFAULT_RTOL and (len(wanted.shapes) > 1 or not landscape.is_tame):
+        return False
+    return landscape.is_pairwise and walkers.expected_updates() < world_lines
+
+
+def _guide(
+    walkers: Projection,
+    lines: Callable[[], Ensembles],
+    wanted: Observables,
+    tolerances: dict[str, Tolerance],
+    insist: bool,
+) -> Measurement:
+    """The energy from walkers, and the rest from world lines, which also take over on failure."""
+    try:
+        found = walkers.run()
+    except NotConverged as failure:
+        if insist:
+            raise
+        try:
+            return _sample(lines(), tolerances)
+        except NotConverged as error:
+            raise NotConverged(f"{error}. Before that, {failure}", error.partial) from None
+    energy, rest = Estimate(found.value, found.error), Measurement({}, "chains", {}, 0)
+    if len(wanted.shapes) > 1:
+        loose = Tolerance(max(DEFAULT_RTOL, tolerances[ENERGY].rtol), tolerances[ENERGY].atol)
+        ensembles = lines()
+        rest = _sample(ensembles, tolerances | {ENERGY: loose})
+        apart = abs(rest[ENERGY].value - energy.value)
+        if apart > _DISAGREEMENT * np.hypot(rest[ENERGY].error, energy.error):
+            return _sample(ensembles, tolerances)
+    choice = Choices(0.0, found.time, found.r_hat, found.ess, found.noise, 0.0, found.bias)
+    return Measurement(
+        rest.estimates | {ENERGY: energy},
+        rest.method,
+        rest.choices | {ENERGY: choice},
+        walkers.budget.spent,
+        found.guide,
+    )
 
 
 def _sample(ensembles: Ensembles, tolerances: dict[str, Tolerance]) -> Measurement:

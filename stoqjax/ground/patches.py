@@ -5,14 +5,19 @@ commutators. The gap is extrapolated from two sizes of patch. Neither step is a 
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoqjax.errors import NotConverged
 from stoqjax.ground.contraction import is_narrow, refine_by_overlaps
+from stoqjax.ground.starts import roughness
+from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.quantum.imaginary_time import Schedule, Splitting, split
-from stoqjax.quantum.scales import bottlenecks, coupling_matrix, site_scales
+from stoqjax.quantum.scales import bottlenecks, coupling_matrix, site_scales, symmetry_breaking
 from stoqjax.quantum.terms import Terms
 
 _PATCH_SITES = 14
@@ -21,6 +26,10 @@ _SAFETY = 1.2
 # Longer steps, times the largest frequency, leave the range where the error grows as their square.
 _LONGEST_STEP = 1.5
 _MAX_PATCH_STEPS = 500
+# A patch is ordered if its odd level lies below this share of its even gap; a critical one has 1/4.
+_ORDERED_GAP = 0.1
+
+Lowest = Callable[[Hamiltonian], statevector.Spectrum]
 
 
 class _Patch(NamedTuple):
@@ -33,7 +42,9 @@ class _Patch(NamedTuple):
     slowdown: float
 
 
-def estimate(stoquastic: Hamiltonian, splitting: Splitting, epsilon: float) -> Schedule:
+def estimate(
+    stoquastic: Hamiltonian, splitting: Splitting, epsilon: float, start: Machine | None
+) -> Schedule:
     """The fewest steps with an estimated 2-norm error, and so total variation, of `epsilon`."""
     n_sites, scales = stoquastic.n_sites, site_scales(stoquastic)
     active = np.flatnonzero(scales.frequency)
@@ -47,25 +58,50 @@ def estimate(stoquastic: Hamiltonian, splitting: Splitting, epsilon: float) -> S
     # A weak bond between two ordered regions sets the gap, so one patch lies across the weakest.
     seeds += bottlenecks(couplings)[0][:1].tolist()
     hops = any(bank.n_flipped > 1 for bank in splitting.generators)
-    found = [_study(stoquastic, couplings, sites, hops) for sites in seeds]
+    lowest: Lowest = statevector.lowest
+    if start is not None:
+        energy_spread, odd = roughness(start, stoquastic)
+        may_order = not symmetry_breaking(stoquastic)
+        lowest = partial(_all_levels, may_order and odd < epsilon / 10, may_order)
+    found = [_study(stoquastic, couplings, sites, hops, lowest) for sites in seeds]
+
+    def time_to(error: float) -> float:
+        if start is None:
+            return max(
+                p.slowdown * p.spectrum.time_to(error * math.sqrt(p.n_sites / n_sites))
+                for p in found
+            )
+        # Excited levels that cause this spread of energy have amplitudes below spread / gap.
+        gap = min(patch.spectrum.gap / patch.slowdown for patch in found)
+        return math.log(max(_SAFETY * energy_spread / gap / error, 1)) / gap
 
     sampled = sum(patch.commutators for patch in found)
     share = _commutators(stoquastic) / sampled if sampled else 0.0
     trotter = _SAFETY * math.sqrt(share * sum(patch.trotter**2 for patch in found))
 
     def schedule(trotter_error: float) -> Schedule:
-        time = max(
-            patch.slowdown
-            * patch.spectrum.time_to((epsilon - trotter_error) * math.sqrt(patch.n_sites / n_sites))
-            for patch in found
-        )
+        time = time_to(epsilon - trotter_error)
         longest = time if splitting.commutes else _LONGEST_STEP / scales.frequency.max()
         step = min(longest, math.sqrt(trotter_error / trotter) if trotter else math.inf)
         n_steps = math.ceil(time / step) if time else 0
         return Schedule(time / n_steps if n_steps else 1.0, n_steps, epsilon)
 
     best = min((schedule(part * epsilon) for part in (0.1, 0.7, 0.8, 0.9)), key=lambda s: s.n_steps)
-    return refine_by_overlaps(splitting, best, epsilon) if is_narrow(splitting) else best
+    can_check = start is None and is_narrow(splitting)
+    return refine_by_overlaps(splitting, best, epsilon) if can_check else best
+
+
+def _all_levels(only_even: bool, may_order: bool, patch: Hamiltonian) -> statevector.Spectrum:
+    """The spectrum from a vector with no symmetry, except perhaps under flipping all sites."""
+    vector = np.random.default_rng(0).uniform(size=1 << patch.n_sites)
+    vector = vector + only_even * vector[::-1]
+    spectrum = statevector.lowest(patch, vector / np.linalg.norm(vector))
+    if may_order and not only_even and spectrum.gap < _ORDERED_GAP * statevector.lowest(patch).gap:
+        raise NotConverged(
+            "the start favours one of two ordered states, which take too long to even out; use a "
+            "start that is symmetric under flipping all sites, or none"
+        )
+    return spectrum
 
 
 def _commutators(hamiltonian: Hamiltonian) -> float:
@@ -74,7 +110,9 @@ def _commutators(hamiltonian: Hamiltonian) -> float:
     return float(np.sum(scales.rate**2 * (scales.swing_squares + scales.rate**2 / 4)))
 
 
-def _study(stoquastic: Hamiltonian, couplings: Any, sites: list[int], hops: bool) -> _Patch:
+def _study(
+    stoquastic: Hamiltonian, couplings: Any, sites: list[int], hops: bool, lowest: Lowest
+) -> _Patch:
     sites, pull = list(sites), couplings[sites].sum(axis=0)
     while len(sites) < _PATCH_SITES:
         pull[sites] = -np.inf
@@ -84,7 +122,7 @@ def _study(stoquastic: Hamiltonian, couplings: Any, sites: list[int], hops: bool
         # The discount prefers the neighbours of early sites, which keeps the patch round.
         pull += couplings[[sites[-1]]].toarray()[0] * (1 - 1e-3 * len(sites))
     patch = _restrict(stoquastic, sites)
-    spectrum = statevector.lowest(patch)
+    spectrum = lowest(patch)
 
     step = 0.5 / max(site_scales(patch).frequency.max(), np.finfo(float).tiny)
     splitting, trotter = split(patch), 0.0
@@ -95,12 +133,17 @@ def _study(stoquastic: Hamiltonian, couplings: Any, sites: list[int], hops: bool
         trotter = float(np.linalg.norm(coarse - fine)) / (0.75 * step**2)
 
     whole = len(sites) < _PATCH_SITES or spectrum.gap == math.inf
-    slowdown = 1.0 if whole else _slowdown(stoquastic, couplings, sites, spectrum.gap, hops)
+    slowdown = 1.0 if whole else _slowdown(stoquastic, couplings, sites, spectrum.gap, hops, lowest)
     return _Patch(len(sites), spectrum, trotter, _commutators(patch), slowdown)
 
 
 def _slowdown(
-    stoquastic: Hamiltonian, couplings: Any, sites: list[int], gap: float, hops: bool
+    stoquastic: Hamiltonian,
+    couplings: Any,
+    sites: list[int],
+    gap: float,
+    hops: bool,
+    lowest: Lowest,
 ) -> float:
     """Spin waves have a squared gap linear in the top eigenvalue of the couplings.
 
@@ -112,7 +155,7 @@ def _slowdown(
     half = sites[: len(sites) // 2]
     small, large = (np.linalg.eigvalsh(couplings[s][:, s].toarray())[-1] for s in (half, sites))
     bulk = max(large, couplings[sites].sum(axis=1).max())
-    half_gap = min(statevector.lowest(_restrict(stoquastic, half)).gap, 4 * gap)
+    half_gap = min(lowest(_restrict(stoquastic, half)).gap, 4 * gap)
     slope = max(half_gap**2 - gap**2, 0) / max(large - small, 1e-9 * large)
     extrapolated = math.sqrt(max(gap**2 - _SAFETY * slope * (bulk - large), 0))
 

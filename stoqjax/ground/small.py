@@ -10,6 +10,8 @@ import numpy as np
 from stoqjax.arrays import Array
 from stoqjax.errors import InvalidInput
 from stoqjax.ground.observables import ENERGY, Observables, evaluate
+from stoqjax.ground.starts import start_vector
+from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.stats import Estimate
 
@@ -18,9 +20,11 @@ _ROUNDING_STEPS = 4
 
 
 @statevector.one_thread()
-def measure_exactly(stoquastic: Hamiltonian, observables: Observables) -> dict[str, Estimate]:
+def measure_exactly(
+    stoquastic: Hamiltonian, observables: Observables, start: Machine | None
+) -> dict[str, Estimate]:
     """Errors bound what is left of the iteration, and rounding."""
-    spectrum = statevector.lowest(stoquastic)
+    spectrum = statevector.lowest(stoquastic, start_vector(start))
     state_error = 2 * spectrum.residual / spectrum.gap + _ROUNDING_STEPS * np.finfo(float).eps
     found = {ENERGY: Estimate(float(spectrum.energy), float(spectrum.residual))}
     for name, hamiltonian in observables.operators.items():

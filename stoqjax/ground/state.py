@@ -1,8 +1,5 @@
 """`ground_state`: the cheapest imaginary-time circuit that meets a stated error."""
 
-import math
-from functools import cached_property
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +9,9 @@ from stoqjax.arrays import positive_number
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.ground import patches, sweeps
 from stoqjax.ground.certificates import Promise, certify_sweeps, certify_trotter
-from stoqjax.machines import HBM, square
+from stoqjax.ground.search import Search
+from stoqjax.ground.starts import check_start, start_vector
+from stoqjax.machines import HBM, Machine, square
 from stoqjax.quantum import Circuit, Hamiltonian, statevector
 from stoqjax.quantum.frustration import (
     ENUMERATED_SITES,
@@ -20,15 +19,13 @@ from stoqjax.quantum.frustration import (
     is_lowest,
     is_shown_free,
 )
-from stoqjax.quantum.imaginary_time import Schedule, Splitting, split
+from stoqjax.quantum.imaginary_time import Splitting, split
 from stoqjax.quantum.literal import literal_circuit
 from stoqjax.quantum.projectors import Sweeps, ground_spaces
-from stoqjax.quantum.scales import site_scales
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.storage import storable
 
 VERIFIED_SITES = 24
-_MAX_VERIFIED_STEPS = 200_000
 _SMALLEST_EPSILON = 1e-8
 # The part of epsilon that the literal form's padding may take.
 _PADDING_SHARE = 1e-3
@@ -46,7 +43,7 @@ class StateError(NamedTuple):
 @storable
 @struct.dataclass
 class GroundState:
-    """A circuit of `n_steps` steps of length `step`, and its machines.
+    """A circuit of `n_steps` steps of length `step` that acts on `start`, and its machines.
 
     A sweep of projectors counts as a step of infinite length. Amplitudes are those after
     conjugating the sites `signs` by Z. Probabilities are unaffected.
@@ -57,16 +54,17 @@ class GroundState:
     error: StateError = struct.field(pytree_node=False)
     step: float = struct.field(pytree_node=False)
     n_steps: int = struct.field(pytree_node=False)
+    start: Machine | None = None
 
     @property
     def wavefunction(self) -> HBM:
         """The machine whose output is proportional to the amplitude."""
-        return self.circuit.to_hbm()
+        return self.circuit.applied_to(self.start)
 
     @property
     def distribution(self) -> HBM:
         """The machine whose output is proportional to the probability."""
-        return square(self.circuit)
+        return square(self.wavefunction)
 
 
 class MachineSize(NamedTuple):
@@ -79,11 +77,24 @@ class MachineSize(NamedTuple):
     error: StateError
 
 
+class _Options(NamedTuple):
+    start: Machine | None = None
+    tune: bool = False
+    gap: float | None = None
+    overlap: float | None = None
+    unique: bool = False
+    projectors: bool | None = None
+    literal: bool = False
+    verified_sites: int = VERIFIED_SITES
+
+
 def ground_state(
     hamiltonian: Hamiltonian,
     epsilon: float = 1e-2,
     norm: str = "tv",
     *,
+    start: Machine | None = None,
+    tune: bool = False,
     gap: float | None = None,
     overlap: float | None = None,
     unique: bool = False,
@@ -97,13 +108,16 @@ def ground_state(
     wavefunction. A degenerate ground space gives the projection of |+>. Up to `verified_sites`
     sites the error is computed from state vectors; beyond, it is estimated.
 
+    `start` is a machine whose output replaces |+>; a fitted one needs fewer steps. `tune` gives
+    each layer of a verified circuit the time of lowest energy, which needs far fewer still.
+
     A lower bound on the `gap` above the ground space makes the error certified, at any size. A
     lower bound on the `overlap` with |+>, or a promise that the ground state is `unique`, can then
     shorten the circuit. `projectors` (Lemma 2) replace time steps (Lemma 1) if the Hamiltonian is
     found to be frustration-free; True promises that it is. `literal` gives the paper's padded form.
     """
-    options = gap, overlap, unique, projectors, literal, verified_sites
-    recipe = _Recipe(hamiltonian, epsilon, norm, *options)
+    options = _Options(start, tune, gap, overlap, unique, projectors, literal, verified_sites)
+    recipe = _Recipe(hamiltonian, epsilon, norm, options)
     step, n_steps, _ = recipe.schedule
     try:
         circuit = recipe.circuit(n_steps)
@@ -112,21 +126,21 @@ def ground_state(
             "give unique=True or an overlap if you can" if gap else "use measure for observables"
         )
         raise TooLarge(f"{error}; raise epsilon, or {remedy}") from None
-    return GroundState(circuit, recipe.signs, recipe.error, float(step), n_steps)
+    return GroundState(circuit, recipe.signs, recipe.error, float(step), n_steps, start)
 
 
 def ground_state_size(
     hamiltonian: Hamiltonian, epsilon: float = 1e-2, norm: str = "tv", **options: Any
 ) -> MachineSize:
     """The size of what `ground_state` would build from these arguments, however large that is."""
-    recipe = _Recipe(hamiltonian, epsilon, norm, **options)
+    recipe = _Recipe(hamiltonian, epsilon, norm, given := _Options(**options))
     n_steps = recipe.schedule.n_steps
 
     def counts(steps: int) -> list[int]:
-        machine = square(circuit := recipe.circuit(steps))
+        machine = square((circuit := recipe.circuit(steps)).applied_to(given.start))
         return [len(circuit), machine.n_hidden, machine.topology.n_factors]
 
-    if n_steps <= 3:
+    if n_steps <= 3 or recipe.tuned is not None:
         operators, hidden, factors = counts(n_steps)
     else:  # Every later step adds the same.
         pairs = zip(counts(2), counts(3), strict=True)
@@ -138,18 +152,8 @@ class _Recipe:
     """Which operators a ground state needs and how often, with the error that they reach."""
 
     @statevector.one_thread()
-    def __init__(
-        self,
-        hamiltonian: Hamiltonian,
-        epsilon: float,
-        norm: str,
-        gap: float | None = None,
-        overlap: float | None = None,
-        unique: bool = False,
-        projectors: bool | None = None,
-        literal: bool = False,
-        verified_sites: int = VERIFIED_SITES,
-    ) -> None:
+    def __init__(self, hamiltonian: Hamiltonian, epsilon: float, norm: str, options: _Options):
+        start, tune, gap, overlap, unique, projectors, literal, verified_sites = options
         epsilon = positive_number(epsilon, "epsilon")
         if norm not in ("tv", "l2"):
             raise InvalidInput(f"norm must be 'tv' or 'l2', not {norm!r}")
@@ -162,7 +166,21 @@ class _Recipe:
         self.padding = _PADDING_SHARE * epsilon if literal else 0.0
         n_sites, epsilon = stoquastic.n_sites, min(epsilon - self.padding, 1.0)
         verified = gap is None and n_sites <= verified_sites
-        search = _Search(stoquastic, split(stoquastic), epsilon, norm) if verified else None
+        check_start(start, n_sites)
+        if tune + literal + (start is not None) > 1:
+            raise InvalidInput("give only one of start, tune and literal")
+        if tune and not verified:
+            raise InvalidInput(
+                f"tune needs a verified error, so no gap and at most {verified_sites} sites; "
+                "tune_steps serves larger systems"
+            )
+        search, vector = None, start_vector(start) if verified else None
+        if verified:
+            search = Search(stoquastic, split(stoquastic), epsilon, norm, vector)
+        elif start is not None and gap is None:
+            if projectors:
+                raise InvalidInput("projectors with a start need gap and overlap at this size")
+            projectors = False
         if search and projectors is not False:
             is_free = is_lowest(
                 search.spectrum.energy - search.spectrum.residual, stoquastic, spaces
@@ -179,13 +197,13 @@ class _Recipe:
             self.splitting = search.splitting if search else split(stoquastic)
 
         if gap is not None:
-            promise = Promise.checked(stoquastic, gap, overlap, unique)
+            promise = Promise.checked(stoquastic, gap, overlap, unique, start)
             certify = certify_sweeps if is_free else certify_trotter
             self.schedule, kind = certify(self.splitting, spaces, promise, epsilon), "certified"
         elif search and is_free:
             try:
                 self.schedule, kind = (
-                    sweeps.verified(self.splitting, search.error, epsilon),
+                    sweeps.verified(self.splitting, search.error, epsilon, vector),
                     "exact",
                 )
             except NotConverged:
@@ -198,74 +216,19 @@ class _Recipe:
         elif is_free:
             self.schedule, kind = sweeps.estimated(self.splitting, spaces, epsilon), "estimated"
         else:
-            self.schedule, kind = patches.estimate(stoquastic, self.splitting, epsilon), "estimated"
+            self.schedule, kind = (
+                patches.estimate(stoquastic, self.splitting, epsilon, start),
+                "estimated",
+            )
+        self.tuned = None
+        if tune and search and (found := search.tuned(self.schedule.n_steps)):
+            self.tuned, self.schedule = found
         self.error = StateError(self.schedule.error + self.padding, kind, norm)
 
     def circuit(self, n_steps: int) -> Circuit:
         step = self.schedule.step
+        if self.tuned is not None:
+            return self.tuned
         if self.padding:
             return literal_circuit(self.splitting, self.spaces, step, n_steps, self.padding)
         return self.splitting.circuit(step, n_steps)
-
-
-class _Search:
-    """Tries time steps against the true state, for the fewest steps that come close enough."""
-
-    def __init__(
-        self, stoquastic: Hamiltonian, splitting: Splitting, epsilon: float, norm: str
-    ) -> None:
-        self.splitting, self.epsilon, self.norm = splitting, epsilon, norm
-        self.frequency = site_scales(stoquastic).frequency.max()
-        self.spectrum = statevector.lowest(stoquastic)
-        self.longest_time = self.spectrum.time_to(epsilon / 5)
-
-    @cached_property
-    def probabilities(self) -> np.ndarray:
-        return self.spectrum.state**2
-
-    def error(self, state: np.ndarray) -> float:
-        if self.norm == "l2":
-            return float(np.linalg.norm(state - self.spectrum.state))
-        return float(np.abs(state**2 - self.probabilities).sum() / 2)
-
-    def attempt(self, step: float, most: float = math.inf) -> Schedule:
-        """The first number of steps that is close enough, or else the closest."""
-        count = int(min(most, 2 + 1.2 * self.longest_time / step))
-        if count > _MAX_VERIFIED_STEPS:
-            raise NotConverged(
-                f"epsilon={self.epsilon:g} needs more than {_MAX_VERIFIED_STEPS:,} steps, as the "
-                f"gap is {self.spectrum.gap:.1e} and the step {step:.1e}; raise epsilon"
-            )
-        closest = Schedule(step, 0, math.inf)
-        states = statevector.trajectory(self.splitting, step)
-        for n_steps, state in enumerate(islice(states, count), 1):
-            if (error := self.error(state)) < closest.error:
-                closest = Schedule(step, n_steps, error)
-            if error <= self.epsilon:
-                break
-        return closest
-
-    def cheapest(self) -> Schedule:
-        size = len(self.spectrum.state)
-        if (error := self.error(np.full(size, size**-0.5))) <= self.epsilon:
-            return Schedule(1.0, 0, error)
-        # One long step is exact when all terms commute.
-        best = self.attempt(self.longest_time, 1) if self.splitting.commutes else None
-        # A few huge terms that only forbid states need no short step.
-        step = max(1 / self.frequency, self.longest_time / 1000)
-        while best is None or best.error > self.epsilon:
-            best = self.attempt(step)
-            step *= np.clip(math.sqrt(0.6 * self.epsilon / max(best.error, 1e-300)), 0.1, 0.8)
-        ratio, finest = 1.4, 1.01 if size <= 1 << 16 else 1.1
-        while ratio > finest and best.n_steps > 1:
-            # A step that only ties is taken if it is longer, to cross the plateaus in n_steps.
-            longer = self.attempt(best.step * ratio, best.n_steps)
-            if longer.error <= self.epsilon:
-                best = longer
-            elif (
-                shorter := self.attempt(best.step / ratio, best.n_steps - 1)
-            ).error <= self.epsilon:
-                best = shorter
-            else:
-                ratio = math.sqrt(ratio)
-        return best

@@ -18,12 +18,18 @@ _SAFETY = 1.25
 _CRITICAL_POWER = 2.2
 
 
-def verified(sweeps: Splitting, error: Callable[[np.ndarray], float], epsilon: float) -> Schedule:
+def verified(
+    sweeps: Splitting,
+    error: Callable[[np.ndarray], float],
+    epsilon: float,
+    start: np.ndarray | None = None,
+) -> Schedule:
     """The fewest sweeps whose state vector has an `error` of at most `epsilon`."""
-    size = 1 << sweeps.n_sites
-    if (reached := error(np.full(size, size**-0.5))) <= epsilon:
+    if (reached := error(statevector.or_plus(start, sweeps.n_sites))) <= epsilon:
         return Schedule(math.inf, 0, reached)
-    for count, state in enumerate(islice(statevector.trajectory(sweeps, 1.0), _MAX_SWEEPS), 1):
+    for count, state in enumerate(
+        islice(statevector.trajectory(sweeps, 1.0, start), _MAX_SWEEPS), 1
+    ):
         before, reached = reached, error(state)
         if reached <= epsilon:
             return Schedule(math.inf, count, reached)

@@ -19,7 +19,7 @@ from stoqjax.arrays import (
     whole_number,
 )
 from stoqjax.errors import InvalidInput
-from stoqjax.machines import HBM
+from stoqjax.machines import HBM, Machine, to_hbm
 from stoqjax.machines.topology import MAX_NODES, check_node_count, index_rows, positions_by_key
 from stoqjax.quantum.terms import check_size, entry_signs
 from stoqjax.storage import storable
@@ -168,8 +168,24 @@ class Circuit:
         groups = zip(lines.factors, tables, strict=True)
         return HBM.from_groups(self.n_sites, len(lines.nodes) - self.n_sites, groups, self.offset)
 
+    def applied_to(self, start: Machine | None) -> HBM:
+        """The machine of this circuit acting on the output of `start`, in place of |+>."""
+        lines = world_lines(self.wiring)
+        return attach(self.to_hbm(), start, lines.nodes[lines.starts[:-1]])
+
     def __repr__(self) -> str:
         return f"Circuit(n_sites={self.n_sites}, operators={self.n_operators})"
+
+
+def attach(machine: HBM, factor: Machine | None, nodes: np.ndarray) -> HBM:
+    """`machine` times the output of `factor` on `nodes`. The factor's hidden nodes come last."""
+    if factor is None:
+        return machine
+    other = to_hbm(factor)
+    places = np.append(nodes, machine.n_nodes + np.arange(other.n_hidden))
+    groups = machine.groups + [(places[rows], tables) for rows, tables in other.groups]
+    n_hidden = machine.n_hidden + other.n_hidden
+    return HBM.from_groups(machine.n_visible, n_hidden, groups, machine.offset + other.offset)
 
 
 @lru_cache(maxsize=4)

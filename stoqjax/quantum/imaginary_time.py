@@ -52,6 +52,27 @@ class Splitting(NamedTuple):
         used = [bank.layers for bank in self.generators if bank.sites.shape[1]]
         return len(np.unique(np.concatenate([np.empty(0, int), *used]))) <= 1
 
+    def pattern(self, n_steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """The layers that `circuit` applies in turn, and the time of each in steps."""
+        used = np.unique(np.concatenate([[0], *(bank.layers for bank in self.generators)]))
+        used = used[1:] if len(used) > 1 and all(b.n_flipped for b in self.generators) else used
+        halves = np.tile(np.concatenate([used, used[::-1]]), n_steps)
+        starts = np.flatnonzero(np.diff(halves, prepend=-1))
+        return halves[starts], np.diff(starts, append=len(halves)) / 2
+
+    def in_order(self, layers: np.ndarray, times: np.ndarray) -> tuple[Circuit, list[np.ndarray]]:
+        """These layers for these times, and for each bank the place of each of its operators."""
+        uses = [np.nonzero(layers[:, None] == bank.layers[None]) for bank in self.generators]
+        banks, places = list(zip(self.generators, uses, strict=True)), [use[0] for use in uses]
+        wiring = Wiring(
+            self.n_sites,
+            tuple(bank.sites[rows] for bank, (_, rows) in banks),
+            tuple(bank.n_flipped for bank in self.generators),
+            np.argsort(np.concatenate([[], *places]), kind="stable").astype(np.int32),
+        )
+        tables = (_energies(b.blocks[rows], times[at, None, None, None]) for b, (at, rows) in banks)
+        return Circuit(wiring, tuple(tables), np.zeros(())), places
+
     def circuit(self, step: Array, n_steps: int, keep_slices: bool = False) -> Circuit:
         """`n_steps` symmetric steps. The first layer is outermost, and its halves merge.
 

@@ -9,6 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from stoqjax.errors import NotConverged, TooLarge
+from stoqjax.quantum.circuit import Circuit
 from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.imaginary_time import Splitting
 
@@ -27,6 +28,10 @@ def one_thread() -> Iterator[None]:
     """BLAS threads gain nothing on these thin products, and stall them when cores are busy."""
     with threadpool_limits(1, user_api="blas"):
         yield
+
+
+def or_plus(start: np.ndarray | None, n_sites: int) -> np.ndarray:
+    return np.full(1 << n_sites, (1 << n_sites) ** -0.5) if start is None else start
 
 
 def apply_local(sites: tuple[int, ...], matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
@@ -113,10 +118,10 @@ class Operator:
 
 
 class Spectrum(NamedTuple):
-    """What Lanczos iteration from |+> finds.
+    """What Lanczos iteration finds from a start, which is |+> unless another is given.
 
-    `state` is |+> projected on the ground space, and `residual` bounds the error of `energy`.
-    `gaps` and `weights` are a quadrature of the rest of |+>, relative to that projection.
+    `state` is the start projected on the ground space, and `residual` bounds the error of `energy`.
+    `gaps` and `weights` are a quadrature of the rest of the start, relative to that projection.
     """
 
     energy: float
@@ -127,11 +132,11 @@ class Spectrum(NamedTuple):
 
     @property
     def gap(self) -> float:
-        """The gap within the symmetry sector of |+>."""
+        """The gap within the symmetry sector of the start."""
         return float(self.gaps.min(initial=np.inf))
 
     def distance(self, time: float) -> float:
-        """A bound on the 2-norm error of `exp(-time H)|+>`: the tangent of its angle."""
+        """A bound on the 2-norm error of `exp(-time H) start`: the tangent of its angle."""
         return float(np.sqrt(self.weights @ np.exp(-2 * time * self.gaps)))
 
     def time_to(self, distance: float) -> float:
@@ -144,8 +149,8 @@ class Spectrum(NamedTuple):
         return float(time)
 
 
-def lowest(stoquastic: Hamiltonian) -> Spectrum:
-    """Plain Lanczos. It never leaves the span of H^k |+>, which a restarting solver would."""
+def lowest(stoquastic: Hamiltonian, start: np.ndarray | None = None) -> Spectrum:
+    """Plain Lanczos. It never leaves the span of H^k start, which a restarting solver would."""
     from scipy.linalg import eigh_tridiagonal
 
     operator = Operator(stoquastic)
@@ -153,7 +158,7 @@ def lowest(stoquastic: Hamiltonian) -> Spectrum:
     diagonal: list[float] = []
     beside: list[float] = []
     basis: list[np.ndarray] = []
-    for vector, alpha, beta in islice(_lanczos(operator), _MAX_LANCZOS_STEPS):
+    for vector, alpha, beta in islice(_lanczos(operator, start), _MAX_LANCZOS_STEPS):
         diagonal.append(alpha)
         if len(basis) < n_kept:
             basis.append(vector)
@@ -167,11 +172,13 @@ def lowest(stoquastic: Hamiltonian) -> Spectrum:
             "beside the largest terms; cap those terms if they only forbid states"
         )
     values, vectors = eigh_tridiagonal(diagonal, beside)
-    # Levels closer than the tolerance are one level, in which |+> picks the combination.
+    # Levels closer than the tolerance are one level, in which the start picks the combination.
     ground = values - values[0] <= tolerance
     amplitudes = vectors[:, ground] @ vectors[0, ground]
     # A basis too large to keep is made a second time.
-    again = basis if len(diagonal) <= n_kept else (vector for vector, _, _ in _lanczos(operator))
+    again = (
+        basis if len(diagonal) <= n_kept else (vector for vector, _, _ in _lanczos(operator, start))
+    )
     state = np.zeros_like(operator.diagonal)
     for amplitude, vector in zip(amplitudes, again, strict=False):
         state += amplitude * vector
@@ -186,8 +193,10 @@ def lowest(stoquastic: Hamiltonian) -> Spectrum:
     )
 
 
-def _lanczos(operator: Operator) -> Iterator[tuple[np.ndarray, float, float]]:
-    vector = np.full_like(operator.diagonal, len(operator.diagonal) ** -0.5)
+def _lanczos(
+    operator: Operator, start: np.ndarray | None
+) -> Iterator[tuple[np.ndarray, float, float]]:
+    vector = or_plus(start, len(operator.diagonal).bit_length() - 1)
     previous, beta = np.zeros_like(vector), 0.0
     while True:
         following = operator.shifted(vector) - beta * previous
@@ -202,9 +211,14 @@ def evolve(splitting: Splitting, step: float, n_steps: int) -> np.ndarray:
     return next(islice(trajectory(splitting, step), n_steps - 1, None))
 
 
-def trajectory(splitting: Splitting, step: float) -> Iterator[np.ndarray]:
-    """The normalised state after one step from |+>, two steps, and so on."""
-    circuit = splitting.circuit(step, 1)
+def trajectory(
+    splitting: Splitting, step: float, start: np.ndarray | None = None
+) -> Iterator[np.ndarray]:
+    """The normalised state after one step from `start` or |+>, two steps, and so on."""
+    return repeated(splitting.circuit(step, 1), start)
+
+
+def repeated(circuit: Circuit, start: np.ndarray | None = None) -> Iterator[np.ndarray]:
     stages: list[np.ndarray | Term] = []
     for flips, run in groupby(circuit.operators, lambda operator: bool(operator.flipped)):
         if flips:
@@ -212,7 +226,7 @@ def trajectory(splitting: Splitting, step: float) -> Iterator[np.ndarray]:
         else:
             energies = diagonal_sum([(op.sites, op.energies) for op in run], circuit.n_sites)
             stages.append(np.exp(energies.min() - energies))
-    state = np.ones(1 << circuit.n_sites)
+    state = or_plus(start, circuit.n_sites)
     while True:
         for stage in stages:
             state = stage * state if isinstance(stage, np.ndarray) else apply_local(*stage, state)

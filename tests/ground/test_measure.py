@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import networkx as nx
@@ -10,6 +12,7 @@ from stoqjax.ground.ensembles import Ensembles, Level
 from stoqjax.ground.observables import Observables
 from stoqjax.sampling import driver
 from stoqjax.sampling.random import seed_of
+from tests.ground.covering import assert_covers
 from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import (
     FreeFermions,
@@ -30,12 +33,6 @@ def squared_magnetisation(bits):
 
 def correlations(bits):
     return (2 * bits[0] - 1) * (2 * bits[1:4] - 1)
-
-
-def assert_covers(estimate, truth, rtol=None):
-    assert np.all(np.abs(estimate.value - truth) <= 3 * estimate.error), (estimate, truth)
-    if rtol:
-        assert np.max(estimate.error) <= rtol * np.max(np.abs(estimate.value))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +81,7 @@ def test_a_degenerate_ground_space_gives_the_projection_of_plus():
     ],
 )
 def test_published_ising_energies(hamiltonian, energy):
-    result = sx.measure(KEY, hamiltonian)
+    result = sx.measure(KEY, hamiltonian, guided=False)
     assert result.method == "chains"
     assert_covers(result["energy"], energy, 1e-3)
 
@@ -120,8 +117,10 @@ def test_a_weak_bond_between_ordered_regions_is_given_time_to_act():
 
 
 @pytest.mark.parametrize("unit", [1e-24, 1e20])
-def test_the_unit_of_energy_does_not_matter(unit):
-    energy = sx.measure(KEY, unit * sx.tfim(sx.lattice(32, periodic=True), 1.0))["energy"]
+@pytest.mark.parametrize("guided", [False, True])
+def test_the_unit_of_energy_does_not_matter(unit, guided):
+    ring = unit * sx.tfim(sx.lattice(32, periodic=True), 1.0)
+    energy = sx.measure(KEY, ring, guided=guided)["energy"]
     assert_covers(energy, -2 * unit / np.sin(np.pi / 64), 1e-3)
 
 
@@ -184,7 +183,8 @@ def test_a_narrow_classical_model_is_contracted():
     assert_covers(result["energy"], -np.abs(couplings).sum(), 1e-3)
 
 
-def test_error_bars_are_calibrated():
+@pytest.mark.parametrize(("guided", "rtol"), [(False, 3e-3), (True, 3e-4)])
+def test_error_bars_are_calibrated(guided, rtol):
     """A small version of the calibration benchmark."""
     ring, oracle = (
         sx.tfim(sx.lattice(32, periodic=True), 1.0),
@@ -192,7 +192,7 @@ def test_error_bars_are_calibrated():
     )
     scores = []
     for seed in range(20):
-        energy = sx.measure(jax.random.key(seed), ring, rtol=3e-3)["energy"]
+        energy = sx.measure(jax.random.key(seed), ring, rtol=rtol, guided=guided)["energy"]
         scores.append((energy.value - oracle.energy) / energy.error)
     assert np.mean(np.abs(scores) < 2) >= 0.85
     assert 0.4 < np.std(scores) < 1.4
@@ -203,7 +203,7 @@ def test_what_cannot_mix_raises():
         ("Z", (i,), 1) for i in range(40)
     ]
     with pytest.raises(sx.NotConverged, match=r"sites \(\d+, \d+, \d+\) .*cannot mix"):
-        sx.measure(KEY, paulis(pairs))
+        sx.measure(KEY, paulis(pairs), guided=False)
     with pytest.raises(sx.NotConverged, match="'x' flips site 3"):
         sx.measure(KEY, sx.xxz(sx.lattice(40)), {"x": paulis([("X", (3,), 1)])})
 
@@ -225,7 +225,7 @@ def test_an_unaffordable_tolerance_raises_early_with_the_partial_result():
 
 def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, monkeypatch):
     ring, path = sx.tfim(sx.lattice(32, periodic=True), 1.0), tmp_path / "run.stoq"
-    advance, calls = driver.advance, []
+    advance, calls, measure = driver.advance, [], partial(sx.measure, guided=False)
 
     def counted(*arguments):
         calls.append(1)
@@ -235,21 +235,21 @@ def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, monkeypatch):
 
     monkeypatch.setattr(driver, "advance", counted)
     interrupt_at = None
-    unbroken, n_chunks = sx.measure(KEY, ring), len(calls)
+    unbroken, n_chunks = measure(KEY, ring), len(calls)
     interrupt_at = n_chunks + n_chunks // 2
     with pytest.raises(KeyboardInterrupt):
-        sx.measure(KEY, ring, checkpoint=path)
-    assert sx.measure(KEY, ring, checkpoint=path) == unbroken
+        measure(KEY, ring, checkpoint=path)
+    assert measure(KEY, ring, checkpoint=path) == unbroken
     assert len(calls) == 2 * n_chunks + 1
     with pytest.raises(sx.InvalidInput, match="another key"):
-        sx.measure(jax.random.key(1), ring, checkpoint=path)
+        measure(jax.random.key(1), ring, checkpoint=path)
 
 
 def test_the_measuring_kernel_lowers_for_cuda():
     hamiltonian = sx.tfim(sx.lattice(40), 1.0)
     wanted = Observables.read(CHAIN_OBSERVABLES, 40, np.empty(0, int))
     with driver.Budget(1e9, False, "") as budget:
-        run = Ensembles(seed_of(KEY), hamiltonian, wanted, budget, False)[Level(0, 0)].run
+        run = Ensembles(seed_of(KEY), hamiltonian, wanted, budget, False, None)[Level(0, 0)].run
     chunk = driver.Chunk((run.kernel, run.observer), run.chains.seed, np.int32(0), np.int32(8))
     assert_lowers_for_cuda(driver.advance.function, chunk, run.chains.shares[0])
 

@@ -1,0 +1,1 @@
+"""The energy from walkers that a fitted state guides."""

@@ -1,0 +1,99 @@
+"""A population of walkers: each leg moves them all, then copies the heavy and drops the light."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from stoqjax.arrays import Array
+from stoqjax.errors import NotConverged
+from stoqjax.ground.guided.walkers import Leg, walk
+from stoqjax.sampling.driver import Budget
+from stoqjax.sampling.random import fork
+from stoqjax.sampling.replay import Replay
+from stoqjax.sampling.shares import Spread
+from stoqjax.sampling.tiles import on_cpu, working_precision
+from stoqjax.training.states.local_energy import Amplitude, LocalEnergy
+
+
+class Report(NamedTuple):
+    """Of one leg: the energy that the growth of the weights implies, and two rates a walker.
+
+    `noise` is the variance of the log-weights per unit of time. `samples` holds the spins, their
+    diagonal energies and the rates of their moves, if those were asked for.
+    """
+
+    energy: float
+    noise: float
+    jump_rate: float
+    samples: tuple[np.ndarray, ...]
+
+
+def share_width() -> int:
+    """Walkers of one call. Populations are multiples of twice this, so one program serves all."""
+    return 128 if on_cpu() else 2048
+
+
+def jump_cost(local: LocalEnergy, n_sites: int, n_units: int) -> float:
+    """The node updates that take as long as one jump."""
+    n_moves = sum(terms.sites.shape[1] for terms in local.moves)
+    looked_up = sum(terms.sites.size for terms in local.moves + local.diagonal)
+    return (n_moves + looked_up / 5) / 2 + n_sites**2 / 500 + n_moves * n_units / 20
+
+
+class Population:
+    def __init__(
+        self, local: LocalEnergy, guide: Amplitude, spins: np.ndarray, seed: Array, budget: Budget
+    ) -> None:
+        self.local, self.guide, self.spins = jax.device_put(local), guide, spins
+        self.seed, self.budget, self.size = seed, budget, spins.shape[1]
+        self.cost = jump_cost(local, len(spins), 0 if guide.weights is None else len(guide.weights))
+        self._reference, self._replay = 0.0, Replay(budget.journal, seed, local, guide, spins)
+
+    def advance(self, time: float, *, training: bool = False, mutation: float = 0.0) -> Report:
+        """With `training`, selection is mild and samples are kept.
+
+        `mutation` is the rate at which a walker has a site flipped, to try other conserved sectors.
+        """
+        result, spins = self._replay(
+            (time, self.size),
+            lambda leg: self._move(fork(self.seed, leg), time, training, mutation),
+        )
+        report = Report(*result)
+        self.spins = self.spins if spins is None else spins
+        self._reference = report.energy
+        self.budget.spend(int(self.updates(report, time)))
+        return report
+
+    def updates(self, report: Report, time: float) -> float:
+        return self.size * (report.jump_rate * time + 1) * self.cost
+
+    def _move(
+        self, seed: Array, time: float, training: bool, mutation: float
+    ) -> tuple[tuple, np.ndarray]:
+        spread, rng = Spread(self.size, widest=share_width()), np.random.default_rng(seed)
+        starts = self.spins[:, np.arange(self.size) % self.spins.shape[1]]
+        guide, length, reference = jax.tree.map(
+            working_precision, (self.guide, np.float64(time), np.float64(self._reference))
+        )
+        leg = Leg(self.local, guide, seed, length, reference)
+        arrival = spread.gather(walk(leg, spread.scatter(working_precision(starts))))
+        logs, spins = arrival.log_weights.astype(float), arrival.spins.astype(np.int8)
+        if arrival.time_left.any() or not np.isfinite(logs).all():
+            raise NotConverged("the guide gives some moves enormous rates; use a smoother start")
+
+        strength = 1 / max(1.0, logs.std()) if training else 1.0
+        weights = np.exp(strength * (logs - logs.max()))
+        growth = logs.max() + np.log(weights.mean()) / strength
+        report = Report(
+            float(reference) - float(growth) / time,
+            float(logs.var()) / time,
+            float(arrival.jumps.mean()) / time,
+            (spins, *arrival.rates) if training else (),
+        )
+        # One uniform number places all the copies, which adds the least noise.
+        places = (rng.random() + np.arange(self.size)) / self.size * weights.sum()
+        spins = spins[:, np.searchsorted(np.cumsum(weights)[:-1], places)]
+        mutants = np.flatnonzero(rng.random(self.size) < mutation * time)
+        spins[rng.integers(len(spins), size=len(mutants)), mutants] *= -1
+        return tuple(report), spins

@@ -1,0 +1,154 @@
+"""The ground energy from guided walkers, with its error."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from stoqjax.arrays import Array
+from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.ground.guided.guides import Family, amplitude_of, pair_machine
+from stoqjax.ground.guided.landscape import Landscape
+from stoqjax.ground.guided.population import Population, jump_cost, share_width
+from stoqjax.ground.guided.run import Run, expected_time
+from stoqjax.ground.observables import Tolerance
+from stoqjax.machines import BoltzmannMachine, Machine, to_hbm
+from stoqjax.quantum import Hamiltonian, statevector
+from stoqjax.quantum.scales import Scales, site_scales, symmetry_breaking
+from stoqjax.sampling.driver import Budget
+from stoqjax.sampling.random import fork
+from stoqjax.training.states.local_energy import Amplitude, scaled
+from stoqjax.training.states.sectors import keeps_count
+
+MAX_SITES = 2048
+# Fields whose sum is below this, in local frequencies, leave the guide symmetric.
+_WEAK_FIELD = 0.1
+# Error bars by which two populations may differ.
+_CHANCE = 3.5
+
+
+class Projected(NamedTuple):
+    """In the user's units. `bias` joins the errors of finite time and of a finite population."""
+
+    value: float
+    noise: float
+    bias: float
+    time: float
+    r_hat: float
+    ess: float
+    guide: BoltzmannMachine
+
+    @property
+    def error(self) -> float:
+        return math.hypot(self.noise, self.bias)
+
+
+class Projection:
+    def __init__(
+        self,
+        stoquastic: Hamiltonian,
+        tolerance: Tolerance,
+        start: Machine | None,
+        seed: Array,
+        budget: Budget,
+    ) -> None:
+        self.stoquastic, self.tolerance, self.budget = stoquastic, tolerance, budget
+        self.seed, self.machine = fork(seed, 0, 0), start
+        self.local, self.constant, self.unit, self.classical = scaled(stoquastic)
+
+    @property
+    def is_possible(self) -> bool:
+        """Walkers would ignore the zeros of a start, which can confine it to a sector."""
+        tables = () if self.machine is None else to_hbm(self.machine).tables
+        is_positive = all(np.isfinite(table).all() for table in tables)
+        return is_positive and bool(self.local.moves) and self.stoquastic.n_sites <= MAX_SITES
+
+    @cached_property
+    def landscape(self) -> Landscape:
+        scales = Scales(*(part / self.unit for part in site_scales(self.stoquastic)))
+        return Landscape(self.local, self.classical, scales)
+
+    @cached_property
+    def start(self) -> Amplitude | None:
+        return None if self.machine is None else amplitude_of(self.machine)
+
+    @property
+    def relative_tolerance(self) -> float:
+        """Against the energy without its constant, which adds no noise."""
+        return self.allowed(self.rough_energy) / -self.rough_energy
+
+    def allowed(self, energy: float) -> float:
+        """In the units of `local`, like `energy`."""
+        return max(
+            self.tolerance.at(np.array(self.constant + self.unit * energy)) / self.unit, 1e-30
+        )
+
+    @property
+    def rough_energy(self) -> float:
+        kinetic = sum(float(terms.tables.mean(axis=0).sum()) for terms in self.local.moves)
+        potential = sum(float(terms.tables.min(axis=0).sum()) for terms in self.local.diagonal)
+        return -max(kinetic, -potential)
+
+    def expected_updates(self) -> float:
+        """What a run would cost if its guide turns out to be good."""
+        n_units = 0 if self.start is None or self.start.weights is None else len(self.start.weights)
+        cost = jump_cost(self.local, self.stoquastic.n_sites, n_units)
+        jump_rate = sum(float(terms.tables.mean(axis=0).sum()) for terms in self.local.moves)
+        time = expected_time(self.allowed(self.rough_energy), self.landscape.is_connected)
+        return (1 if self.landscape.has_one_basin else 2) * 256 * time * jump_rate * cost
+
+    @statevector.one_thread()
+    def run(self) -> Projected:
+        """Unless the model has one basin, an ordered and a random population must agree."""
+        if not self.is_possible:
+            raise InvalidInput(
+                f"guided walkers need an off-diagonal term, at most {MAX_SITES:,} sites, and a "
+                "start that forbids no state; leave guided unset"
+            )
+        family, beginnings = self._beginnings()
+        runs = []
+        for number, (spins, guide) in enumerate(beginnings):
+            population = Population(self.local, guide, spins, fork(self.seed, number), self.budget)
+            runs.append(Run(population, family, self.landscape, self.allowed))
+
+        while True:
+            found = [run.reading() for run in runs]
+            values, noises, biases = np.array([reading[:3] for reading in found]).T
+            if np.ptp(values) > _CHANCE * np.linalg.norm([noises, biases]):
+                low, high = np.sort(self.constant + self.unit * values)
+                raise NotConverged(
+                    f"guided walkers reach {low:.7g} or {high:.7g}, depending on where they begin, "
+                    "as in a glass or at a first-order transition"
+                )
+            value, noise = values.mean(), float(np.linalg.norm(noises)) / len(runs)
+            bias = math.sqrt(biases.mean() ** 2 + max(np.ptp(values) ** 2 / 4 - noise**2, 0))
+            if math.hypot(noise, bias) <= (allowed := self.allowed(value)):
+                return Projected(
+                    float(self.constant + self.unit * value),
+                    float(self.unit * noise),
+                    float(self.unit * bias),
+                    runs[0].time / self.unit,
+                    max(float(reading.halves.r_hat[0]) for reading in found),
+                    sum(float(reading.halves.ess[0]) for reading in found),
+                    pair_machine(runs[0].population.guide),
+                )
+            growth = noise**2 / max(0.9 * allowed**2 - bias**2, 0.3 * allowed**2, 1e-300)
+            for run in runs:
+                run.extend(max(growth, 1.25), widen=bias > 0.6 * allowed)
+
+    def _beginnings(self) -> tuple[Family, list[tuple[np.ndarray, Amplitude]]]:
+        """The first spins and the first guide of each population."""
+        landscape, rng, size = self.landscape, np.random.default_rng(self.seed), 2 * share_width()
+        # Biases fitted in one of two nearly equal basins would hide the other.
+        is_even = symmetry_breaking(self.stoquastic) < _WEAK_FIELD * self.unit
+        family = Family(landscape, is_even and landscape.is_pairwise, keeps_count(self.stoquastic))
+        ordered, cold = landscape.ordered_spins(rng, size), family.mean_field
+        flat = Amplitude(0 * cold.biases, 0 * np.asarray(cold.pairs))
+        if not landscape.is_pairwise:
+            cold = Amplitude(landscape.pinning(ordered), flat.pairs)
+        beginnings = [(ordered, self.start or cold)]
+        if not landscape.has_one_basin:
+            random = rng.choice(np.array([-1, 1], np.int8), ordered.shape)
+            beginnings.append((random, self.start or flat))
+        return family, beginnings

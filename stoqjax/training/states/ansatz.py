@@ -1,0 +1,114 @@
+"""A layered machine as a vector of parameters, over spins and with weights shared by a symmetry."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from stoqjax.arrays import Array, namespace
+from stoqjax.errors import InvalidInput
+from stoqjax.machines import DBM, SparseWeights
+
+# The matrices between layers and the biases of each, in `log weight = b.s + s.W.s`.
+Layers = tuple[list[Array], list[Array]]
+
+
+def spin_form(dbm: DBM) -> Layers:
+    dense = [w.toarray() if isinstance(w, SparseWeights) else w for w in dbm.weights]
+    weights = [np.asarray(matrix, float) / 4 for matrix in dense]
+    pulls = _weight_sums(weights, dbm.sizes)
+    return weights, [np.asarray(b, float) / 2 + p for b, p in zip(dbm.biases, pulls, strict=True)]
+
+
+def bit_form(layers: Layers) -> DBM:
+    weights, biases = layers
+    pulls = _weight_sums(weights, tuple(map(len, biases)))
+    offset = sum(b.sum() for b in biases) - sum(w.sum() for w in weights)
+    shifted = tuple(2 * (b - pull) for b, pull in zip(biases, pulls, strict=True))
+    return DBM(tuple(4 * w for w in weights), shifted, namespace(offset).asarray(offset))
+
+
+def _weight_sums(weights: list[Array], sizes: tuple[int, ...]) -> list[Array]:
+    sums: list[Any] = [np.zeros(size) for size in sizes]
+    for layer, matrix in enumerate(weights):
+        sums[layer] = sums[layer] + matrix.sum(axis=1)
+        sums[layer + 1] = sums[layer + 1] + matrix.sum(axis=0)
+    return sums
+
+
+@struct.dataclass
+class Ansatz:
+    """Element g of the group moves node i of layer l to `images[l][g, i]`.
+
+    Hidden node `k * order + g` is filter k moved by g. Without a symmetry the order is 1. With
+    `ones`, states with another number of ones have no weight.
+    """
+
+    images: tuple[Array, ...]
+    inverses: tuple[Array, ...]
+    has_biases: bool = struct.field(pytree_node=False)
+    ones: int | None = struct.field(pytree_node=False, default=None)
+
+    @classmethod
+    def of(cls, sizes: tuple[int, ...], group: np.ndarray, has_biases: bool) -> "Ansatz":
+        """`group` lists permutations of the sites as rows, the identity first."""
+        order, images = len(group), [group]
+        if any(size % order for size in sizes[1:]):
+            raise InvalidInput(
+                f"the symmetry has {order} elements, so each hidden layer needs a multiple of "
+                f"{order} nodes, not {', '.join(map(str, sizes[1:]))}"
+            )
+        numbers = {row.tobytes(): number for number, row in enumerate(group)}
+        products = np.array([[numbers[row.tobytes()] for row in g[group]] for g in group])
+        for size in sizes[1:]:
+            filters = np.arange(0, size, order)
+            images.append((filters[None, :, None] + products[:, None, :]).reshape(order, size))
+        inverses = tuple(np.argsort(image, axis=1).astype(np.int32) for image in images)
+        return cls(tuple(image.astype(np.int32) for image in images), inverses, has_biases)
+
+    @property
+    def order(self) -> int:
+        return len(self.images[0])
+
+    @property
+    def sizes(self) -> list[int]:
+        return [image.shape[1] for image in self.images]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The filters of each hidden layer, then the biases of the sites and of the filters."""
+        counts = [size // self.order for size in self.sizes[1:]]
+        biases = [(count,) for count in (self.sizes[0], *counts) if self.has_biases]
+        return [*zip(counts, self.sizes, strict=False), *biases]
+
+    def parameters(self, layers: Layers) -> np.ndarray:
+        """Each filter is taken from the first of its nodes."""
+        weights, biases = layers
+        parts = [matrix[:, :: self.order].T.ravel() for matrix in weights]
+        if self.has_biases:
+            parts += [biases[0], *(bias[:: self.order] for bias in biases[1:])]
+        return np.concatenate(parts)
+
+    def layers(self, parameters: Array) -> Layers:
+        xp, depth = namespace(self, parameters), len(self.images) - 1
+        ends = np.cumsum([np.prod(shape) for shape in self.shapes])[:-1]
+        parts = [p.reshape(s) for p, s in zip(xp.split(parameters, ends), self.shapes, strict=True)]
+        weights = [
+            (filters[:, inverse] if self.order > 1 else filters).reshape(-1, inverse.shape[1]).T
+            for filters, inverse in zip(parts[:depth], self.inverses, strict=False)
+        ]
+        if not self.has_biases:
+            return weights, [xp.zeros(size) for size in self.sizes]
+        visible = parts[depth][self.images[0]].mean(axis=0)
+        return weights, [visible, *(xp.repeat(bias, self.order) for bias in parts[depth + 1 :])]
+
+    def jacobian(self, means: list[Array]) -> Array:
+        """Derivatives of the log-weight, (states, parameters), from means (states, nodes)."""
+        uppers = [mean.reshape(len(mean), -1, self.order) for mean in means[1:]]
+        moved = [mean[:, image] for mean, image in zip(means[:-1], self.images, strict=False)]
+        parts = [jax.lax.batch_matmul(*pair) for pair in zip(uppers, moved, strict=True)]
+        if self.has_biases:
+            parts += [moved[0].mean(axis=1), *(upper.sum(axis=2) for upper in uppers)]
+        return jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)

@@ -1,0 +1,102 @@
+"""`fit_ground_state`: the RBM or DBM wavefunction of lowest energy."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoqjax.arrays import Array, positive_number, whole_number
+from stoqjax.errors import InvalidInput
+from stoqjax.machines import DBM, HBM, RBM, square
+from stoqjax.quantum import Hamiltonian
+from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.sampling.choice import check_method
+from stoqjax.sampling.driver import Budget
+from stoqjax.sampling.random import seed_of
+from stoqjax.stats import Estimate
+from stoqjax.storage import storable
+from stoqjax.training.states.descent import Descent
+from stoqjax.training.states.sectors import with_count
+from stoqjax.training.states.setup import set_up
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class FittedState:
+    """`energy` is that of `wavefunction`, so the ground energy lies below it.
+
+    Amplitudes are those after conjugating the sites `signs` by Z. `history` holds the "step",
+    "energy" and "error" of each step. `converged` says whether the energy had stopped falling.
+    """
+
+    machine: RBM | DBM
+    ones: int | None
+    energy: Estimate
+    history: dict[str, np.ndarray]
+    signs: np.ndarray
+    method: str
+    converged: bool
+
+    @property
+    def wavefunction(self) -> RBM | DBM | HBM:
+        """The fitted `machine`, confined to states with so many `ones` if that is set."""
+        return self.machine if self.ones is None else with_count(self.machine.to_hbm(), self.ones)
+
+    @property
+    def distribution(self) -> HBM | RBM:
+        """The machine whose output is proportional to the probability."""
+        if self.ones is not None:
+            return with_count(square(self.machine), self.ones)
+        if not isinstance(psi := self.machine, RBM):
+            return square(psi)
+        weights = np.tile(np.asarray(psi.weights), 2)
+        return RBM(weights, 2 * psi.visible_bias, np.tile(psi.hidden_bias, 2), 2 * psi.offset)
+
+    def __repr__(self) -> str:
+        steps = f"steps={len(self.history['step'])}, converged={self.converged}"
+        return f"FittedState(energy={self.energy}, {steps}, method={self.method!r})"
+
+
+def fit_ground_state(
+    key: Array,
+    machine: RBM | DBM,
+    hamiltonian: Hamiltonian,
+    *,
+    symmetry: Any = None,
+    ones: int | None = None,
+    rtol: float = 2e-5,
+    max_steps: int = 2000,
+    samples: int | None = None,
+    method: str | None = None,
+    callback: Callable[[dict[str, np.ndarray]], Any] | None = None,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike | None = None,
+) -> FittedState:
+    """Lower the energy of the state whose amplitudes are the machine's output.
+
+    Steps of stochastic reconfiguration go on until the last half of them gained less than `rtol`
+    of the energy. `method` is "exact", a sum over all states, or "chains", with `samples` a step.
+    `symmetry` is "translation", or permutations of the sites, by which weights are shared. `ones`
+    fixes a conserved number of ones; chains cannot change it, so by default they choose one.
+    `callback(history)` is called every few steps, and ends the descent by returning True.
+    """
+    seed, rtol = seed_of(key), positive_number(rtol, "rtol")
+    max_steps = whole_number(max_steps, "max_steps")
+    check_method(method)
+    stoquastic, signs = stoquastic_form(hamiltonian)
+    dbm = machine.as_dbm() if isinstance(machine, RBM) else machine
+    if not isinstance(dbm, DBM) or not dbm.weights or not all(dbm.sizes):
+        raise InvalidInput("fit_ground_state needs an RBM or a DBM, with nodes in every layer")
+    ansatz, state = set_up(seed, dbm, stoquastic, symmetry, ones, samples, method)
+    with Budget(math.inf, progress, "fit_ground_state", checkpoint) as budget:
+        descent = Descent(seed, ansatz, state, stoquastic, budget)
+        converged = descent.run(rtol, max_steps, callback)
+        energy = descent.measure(rtol)
+    fitted: RBM | DBM = (dbm := descent.machine)
+    if isinstance(machine, RBM):
+        fitted = RBM.from_arrays(dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset)
+    method = "exact" if state.spins is None else "chains"
+    return FittedState(fitted, ansatz.ones, energy, descent.history(), signs, method, converged)
