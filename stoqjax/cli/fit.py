@@ -78,10 +78,11 @@ def fit(
         machine = read_machine(start)
     else:
         machine = RBM.init(first_key, *sizes) if len(sizes) == 2 else DBM.init(first_key, sizes)
-    if journal.exists():
-        click.echo(f"resuming from {journal}", err=True)
+    resumes = journal.exists()
     result = training.fit(key, machine, rows, validation=held, checkpoint=journal, **options)
     storage.save(out, result)
     if not checkpoint:
         journal.unlink()
+    if resumes:
+        click.echo(f"resumed from {journal}", err=True)
     click.echo(f"{result}\nsaved to {out}")

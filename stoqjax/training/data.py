@@ -1,5 +1,6 @@
 """Turning whatever `fit` is given as its target into rows, and perhaps a stream of further rows."""
 
+import numbers
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ def read_target(key: Array, data: Any, weights: Any, width: int) -> tuple[Rows, 
     data = getattr(data, "distribution", data) if not _is_array(data) else data
     data = data.visible if isinstance(data, sampling.Samples) else data
     stream = None
-    if hasattr(data, "to_hbm") or _is_batches(data, width):
+    if hasattr(data, "to_hbm") or _is_batches(data):
         if weights is not None:
             raise InvalidInput("weights go with an array of rows, not with batches or a machine")
         if hasattr(data, "to_hbm"):
@@ -59,20 +60,25 @@ def _is_array(data: Any) -> bool:
 
 def _is_vector(data: Any) -> bool:
     if isinstance(data, list | tuple):
-        return bool(data) and np.ndim(data[0]) == 0 and not isinstance(data[0], str)
+        return bool(data) and isinstance(data[0], numbers.Number)
     return len(getattr(data, "shape", ())) == 1
 
 
-def _is_batches(data: Any, width: int) -> bool:
+def _is_batches(data: Any) -> bool:
     if isinstance(data, list | tuple):
-        return bool(data) and len(getattr(data[0], "shape", ())) > 1
+        return _holds_matrices(data) or (bool(data) and _holds_matrices(data[0]))
     if isinstance(data, dict):
         raise InvalidInput("data cannot be a dict; pass its rows as data and its counts as weights")
     return isinstance(data, Iterable) and not _is_array(data) and not isinstance(data, str | bytes)
 
 
+def _holds_matrices(items: Any) -> bool:
+    is_filled = isinstance(items, list | tuple) and bool(items)
+    return is_filled and len(getattr(items[0], "shape", ())) > 1
+
+
 def _batch_rows(batch: Any, width: int) -> np.ndarray:
-    if isinstance(batch, list | tuple) and batch and len(getattr(batch[0], "shape", ())) > 1:
+    if _holds_matrices(batch):
         if len(batch) > 1:
             raise InvalidInput("each batch must be one array of bits; drop the labels beside it")
         batch = batch[0]
@@ -116,11 +122,11 @@ def _table_rows(table: np.ndarray, width: int) -> Rows:
             f"probabilities must sum to 1, not {table.sum():.4g}; normalise them, or square them "
             "if they are amplitudes"
         )
-    numbers = np.flatnonzero(table)
-    bits = np.empty((len(numbers), width), np.int8)
+    states = np.flatnonzero(table)
+    bits = np.empty((len(states), width), np.int8)
     for column in range(width):
-        bits[:, column] = (numbers >> (width - 1 - column)) & 1
-    return Rows(bits, table[numbers], is_exact=not is_counts)
+        bits[:, column] = (states >> (width - 1 - column)) & 1
+    return Rows(bits, table[states], is_exact=not is_counts)
 
 
 def _machine_rows(key: Array, machine: Any, width: int) -> Rows:

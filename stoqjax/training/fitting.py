@@ -16,11 +16,11 @@ from stoqjax.machines import DBM, RBM
 from stoqjax.sampling.random import fork, seed_of
 from stoqjax.training import forms, trials
 from stoqjax.training.data import read_target
-from stoqjax.training.final import final_run
+from stoqjax.training.final import Final
 from stoqjax.training.negative import External, Strategy
 from stoqjax.training.noise import generator, key_of
 from stoqjax.training.pretraining import pretrained
-from stoqjax.training.recipe import Recipe, Wishes, choose, for_trained, strategy
+from stoqjax.training.recipe import Recipe, Wishes, choose, for_trained, shortened, strategy
 from stoqjax.training.result import Fit
 from stoqjax.training.rows import Rows
 from stoqjax.training.run import Figures, Run
@@ -29,6 +29,8 @@ from stoqjax.training.session import Session
 CHECKS = 20
 # From this many observations on, the final model can spare some for validation.
 _PLENTY, _HELD = 20_000, 1000
+# With pre-training, the upper RBMs and the joint run take this many times fewer steps.
+_UPPER_LAYER_SAVING, _JOINT_SAVING = 10, 3
 
 
 def fit(
@@ -112,12 +114,15 @@ def fit(
         if pretrain:
             train = partial(_train_layer, session, fork(seed, 5), early_wishes, decay)
             machine = pretrained(machine, rows, generator(seed, 6), train)
+            recipe = recipe if steps or stream else shortened(recipe, _JOINT_SAVING)
         elif is_new:
             machine = forms.with_means(machine, rows.means)
         sampler = partial(_call_sampler, external, model) if external else None
-        recipe = replace(recipe, decay=decay)
-        run = Run(session, fork(seed, 7), machine, recipe, rows, held, stream, sampler)
-        return final_run(run, model, table, external.calls if external else checks, callback)
+        final = Final(model, table, external.calls if external else checks, callback)
+        return final.train(
+            lambda last: Run(session, fork(seed, 7), machine, last, rows, held, stream, sampler),
+            replace(recipe, decay=decay),
+        )
 
 
 def _train_layer(
@@ -130,7 +135,7 @@ def _train_layer(
     rows: Rows,
 ) -> RBM:
     recipe: Recipe = choose(rbm, rows, None, wishes)
-    recipe = replace(recipe, steps=-(-recipe.steps // 2), decay=decay)
+    recipe = replace(shortened(recipe, _UPPER_LAYER_SAVING) if layer else recipe, decay=decay)
     run = Run(session, fork(seed, layer), forms.with_means(rbm, rows.means), recipe, rows)
     return jax.device_get(run.finish(f"pre-training layer {layer + 1}").state.machine)
 

@@ -9,8 +9,9 @@ from stoqjax.arrays import Array
 from stoqjax.machines import DBM, RBM
 from stoqjax.training.rows import Rows
 
-# Each RBM already models the correlations of its hidden layer, and the next one models them again.
-UPPER_SHARE = 0.5
+# Each RBM already models the correlations of its hidden layer, and the next would count them
+# again. So upper weights only set out in their direction, and joint training finds their size.
+UPPER_SHARE = 0.15
 _ROWS_AT_ONCE = 4096
 
 

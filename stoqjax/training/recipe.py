@@ -9,8 +9,9 @@ import numpy as np
 import optax
 
 from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.machines import BoltzmannMachine
 from stoqjax.sampling import devices
-from stoqjax.training.forms import count_weights
+from stoqjax.training.forms import count_weights, family
 from stoqjax.training.negative import Contrastive, Exact, External, Persistent, Strategy, Tempering
 from stoqjax.training.rows import Rows
 from stoqjax.training.scores import SCORED_ROWS, Scorer
@@ -38,6 +39,7 @@ _PATIENCE = 5
 # The weight decay, times the number of observations, where no trials choose it.
 PRIOR_STRENGTH = 2.0
 _TRAINED_RATE = 0.5
+_HIDDEN_NOISE = 3.0
 
 # Limits on exact sums, in node values: by default in each step, on request, and in each check.
 _STEP_WORK, _MOST_STEP_WORK, _CHECK_WORK = 1e5, 1e9, 6e7
@@ -60,7 +62,6 @@ class Recipe:
     rate: float
     decay: float
     schedule: bool
-    centre: bool
     n_devices: int
 
 
@@ -68,13 +69,13 @@ class Recipe:
 class Wishes:
     """The user's settings, with None where the choice is ours."""
 
-    optimizer: optax.GradientTransformation | None
-    negative: Strategy | None
-    steps: int | None
-    batch_size: int | None
-    schedule: bool
-    centre: bool
-    parallel: bool | None
+    optimizer: optax.GradientTransformation | None = None
+    negative: Strategy | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    schedule: bool = True
+    centre: bool = True
+    parallel: bool | None = None
 
 
 def strategy(negative: Any) -> Strategy | None:
@@ -121,6 +122,7 @@ def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Reci
         hidden if is_exact or needs_loss else None,
         total if isinstance(negative, Exact) or needs_loss else None,
         needs_loss,
+        wishes.centre and not needs_loss,
     )
     is_scored = total.work <= _CHECK_WORK and SCORED_ROWS * hidden.work <= _CHECK_WORK
 
@@ -137,7 +139,7 @@ def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Reci
     else:
         observations = len(rows) if rows.is_exact else rows.size
         steps = int(np.clip(EPOCHS * observations / batch_size, fewest, MOST_STEPS))
-        steps = max(steps, math.ceil(2 * max(length or 0, len(rows)) / batch_size))
+        steps = max(steps, math.ceil(4 * max(length or 0, len(rows)) / batch_size))
     return Recipe(
         method,
         Scorer(hidden, total) if is_scored else Scorer(None, None),
@@ -148,13 +150,16 @@ def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Reci
         1.0 if wishes.optimizer else _learning_rate(machine, steps),
         PRIOR_STRENGTH / max(rows.size, length or 0),
         wishes.schedule,
-        wishes.centre and not needs_loss,
         n_devices,
     )
 
 
 def is_default(optimizer: optax.GradientTransformation) -> bool:
     return optimizer in (ADAM, RMS_PROP)
+
+
+def shortened(recipe: Recipe, factor: int) -> Recipe:
+    return replace(recipe, steps=max(recipe.steps // factor, min(recipe.steps, FEWEST_STEPS)))
 
 
 def for_trained(recipe: Recipe, machine: Any, rows: Rows) -> Recipe:
@@ -168,7 +173,18 @@ def for_trained(recipe: Recipe, machine: Any, rows: Rows) -> Recipe:
 def _learning_rate(machine: Any, steps: int) -> float:
     """Lower for nodes with many weights, which all move at once, and for runs that have time."""
     degree = max(2 * count_weights(machine) / machine.n_nodes, 1)
-    return 0.06 * (degree * max(steps / FEWEST_STEPS, 1)) ** -0.25
+    rate = 0.06 * (degree * max(steps / FEWEST_STEPS, 1)) ** -0.25
+    # No data hold the weights between hidden nodes. Their noise must not freeze the chains.
+    return min(rate, _HIDDEN_NOISE / max(_hidden_spread(machine), 1) ** 2)
+
+
+def _hidden_spread(machine: Any) -> float:
+    """The spectral norm of random unit weights on the edges between hidden nodes."""
+    if isinstance(machine, BoltzmannMachine):
+        count = np.count_nonzero(machine.edges.min(axis=1) >= machine.n_visible)
+        return 2 * math.sqrt(2 * count / max(machine.n_hidden, 1))
+    upper = family(machine).parts(machine)[0][1:]
+    return max((float(np.sqrt(matrix.shape).sum()) for matrix in upper), default=0.0)
 
 
 def _needs_loss(optimizer: optax.GradientTransformation, machine: Any) -> bool:

@@ -80,8 +80,8 @@ class Run:
         if not self.history or self.history[-1]["step"] < self.step:
             self.history.append(self._check(self.step))
 
-    def checks(self, count: int, label: str) -> Iterator[None]:
-        """Train, and pause at each of `count` checks, except those that a checkpoint replays."""
+    def checks(self, count: int, label: str) -> Iterator[bool]:
+        """Train, and at each of `count` checks yield whether it is new, and not a replay."""
         self.session.announce(label, self.recipe.steps)
         count = min(count, self.recipe.steps)
         for check in range(1, count + 1):
@@ -93,8 +93,7 @@ class Run:
             self.history.append(figures)
             if self.is_validated:
                 self._schedule.watch(self.step, self.scores(), self.ranked_scores)
-            if is_new:
-                yield
+            yield is_new
 
     def finish(self, label: str) -> "Run":
         for _ in self.checks(1, label):
@@ -161,7 +160,7 @@ class Run:
                 f"training diverged between steps {chunk.first} and {chunk.first + chunk.count}; "
                 "lower the optimiser's learning rate, or leave the optimiser to fit"
             )
-        self.state = state if self.recipe.centre else state._replace(means=first.means)
+        self.state = state
 
     def _check(self, step: int) -> Figures:
         scorer, machine = self.recipe.scorer, self.state.machine
@@ -180,7 +179,7 @@ class Run:
     def _identity(self) -> Any:
         """Whatever fixes the results. The optimiser's program stands for its settings."""
         state, update = self.state, self.recipe.method.optimizer.update
-        text = repr(self.recipe.method.negative) + repr(list(vars(self.recipe).values())[2:])
+        text = repr(self.recipe)
         if not self.recipe.method.needs_loss:
             text += str(jax.make_jaxpr(update)(state.machine, state.optimizer, state.machine))
         data = [(rows.bits, rows.counts) for rows in (self.rows, *self._scored.values())]
@@ -190,7 +189,7 @@ class Run:
 
 def _first_state(machine: Any, recipe: Recipe, rows: Rows) -> State:
     network, optimizer = uncentred(machine), recipe.method.optimizer
-    means = np.append(rows.means, np.full(machine.n_hidden, 0.5)) * recipe.centre
+    means = np.append(rows.means, np.full(machine.n_hidden, 0.5)) * recipe.method.centre
     if is_default(optimizer):
         # Zeros, made without compiling anything.
         shapes = jax.eval_shape(optimizer.init, machine)

@@ -32,7 +32,8 @@ class Method(NamedTuple):
     negative: Strategy
     hidden: Sum | None
     total: Sum | None
-    needs_loss: bool = False
+    needs_loss: bool
+    centre: bool
 
 
 class State(NamedTuple):
@@ -92,7 +93,7 @@ def steps(method: Method, state: State, chunk: Chunk) -> tuple[State, Array]:
         network, visible = kind(parameters, state.means), batch(index)
         noise, number = Noise(chunk.seeds[index]), chunk.first + index
         data, model = phases(method, network, noise, number, visible, shares, chains)
-        penalties = jax.grad(_penalty)(network, chunk).parameters
+        penalties = jax.grad(_penalty)(network, chunk, method.centre).parameters
         gradient = jax.tree.map(
             lambda ours, seen, penalty: ours - (1 - chunk.smoothing) * seen + penalty,
             *(model.statistics, data, penalties),
@@ -116,7 +117,9 @@ def steps(method: Method, state: State, chunk: Chunk) -> tuple[State, Array]:
     # Converting the change alone leaves a parameter that the optimiser froze exactly as it was.
     change = kind(jax.tree.map(jnp.subtract, parameters, start.parameters), state.means).plain()
     machine = jax.tree.map(jnp.add, state.machine, change).replace(offset=state.machine.offset)
-    means = jax.tree.map(lambda means, total: means + total / chunk.count, state.means, drift)
+    means = jax.tree.map(
+        lambda old, total: old + method.centre * total / chunk.count, state.means, drift
+    )
     bounded = [jnp.all(jnp.abs(leaf) < chunk.limit) for leaf in jax.tree.leaves(machine)]
     return State(machine, means, optimizer, chains if count else ()), jnp.stack(bounded).all()
 
@@ -144,7 +147,7 @@ def phases(
     return data, method.negative.phase(context, chains)
 
 
-def _penalty(network: Network, chunk: Chunk) -> Array:
+def _penalty(network: Network, chunk: Chunk, centre: bool) -> Array:
     weights, biases = network.parts(network.parameters)
     # The derivative of Huber's function is the slope itself, which costs no pass of its own.
     slopes = [lax.stop_gradient(jnp.clip(part / PENALTY_KNEE, -1, 1)) for part in weights]
@@ -152,8 +155,14 @@ def _penalty(network: Network, chunk: Chunk) -> Array:
         (slope * (part - slope * PENALTY_KNEE / 2)).sum()
         for slope, part in zip(slopes, weights, strict=True)
     )
-    visible = slice(network.parameters.n_visible)
-    halves = (0.5 - network.means[0][visible]) @ biases[0][visible]
+    n_pulled = network.parameters.n_nodes if centre else network.parameters.n_visible
+    # Hidden nodes are pulled too, which revives those that are stuck on or off. Without centring
+    # their means are unknown, and the pull would never end.
+    pulled = network.split(np.arange(network.parameters.n_nodes) < n_pulled)
+    halves = sum(
+        (mask * (0.5 - means)) @ bias
+        for mask, means, bias in zip(pulled, network.means, biases, strict=True)
+    )
     return chunk.decay * size - chunk.smoothing * halves
 
 
@@ -165,6 +174,6 @@ def _loss(method: Method, network: Network, gradient: Any, visible: Array, chunk
         data = (
             (1 - chunk.smoothing) * chunk.shares.ravel() @ method.hidden.log_totals(moved, visible)
         )
-        return method.total.log_totals(moved)[0] - data + _penalty(moved, chunk)
+        return method.total.log_totals(moved)[0] - data + _penalty(moved, chunk, method.centre)
 
     return {"value": loss(network.parameters), "grad": gradient, "value_fn": loss}

@@ -10,6 +10,8 @@ from stoqjax.training.rows import Rows
 # The rows that are kept in memory. A stream that ends sooner is treated as an array.
 POOL_ROWS = 1 << 18
 POOL_BITS = 1 << 28
+# The share of a run after which it reads no more.
+_LAST_NEW_ROWS = 0.75
 
 
 class Stream:
@@ -19,7 +21,7 @@ class Stream:
         self._batches, self._as_rows, self._iterator = batches, as_rows, iter(batches)
         self._spare = np.zeros((0, width), np.int8)
         self.rows_read = self._batches_read = 0
-        self.has_ended = False
+        self.has_ended = self.has_restarted = False
         self.head = self._read(max(min(POOL_ROWS, POOL_BITS // width), 1))
 
     @property
@@ -50,14 +52,15 @@ class Stream:
         """Up to `count` further rows."""
         if self.has_ended and not isinstance(self._batches, Iterator):
             self._iterator, self.has_ended = iter(self._batches), False
+            self.has_restarted = True
         return self._read(count)
 
 
 class Mixed:
     """New rows of a stream, shuffled with a uniform sample of the earlier ones.
 
-    The share of new rows falls to zero during the run, so that a sorted stream's last rows do not
-    decide the model.
+    The share of new rows falls from half to zero during the run, so that a sorted stream's last
+    rows do not decide the model.
     """
 
     def __init__(self, stream: Stream, first: Rows, rng: np.random.Generator) -> None:
@@ -66,9 +69,12 @@ class Mixed:
         self._seen = len(self._pool)
 
     def take(self, count: int, progress: float) -> np.ndarray:
-        new = self._stream.next_rows(int(count * (1 - progress)))
+        share = np.clip(2 * (_LAST_NEW_ROWS - progress), 0, 0.5)
+        new = self._stream.next_rows(int(share * count))
         old = self._pool[self._rng.integers(len(self._pool), size=count - len(new))]
-        places = self._rng.integers(self._seen + 1 + np.arange(len(new)))
-        enters = places < len(self._pool)
-        self._pool[places[enters]], self._seen = new[enters], self._seen + len(new)
+        # Part of a second pass would weigh the stream's first rows twice.
+        if not self._stream.has_restarted:
+            places = self._rng.integers(self._seen + 1 + np.arange(len(new)))
+            enters = places < len(self._pool)
+            self._pool[places[enters]], self._seen = new[enters], self._seen + len(new)
         return np.concatenate([new, old])[self._rng.permutation(count)]

@@ -19,8 +19,9 @@ from stoqjax.training.session import Session
 _FEWEST_EPOCHS = 10
 _RATIO, _MOST_MOVES = 3.0, 4
 _HELD_SHARE, _MOST_FOLDS = 0.2, 5
-# Folds are added until this many observations are held out, or their weights times rows pass this.
-_ENOUGH_HELD, _FOLD_WORK = 300, 1e6
+# Folds are added until this many observations are held out, or their steps cost this many weights
+# times rows. A node value of an exact sum costs several of those.
+_ENOUGH_HELD, _FOLD_WORK, _SUM_PRICE = 2000, 5e5, 8
 
 
 def can_try(recipe: Recipe, rows: Rows, validation: Rows | None) -> bool:
@@ -78,6 +79,8 @@ def best_decay(
 
 def _folds(seed: np.ndarray, machine: Any, recipe: Recipe, rows: Rows) -> list[tuple[Rows, Rows]]:
     wanted = math.ceil(_ENOUGH_HELD / (_HELD_SHARE * rows.size))
-    affordable = _FOLD_WORK // (max(count_weights(machine), 1) * recipe.batch_size)
+    total, hidden, size = recipe.method.total, recipe.method.hidden, recipe.batch_size
+    sums = (total.work if total else 0) + (size * hidden.work if hidden else 0)
+    affordable = _FOLD_WORK // ((count_weights(machine) + 1) * size + _SUM_PRICE * sums)
     count = int(np.clip(min(wanted, affordable), 1, _MOST_FOLDS))
     return rows.folds(generator(seed), _HELD_SHARE, count)
