@@ -18,6 +18,7 @@ def torch_log_z(rbm, rows: np.ndarray) -> dict[str, float]:
     from torch.nn.functional import softplus
 
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)
     pieces = (0, 0.5, 500), (0.5, 0.9, 4000), (0.9, 1, 10_000)
     betas = [np.linspace(a, b, n, endpoint=False) for a, b, n in pieces]
     betas = np.append(np.concatenate(betas), 1.0).tolist()
@@ -38,7 +39,7 @@ def torch_log_z(rbm, rows: np.ndarray) -> dict[str, float]:
             logs += (new - old) * (visible @ slope)
             visible = draw(torch.addmm(base + new * slope, draw(scaled), transposed, alpha=new))
     seconds = time.perf_counter() - start
-    logs += softplus(base).sum() + len(b) * math.log(2) - float(rbm.offset)
+    logs = logs + softplus(base).sum() + len(b) * math.log(2) - float(rbm.offset)
     value = torch.logsumexp(logs, 0) - math.log(RUNS)
     error = (logs - value).exp().std() / math.sqrt(RUNS)
     figures = {"s": seconds, "log Z": float(value), "error": float(error)}

@@ -12,6 +12,7 @@ from stoqjax.sampling.brackets import Runs, Scouts, bracket, one_way
 from stoqjax.sampling.choice import Contraction
 from stoqjax.sampling.driver import Budget
 from stoqjax.sampling.peaks import Known, Peaks
+from stoqjax.sampling.phases import Phase
 from stoqjax.sampling.starts import farthest_apart
 from stoqjax.sampling.targets import COMPILE_COST, MAX_HARDNESS, NO_STATE, Target
 from stoqjax.sampling.walks import MAX_SECTORS, Walks, base_from, base_near
@@ -32,35 +33,12 @@ _NEGLIGIBLE = 1e8
 _RETURNING = 1 / 4
 # After this share of the budget, a call is refused if even this share of its forecast overruns.
 _TRIAL_SHARE, _OPTIMISM = 1 / 32, 1 / 4
-# The largest error that is taken for noise.
-_NOISY = 0.3
+# A variance of the reverse log-weights that calls for scouts at once; one in so many checks it.
+_WIDE_SPREAD, _SUSPECT_STRIDE = 8.0, 16
 
 
 class _ContractionWins(Exception):
     pass
-
-
-class _Phase:
-    """The batches of runs that share a schedule and a set of known states."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.batches = schedule, 0
-        self.variances, self.allowed, self.lowest = np.zeros(SEGMENTS), 0.0, -math.inf
-        self.scouts: Scouts | None = None
-        self.missed, self.travel = scouts.Missed(np.zeros(0)), 0.0
-
-    def add(self, runs: Runs, variances: np.ndarray, allowed: float) -> None:
-        self.runs: Runs = self.runs.joined(runs) if self.batches else runs
-        self.batches += 1
-        self.variances += (variances - self.variances) / self.batches
-        self.allowed += (allowed - self.allowed) / self.batches
-        # The variance of the reverse log-weights, from quantiles since light modes give outliers.
-        low, high = np.quantile(self.runs.reverse, [0.1, 0.9], axis=(1, 2))
-        self.spread = float(np.mean((high - low) ** 2)) / 2.563**2
-
-    def steps_needed(self, error: float, atol: float) -> float:
-        """A large error is a bias, which falls in step with the work. Noise falls as its root."""
-        return 2 * self.schedule.steps * self.batches * error * min(error, _NOISY) / atol**2
 
 
 class Annealer:
@@ -127,7 +105,7 @@ class Annealer:
         return Schedule.of(schedule.knots, _PILOT_STEPS * np.clip(variances.sum(), 1, 4))
 
     def _refine(self, schedule: Schedule) -> Estimate:
-        atol, walks, phase = self.atol, self.walks, _Phase(schedule)
+        atol, walks, phase = self.atol, self.walks, Phase(schedule)
         spread_before, patience = math.inf, _BATCHES_PER_LENGTH
         while True:
             ends = self._batch(phase)
@@ -139,6 +117,9 @@ class Annealer:
                     estimate = self._bracket(phase)
                 if estimate.error <= atol:
                     return estimate
+            elif self._is_split_in_two(phase, spread_before):
+                ends = np.hstack([ends, self._scout(phase, phase.heaviest)])
+                estimate = self._bracket(phase)
             if estimate.error <= atol or (estimate.error < 1.3 * atol and phase.batches == 1):
                 continue
 
@@ -148,7 +129,7 @@ class Annealer:
             is_uneven = variance < _MAX_VARIANCE and of_one_run > _UNEVEN and ahead > _COLLECTING
             is_collected = is_due and is_uneven and self._collect(ends, phase)
             if is_collected or self._split(ends[:, : walks.chains], phase):
-                phase = _Phase(phase.schedule)
+                phase = Phase(phase.schedule)
                 continue
             # Mode weights scatter however slow the run, and only more runs average them.
             may_help = phase.spread < 0.7 * spread_before or phase.batches >= patience
@@ -162,9 +143,14 @@ class Annealer:
             if is_soft or variance > _MAX_VARIANCE or (phase.spread > _MAX_VARIANCE and may_help):
                 growth = np.clip(max(variance, min(phase.spread, 1.2)) / _GOOD_VARIANCE, 2, 6)
                 spread_before, patience = phase.spread, max(patience, 2 * phase.batches)
-                phase = _Phase(phase.schedule.retuned(phase.variances, steps * growth))
+                phase = Phase(phase.schedule.retuned(phase.variances, steps * growth))
 
-    def _batch(self, phase: _Phase) -> np.ndarray:
+    def _is_split_in_two(self, phase: Phase, spread_before: float) -> bool:
+        """Whether longer runs have come upon a mode that they reach far too seldom."""
+        may_split = self.walks.layers and phase.scouts is None and self.spent > _DEAR_PILOT
+        return bool(may_split and phase.spread > max(spread_before, _WIDE_SPREAD))
+
+    def _batch(self, phase: Phase) -> np.ndarray:
         """Add runs forward and in reverse to the phase, and return where the forward ones end."""
         walks = self.walks
         self._reserve(2 * phase.schedule.steps)
@@ -180,14 +166,18 @@ class Annealer:
         both = np.stack([gains, back.gains], axis=1).reshape(len(gains), 2, walks.cases, -1)
         runs = Runs(forward[:, None], back.log_z[:, None])
         phase.add(runs, segment_variances(both).mean(axis=(1, 2)), allowed.mean())
+        if back.log_z.max() >= phase.runs.reverse.max():
+            phase.heaviest = bits[:, chosen[back.log_z.argmax()]]
         phase.travel = abs(gains.sum(axis=0).mean())
         return bits
 
-    def _scout(self, phase: _Phase) -> np.ndarray:
+    def _scout(self, phase: Phase, suspect: np.ndarray | None = None) -> np.ndarray:
         """Add reverse runs from many different modes to the phase, and return their starts."""
         walks, steps = self.walks, phase.schedule.steps
         self._reserve(steps * (9 + walks.bases.any()) / 8)
         bits = scouts.settled(walks, steps / 8, self.rows)
+        if suspect is not None:
+            bits[:, ::_SUSPECT_STRIDE] = suspect[:, None]
         # A mode that was once found must not be lost to a less lucky search.
         columns, states = self._suspects
         is_open = self.known.lacks(self.peaks.keys(states))
@@ -206,18 +196,21 @@ class Annealer:
         self._suspects = columns, bits[:, columns]
         return bits
 
-    def _split(self, ends: np.ndarray, phase: _Phase) -> bool:
+    def _split(self, ends: np.ndarray, phase: Phase) -> bool:
         """Give the modes that the scouts have weighed a sector of their own, if there are any."""
-        walks, (_, means, log_z) = self.walks, phase.missed
+        walks, (ceilings, means, log_z) = self.walks, phase.missed
         count = walks.bases.shape[1]
         if means is None or count == MAX_SECTORS:
+            return False
+        # A split starts the runs afresh, so a mode that fits within the error is left in it.
+        if ceilings.max() < phase.lowest + math.log(math.expm1(min(1.4 * self.atol, 1))):
             return False
         masses = np.full(count, -np.inf)
         np.logaddexp.at(masses, walks.sectors, np.logaddexp.reduce(phase.runs.forward[0]))
         walks.add_sector(means, ends, np.append(masses - math.log(phase.runs.size), log_z))
         return True
 
-    def _collect(self, ends: np.ndarray, phase: _Phase) -> bool:
+    def _collect(self, ends: np.ndarray, phase: Phase) -> bool:
         """Look for heavy states. True if they are to be summed exactly from now on."""
         if self.walks.cases > 1:
             return False
@@ -232,7 +225,7 @@ class Annealer:
             self.known = found
         return is_adopted
 
-    def _bracket(self, phase: _Phase) -> Estimate:
+    def _bracket(self, phase: Phase) -> Estimate:
         _, known, edge = self.known
         estimate, doubt = bracket(phase.runs, phase.scouts, known), 0.0
         if math.isfinite(value := estimate.value):

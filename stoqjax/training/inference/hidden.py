@@ -149,7 +149,7 @@ def _graph_means(machine: Machine, rows: np.ndarray) -> np.ndarray:
     among = weights[:, n_visible:]
     colours = graphs.colour(hbm.n_hidden, np.transpose(among.nonzero()))
     classes = [(colours == colour, among[colours == colour]) for colour in np.unique(colours)]
-    result = working_precision(np.empty((len(rows), hbm.n_hidden)))
+    result = working_precision(np.zeros((len(rows), hbm.n_hidden)))
     for start in range(0, len(rows), step := math.ceil(_ENTRIES_AT_ONCE / 16 / hbm.n_nodes)):
         drive = biases[n_visible:, None] + weights[:, :n_visible] @ rows[start : start + step].T
         means = np.full(drive.shape, 0.5)

@@ -72,4 +72,5 @@ def test_other_machines_and_parameters_are_refused():
 
 @pytest.mark.skipif(not importlib.util.find_spec("netket"), reason="NetKet is not installed")
 def test_netket_trains_the_module_and_agrees_on_the_basis():
+    pytest.importorskip("flax.nnx", reason="NetKet needs it", exc_type=ImportError)
     subprocess.run([sys.executable, Path(__file__).with_name("netket_check.py")], check=True)
