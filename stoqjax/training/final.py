@@ -85,14 +85,15 @@ class Final:
 
 def _is_below(run: Run, factor: float, gap: float) -> bool:
     """Whether the score is this far below both the first one and that of independent bits."""
-    return not run.scores()[-1] > factor * min(run.scores()[0], run.rows.independent_score) - gap
+    return not run.scores()[-1] > factor * min(run.scores()[0], run.independent_score) - gap
 
 
 def _has_collapsed(run: Run, checks: int) -> bool:
     """Gains count from the score of independent bits, and only large ones can be lost."""
-    base = run.rows.independent_score
+    base = run.independent_score
     gains = run.scores() - base
-    is_large = gains.max() > 1 + 0.1 * abs(base)
+    # A stream's scores are of changing rows, so they cannot be compared.
+    is_large = gains.max() > 1 + 0.1 * abs(base) and not run.is_streamed
     return bool(is_large and np.all(gains[-checks:] < _KEPT_SHARE * gains.max()))
 
 

@@ -103,8 +103,9 @@ def fit(
         tried = RBM._from_layers(machine) if pretrain else machine
         trial = choose(tried, rows, length, early_wishes) if pretrain or external else recipe
         table: dict[str, np.ndarray] = {}
-        may_validate = validation is not False and not rows.is_exact
-        if decay is None and may_validate and not stream and trials.can_try(trial, rows, held):
+        # The first rows of a stream may not stand for the rest.
+        may_validate = validation is not False and not rows.is_exact and not stream
+        if decay is None and may_validate and trials.can_try(trial, rows, held):
             decay, table = trials.best_decay(
                 session, fork(seed, 3), tried, is_new, trial, rows, held
             )

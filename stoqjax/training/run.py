@@ -51,7 +51,7 @@ class Run:
         self.history: list[Figures] = []
         self.state = _first_state(jax.tree.map(working_precision, machine), recipe, rows)
         self.best = self.state.machine
-        self._seed, self.rows, self._sampler, self._chunks = seed, rows, sampler, 0
+        self._seed, self._rows, self._sampler, self._chunks = seed, rows, sampler, 0
         self._schedule = Schedule(recipe.steps, recipe.schedule)
         self._feed = Mixed(stream, rows, self._rng(0)) if stream else rows.feed(self._rng(0))
         self._scored = {"": rows.sample(self._rng(1), SCORED_ROWS)}
@@ -68,6 +68,14 @@ class Run:
     @property
     def is_validated(self) -> bool:
         return "validation_" in self._scored
+
+    @property
+    def is_streamed(self) -> bool:
+        return isinstance(self._feed, Mixed)
+
+    @property
+    def independent_score(self) -> float:
+        return self._scored[""].independent_score
 
     @property
     def ranked_scores(self) -> np.ndarray:
@@ -109,6 +117,8 @@ class Run:
             self._chunk(first, min(self._capacity, self.step + size - first))
             for first in range(self.step, self.step + size, self._capacity)
         ]
+        if isinstance(self._feed, Mixed) and self.step + size == end:
+            self._scored[""] = self._feed.sample(SCORED_ROWS)
         kept = self.state, self.best
         figures, kept = self.session.recall(self._number, self._chunks, size, kept)
         (self.state, self.best), is_new = kept, figures is None
@@ -129,8 +139,8 @@ class Run:
     def _chunk(self, first: int, count: int) -> Chunk:
         recipe, size = self.recipe, self.recipe.batch_size
         if recipe.is_full_batch:
-            bits = self.rows.bits[np.arange(size) % len(self.rows)]
-            shares = pad_rows(self.rows.shares, size)
+            bits = self._rows.bits[np.arange(size) % len(self._rows)]
+            shares = pad_rows(self._rows.shares, size)
         else:
             bits = self._feed.take(count * size, first / recipe.steps)
             bits = bits if count == self._capacity else pad_rows(bits, self._capacity * size)
@@ -143,7 +153,7 @@ class Run:
             seeds=self._seeds(self._capacity + 1, 4, first),
             rates=working_precision(rates),
             decay=working_precision(np.array(recipe.decay)),
-            smoothing=working_precision(np.array(1 / (self.rows.size + 1))),
+            smoothing=working_precision(np.array(1 / (self._rows.size + 1))),
             limit=working_precision(np.array(self._limit)),
             bits=bits.swapaxes(0, 1),
             shares=working_precision(shares.reshape(recipe.n_devices, -1)),
@@ -182,7 +192,7 @@ class Run:
         text = repr(self.recipe)
         if not self.recipe.method.needs_loss:
             text += str(jax.make_jaxpr(update)(state.machine, state.optimizer, state.machine))
-        data = [(rows.bits, rows.counts) for rows in (self.rows, *self._scored.values())]
+        data = [(rows.bits, rows.counts) for rows in (self._rows, *self._scored.values())]
         edges = getattr(state.machine, "edges", None)
         return self._seed, state.machine, edges, data, re.sub("0x[0-9a-f]+", "", text).encode()
 

@@ -65,8 +65,13 @@ class Mixed:
 
     def __init__(self, stream: Stream, first: Rows, rng: np.random.Generator) -> None:
         self._stream, self._rng = stream, rng
-        self._pool = first.bits[first.counts > 0]
+        self._pool = first.bits.copy()
         self._seen = len(self._pool)
+
+    def sample(self, count: int) -> Rows:
+        """Rows that stand for all that have been read."""
+        bits = self._pool[:: -(-len(self._pool) // count)]
+        return Rows(bits.copy(), np.ones(len(bits)))
 
     def take(self, count: int, progress: float) -> np.ndarray:
         share = np.clip(2 * (_LAST_NEW_ROWS - progress), 0, 0.5)
