@@ -19,7 +19,7 @@ def rbm(alpha, samples, learning_rate, diag_shift, sweep_size, **others):
     return sizes | steps | {"momentum": 0.8, "init_scale": 0.003} | others
 
 
-TORUS_RBM = rbm(2, 256, 0.02, 1e-2, 19)
+TORUS_RBM = rbm(2, 128, 0.01, 1e-2, 19, init_scale=0.01)
 # The task, and NetKet's best settings from the search described in docs/benchmarks.md.
 RACES = {
     "Ising 12x12": (

@@ -8,7 +8,10 @@ TORUS = {"shape": [6, 6], "field": 3.0, "truth": references.TORUS_6X6_ENERGY}
 # The tolerance, and NetKet's best settings, whose `alpha` and `symmetric` fix the ansatz.
 RACES = {
     "Translations, 72 hidden, to 1e-4": (1e-4, TORUS_RBM | {"symmetric": True}),
-    "No symmetry, 72 hidden, to 5e-4": (5e-4, rbm(2, 256, 0.02, 1e-2, 19, symmetric=False)),
+    "No symmetry, 72 hidden, to 5e-4": (
+        5e-4,
+        rbm(2, 256, 0.005, 1e-2, 19, init_scale=0.02, symmetric=False),
+    ),
 }
 
 RUNS = [
