@@ -86,15 +86,17 @@ def _hamiltonian(
 
 
 def _report(title: str, n_sites: int, result: Measurement) -> str:
+    method = METHODS[result.method] if result.guide is None else "guided walkers"
     lines = [
         f"model     {title}",
         f"energy    {result['energy']}",
         f"per site  {jax.tree.map(lambda part: part / n_sites, result['energy'])}",
-        f"method    {METHODS[result.method]}, {n_sites} sites",
+        f"method    {method}, {n_sites} sites",
     ]
     if chosen := result.choices.get("energy"):
+        step = f"time step {chosen.step:.3g}" if chosen.step else "continuous time"
         lines.append(
-            f"chosen    time step {chosen.step:.3g}, imaginary time {chosen.time:.3g}, "
+            f"chosen    {step}, imaginary time {chosen.time:.3g}, "
             f"R-hat {chosen.r_hat:.2f}, {result.updates:.1e} node updates"
         )
     return "\n".join(lines)

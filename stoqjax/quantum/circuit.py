@@ -67,6 +67,9 @@ class PositiveOperator:
         blocks = namespace(self).exp(-self.energies).reshape(size, 1, size, n_blocks)
         return (blocks * np.eye(n_blocks)[None, :, None]).reshape(size * n_blocks, -1)
 
+    def __repr__(self) -> str:
+        return f"PositiveOperator(flipped={self.flipped}, controls={self.controls})"
+
 
 @storable
 @dataclass(frozen=True, eq=False)

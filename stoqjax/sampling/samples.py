@@ -43,6 +43,9 @@ class Diagnostics:
             + ("" if self.converged else "; not converged")
         )
 
+    def __repr__(self) -> str:
+        return f"Diagnostics({self})"
+
 
 @storable
 @struct.dataclass
@@ -56,6 +59,9 @@ class Samples:
     def __str__(self) -> str:
         n, n_visible = self.visible.shape
         return f"{n} samples of {n_visible} bits: {self.diagnostics}"
+
+    def __repr__(self) -> str:
+        return f"Samples({self})"
 
 
 @storable
@@ -71,3 +77,7 @@ class Tempered:
     betas: Array
     swap_rates: Array
     round_trips: int
+
+    def __repr__(self) -> str:
+        rungs, ladders, nodes = self.bits.shape
+        return f"Tempered({rungs=}, {ladders=}, {nodes=}, round_trips={self.round_trips})"

@@ -37,7 +37,7 @@ def test_the_main_job_in_a_process_of_its_own():
     lines = dict(line.split("  ", 1) for line in run.stdout.splitlines())
     value, error = map(float, lines["energy"].split("+-"))
     assert abs(value + 457.041866) < 3 * error < 3 * 0.46
-    assert "world-line" in lines["method"]
+    assert "guided walkers" in lines["method"]
 
 
 @pytest.mark.parametrize(
