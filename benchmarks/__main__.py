@@ -31,13 +31,7 @@ def main() -> None:
                 print(json.dumps(row), flush=True)
                 results.setdefault(suite, []).append(row)
 
-    setup = report.describe_setup()
-    sections = {"setup": [setup]} | results
-    text = "\n".join(f"## {name}\n\n{report.table(rows)}\n" for name, rows in sections.items())
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "results.json").write_text(json.dumps({"setup": setup} | results, indent=1))
-    (options.out / "results.md").write_text(text)
-    print(f"\n{text}\nWritten to {options.out}")
+    report.write(options.out, results)
 
 
 if __name__ == "__main__":

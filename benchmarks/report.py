@@ -1,5 +1,6 @@
 """Versions, hardware and Markdown tables for benchmark results."""
 
+import json
 import os
 import platform
 from importlib import metadata
@@ -7,8 +8,19 @@ from pathlib import Path
 from typing import Any
 
 PACKAGES = (
-    "stoqjax jax jaxlib numpy scipy netket cotengra cotengrust dwave-samplers thrml hamon torch"
+    "stoqjax jax jaxlib numpy scipy netket cotengra cotengrust dwave-samplers dwave-system thrml "
+    "hamon torch scikit-learn pandas"
 )
+
+
+def write(folder: Path, results: dict[str, list[dict[str, Any]]]) -> None:
+    setup = describe_setup()
+    sections = {"setup": [setup]} | results
+    text = "\n".join(f"## {name}\n\n{table(rows)}\n" for name, rows in sections.items())
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.json").write_text(json.dumps({"setup": setup} | results, indent=1))
+    (folder / "results.md").write_text(text)
+    print(f"\n{text}\nWritten to {folder}")
 
 
 def describe_setup() -> dict[str, Any]:
