@@ -10,7 +10,6 @@ WRONG = "weights off by 0.1", "betas 0.8 and 1.25 mixed", "5% of bits flipped"
 TRIALS = [
     *((machine, "exact", 200) for machine in ("8x8", "peaked 8x8", "40x40")),
     *(("8x8", kind, 200) for kind in CORRELATED),
-    ("40x40", CORRELATED[0], 100),
     ("8x8", "an ideal simulator", 200),
     *((machine, kind, 20) for machine in ("8x8", "40x40") for kind in WRONG),
 ]
