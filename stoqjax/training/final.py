@@ -18,6 +18,8 @@ from stoqjax.training.schedule import margin
 _RETRIES, _SLOWER = 2, 4
 # A run has collapsed once it keeps less than this share of its best gain, for so many checks.
 _KEPT_SHARE, _COLLAPSED_CHECKS = 0.25, 3
+# The pseudo-likelihood hardly sees the nats that cooling gains, so earlier machines need a wide lead.
+_PSEUDO_MARGINS = 15
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,8 @@ class Final:
             last_good = self._best(run) if _is_below(run, 1, 0) else self._latest(run)
             raise NotConverged(str(error), last_good) from None
         top, last = run.ranked_scores.max(), run.ranked_scores[-1]
-        return (
-            self._best(run) if run.is_validated and last < top - margin(top) else self._latest(run)
-        )
+        gap = margin(top) * (1 if run.recipe.scorer.total else _PSEUDO_MARGINS)
+        return self._best(run) if run.is_validated and last < top - gap else self._latest(run)
 
     def _latest(self, run: Run) -> Fit:
         return self._fit(run, run.state.machine, run.step)

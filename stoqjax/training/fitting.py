@@ -122,7 +122,7 @@ def fit(
         final = Final(model, table, external.calls if external else checks, callback)
         return final.train(
             lambda last: Run(session, fork(seed, 7), machine, last, rows, held, stream, sampler),
-            replace(recipe, decay=decay),
+            replace(recipe, decay=decay, is_stacked=bool(pretrain)),
         )
 
 

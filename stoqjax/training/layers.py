@@ -1,8 +1,6 @@
 """Training steps for RBMs and DBMs with dense weights, as matrix products."""
 
-from functools import cache
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,13 +10,11 @@ from flax import struct
 from jax import lax
 
 from stoqjax.arrays import Array
-from stoqjax.sampling.tiles import on_cpu
 from stoqjax.training.inference.mean_field import mean_field
 from stoqjax.training.network import Network, States, log_mean_factor
 from stoqjax.training.noise import Noise
 
 MEAN_FIELD_SWEEPS = 6
-_FEWEST_NARROWED = 1 << 16
 
 
 @struct.dataclass
@@ -55,7 +51,7 @@ class Layers(Network):
 
     def sweep(self, noise: Noise, states: States, count: int, beta: Array = None) -> States:
         means = [vector[None] for vector in self.means]
-        weights = tuple(map(_narrowed, self.parts(self.parameters)[0]))
+        weights = self.parts(self.parameters)[0]
 
         def field(layers: list[Array], layer: int) -> Array:
             value = _pull(weights, tuple(layers), layer) + self.biases[layer][None]
@@ -104,19 +100,4 @@ def _pull(weights: tuple[Array, ...], values: States, layer: int) -> Array:
 
 
 def _product(left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
-    axes = ((left_axis,), (right_axis,)), ((), ())
-    return lax.dot_general(left.astype(right.dtype), right, axes, preferred_element_type=left.dtype)
-
-
-def _narrowed(matrix: Array) -> Array:
-    """Chains may see large matrices rounded to bfloat16, by far less than one step moves them."""
-    is_large = matrix.size >= _FEWEST_NARROWED and matrix.dtype == np.float32
-    return matrix.astype(jnp.bfloat16) if is_large and _multiplies_bfloat16() else matrix
-
-
-@cache
-def _multiplies_bfloat16() -> bool:
-    """Whether XLA has a quicker product for it on this CPU."""
-    flags = Path("/proc/cpuinfo")
-    is_able = jax.__version_info__ >= (0, 12) and on_cpu() and flags.exists()
-    return is_able and "avx512_bf16" in flags.read_text()
+    return lax.dot_general(left, right, (((left_axis,), (right_axis,)), ((), ())))

@@ -1,7 +1,7 @@
 """The default settings of a run, as functions of the machine's shape and the data's size."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -51,7 +51,7 @@ _PARALLEL_WORK = 3e7
 
 @dataclass(frozen=True)
 class Recipe:
-    """`rate` multiplies the optimiser's updates."""
+    """`rate` multiplies the optimiser's updates. `is_stacked` marks a start from pre-training."""
 
     method: Method
     scorer: Scorer
@@ -63,6 +63,7 @@ class Recipe:
     decay: float
     schedule: bool
     n_devices: int
+    is_stacked: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,11 @@ class Run:
 
     @property
     def ranked_scores(self) -> np.ndarray:
-        return self.scores("validation_" if self.is_validated else "")
+        scores = self.scores("validation_" if self.is_validated else "")
+        if self.recipe.is_stacked:
+            # A stack of RBMs weighs its modes wrongly, which the pseudo-likelihood cannot see.
+            scores[:1] = -np.inf
+        return scores
 
     def scores(self, prefix: str = "") -> np.ndarray:
         return np.array([figures[prefix + self.recipe.scorer.name] for figures in self.history])

@@ -143,6 +143,9 @@ def test_steps_lower_for_cuda(name, negative, monkeypatch):
     if negative:
         monkeypatch.setattr(recipe, "_STEP_WORK", 0)
     machine, rows = MACHINES[name], Rows(ROWS[:200, :3].astype(np.int8), np.ones(200))
+    if name == "graph":
+        # JAX 0.12 remembers that the other graph's index arrays were used with x64 on.
+        machine = sx.BoltzmannMachine.from_arrays(np.zeros(5), EDGES[1:], 0.5, n_visible=3)
     chosen = recipe.choose(machine, rows, None, recipe.Wishes(negative=negative, batch_size=10))
     run = Run(Session(None, 0, False), np.zeros(2, np.uint32), machine, chosen, rows)
     assert_lowers_for_cuda(lambda *a: step.steps(chosen.method, *a), run.state, run._chunk(0, 5))
