@@ -18,7 +18,7 @@ from stoqjax.training.schedule import margin
 _RETRIES, _SLOWER = 2, 4
 # A run has collapsed once it keeps less than this share of its best gain, for so many checks.
 _KEPT_SHARE, _COLLAPSED_CHECKS = 0.25, 3
-# The pseudo-likelihood hardly sees the nats that cooling gains, so earlier machines need a wide lead.
+# The pseudo-likelihood hardly sees the nats that cooling gains, so an earlier machine needs more.
 _PSEUDO_MARGINS = 15
 
 
