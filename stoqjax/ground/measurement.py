@@ -11,6 +11,7 @@ import numpy as np
 from stoqjax.arrays import Array, positive_number
 from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.ground import reach
+from stoqjax.ground.contraction import is_narrow
 from stoqjax.ground.ensembles import Ensembles, Level
 from stoqjax.ground.extrapolation import Extrapolation
 from stoqjax.ground.guided.projection import Projection
@@ -19,6 +20,7 @@ from stoqjax.ground.small import measure_exactly
 from stoqjax.ground.starts import check_start
 from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian, statevector
+from stoqjax.quantum.imaginary_time import split
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.sampling.choice import check_method
 from stoqjax.sampling.driver import Budget
@@ -124,7 +126,7 @@ def measure(
             with Budget(limit, progress, "measure", checkpoint) as budget:
                 lines = partial(Ensembles, seed, stoquastic, wanted, budget, method is None, start)
                 walkers = Projection(stoquastic, tolerances[ENERGY], start, seed, budget)
-                if guided or (guided is None and _is_quicker(walkers, wanted)):
+                if guided or (guided is None and _is_quicker(walkers, wanted, method)):
                     return _guide(walkers, lines, wanted, tolerances, bool(guided))
                 return _sample(lines(), tolerances)
         except NotConverged:
@@ -133,16 +135,20 @@ def measure(
     return Measurement(measure_exactly(stoquastic, wanted, start), "exact", {}, 0)
 
 
-def _is_quicker(walkers: Projection, wanted: Observables) -> bool:
+def _is_quicker(walkers: Projection, wanted: Observables, method: str | None) -> bool:
     if not walkers.is_possible:
         return False
     rtol, landscape = walkers.relative_tolerance, walkers.landscape
+    is_loose = max(rtol, walkers.tolerance.rtol) >= DEFAULT_RTOL
+    may_contract = is_loose and method is None and walkers.machine is None
+    if may_contract and is_narrow(split(walkers.stoquastic)):
+        return False  # Independent samples cannot be trapped.
     world_lines = reach.expected_updates(walkers.stoquastic, rtol)
     if world_lines == np.inf:
         return len(wanted.shapes) == 1
     # Loose tolerances come soon enough from world lines that other observables need anyway, and
     # whose cluster moves are the safer way through a rugged landscape.
-    if walkers.tolerance.rtol >= DEFAULT_RTOL and (len(wanted.shapes) > 1 or not landscape.is_tame):
+    if is_loose and (len(wanted.shapes) > 1 or not landscape.is_tame):
         return False
     return landscape.is_pairwise and walkers.expected_updates() < world_lines
 

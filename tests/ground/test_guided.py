@@ -69,6 +69,37 @@ def test_disordered_chains_against_free_fermions(seed):
     assert_covers(result["energy"], FreeFermions(fields, couplings).energy, 2e-4)
 
 
+@pytest.mark.parametrize(
+    ("field", "couplings"),
+    [
+        (0.4, np.resize([1, 1, 1, 0.015], 95)),
+        (0.2, np.resize([1, 1, 0.006], 95)),
+        (1.0, np.resize([1, 1, 1, 100], 95)),
+    ],
+    ids=["slow quartets", "slow triples", "rarely broken bonds"],
+)
+def test_many_slow_clusters_are_covered(field, couplings):
+    result = sx.measure(KEY, sx.tfim(nx.path_graph(96), field, couplings))
+    assert result.guide is not None
+    assert_covers(result["energy"], FreeFermions(np.full(96, field), couplings).energy, 1e-3)
+
+
+@pytest.mark.parametrize("coupling", [0.0, 15.0])
+def test_a_start_that_silences_moves_is_not_trusted(coupling):
+    start = sx.Ising.from_arrays(np.full(32, 15.0 - coupling), [(3, 4)], -coupling)
+    energy = FreeFermions(np.ones(32), np.ones(32)).energy
+    assert_covers(sx.measure(KEY, RING, start=start, guided=True)["energy"], energy, 1e-3)
+
+
+def test_many_conserved_numbers_are_covered():
+    def chains(count):
+        graph = nx.disjoint_union_all([nx.path_graph(8)] * count)
+        return sx.xxz(graph) + paulis([("Z", (i,), 1.9) for i in graph])
+
+    energy = 12 * lowest_state(chains(1).to_sparse().toarray())[0]
+    assert_covers(sx.measure(KEY, chains(12), rtol=3e-2, guided=True)["energy"], energy, 3e-2)
+
+
 @pytest.mark.parametrize("potential", [0.7, 1.9, 2.5])
 def test_the_best_number_of_bosons_is_found(potential):
     chain = sx.xxz(sx.lattice(30), -1.0, 0.0) + paulis([("Z", (i,), potential) for i in range(30)])
@@ -121,11 +152,12 @@ def test_other_observables_still_come_from_world_lines(tmp_path):
 def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, monkeypatch, share):
     hamiltonian, path, calls = sx.xxz(sx.lattice(30)), tmp_path / "run.stoq", []
 
-    def counted(*arguments):
-        calls.append(1)
-        if len(calls) == interrupt_at:
-            raise KeyboardInterrupt
-        return walkers.walk(*arguments)
+    def counted(leg, shares):
+        if leg.time > 1e-9:  # Shorter legs only read rates, and are not recorded.
+            calls.append(1)
+            if len(calls) == interrupt_at:
+                raise KeyboardInterrupt
+        return walkers.walk(leg, shares)
 
     monkeypatch.setattr(population, "walk", counted)
     interrupt_at = None
@@ -140,5 +172,7 @@ def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, monkeypatch, share):
 def test_what_walkers_cannot_do_is_named():
     with pytest.raises(sx.InvalidInput, match="off-diagonal"):
         sx.measure(KEY, sx.tfim(sx.lattice(4), 0.0), guided=True)
+    with pytest.raises(sx.NotConverged, match="rounding"):
+        sx.measure(KEY, RING, rtol=2e-7, guided=True)
     with pytest.raises(sx.InvalidInput, match="method='exact'"):
         sx.measure(KEY, RING, guided=True, method="exact")

@@ -4,6 +4,7 @@ A few matrices made from the Hamiltonian's own couplings give the long range, as
 theory. A weight for each site and bond adapts to boundaries and disorder.
 """
 
+from collections.abc import Callable
 from itertools import combinations
 
 import numpy as np
@@ -14,7 +15,7 @@ from stoqjax.ground.guided.landscape import Landscape, flip_cost
 from stoqjax.machines import HBM, RBM, BoltzmannMachine, Ising, Machine, SparseWeights, to_hbm
 from stoqjax.machines.spins import quadratic_part, to_bits
 from stoqjax.training.states.ansatz import spin_form
-from stoqjax.training.states.local_energy import Amplitude
+from stoqjax.training.states.local_energy import Amplitude, Rates
 
 # Resolvents have their poles this far above the top of the spectrum: long, middle and short range.
 _POLES = 1.01, 1.1, 1.6
@@ -22,6 +23,12 @@ _MOST_LOCAL_WEIGHTS = 1500
 # The most that one step may change the logarithm of a typical rate, and of any.
 _TYPICAL_CHANGE, _LARGEST_CHANGE = 0.4, 3.0
 _RIDGE = 1e-5
+# A move is rare if fewer samples than this would be found where it leads.
+_RARE, _LEAST_RATE = 4.0, 1e-18
+
+# Of a least-squares problem: slopes (weights, rows) and targets.
+Rows = tuple[np.ndarray, np.ndarray]
+RatesAt = Callable[[np.ndarray], Rates]
 
 
 def amplitude_of(machine: Machine) -> Amplitude | None:
@@ -87,6 +94,11 @@ class Family:
             vectors = np.ones(n_sites), self.mean_field.biases, *pushed
             self.vectors = np.stack(list(map(_scaled, vectors)))
 
+        entries = np.concatenate([terms.tables.max(axis=0) for terms in local.moves])
+        self.entries = np.maximum(entries.astype(float), _LEAST_RATE)
+        self.is_always_open = np.concatenate([t.tables.min(axis=0) > 0 for t in local.moves])
+        self.costs = landscape.scales.swing + 2 * landscape.scales.rate
+        self.moves = graphs.incidence([s.T for s in self.flipped], n_sites).astype(np.float32)
         self.keeps_count = keeps_count
         supports = [terms.sites.T for terms in local.diagonal + local.moves]
         self.edges = unique_rows(np.sort(graphs.clique_edges(supports), axis=1))[0]
@@ -94,15 +106,13 @@ class Family:
         self.n_local = len(self.edges) + len(self.sites)
         self.n_local *= self.n_local <= _MOST_LOCAL_WEIGHTS
 
-    def improved(
-        self, guide: Amplitude, spins: np.ndarray, diagonal: np.ndarray, rates: np.ndarray
-    ) -> Amplitude:
+    def improved(self, guide: Amplitude, samples: tuple, rates_at: RatesAt) -> Amplitude:
         """One Gauss-Newton step, from states and the rates that `guide` gave them."""
-        residuals = diagonal - rates.sum(axis=0, dtype=float)
-        slopes = self._slopes(spins.astype(np.float32), rates)
+        (spins, _, rates), rows = samples, self._rows(*samples)
         # No guide can even out the energies of different conserved sectors.
         sectors = spins.sum(axis=0) * self.keeps_count
-        step = _regress(_centred(slopes, sectors), -_centred(residuals, sectors), self.n_local)
+        seen = _centred(rows[0], sectors), _centred(rows[1], sectors)
+        step = _regress(seen, self._unseen(spins, rates, rows, rates_at), self.n_local)
         if not step.any():
             return guide
         counts = np.cumsum([len(self.matrices), len(self.vectors), len(self.edges)])
@@ -122,10 +132,36 @@ class Family:
         moved = guide.biases + share * biases, guide.pairs + share * pairs
         return Amplitude(*moved, guide.weights, guide.unit_biases)
 
-    def _slopes(self, spins: np.ndarray, rates: np.ndarray) -> np.ndarray:
-        """The derivative of each state's local energy by each weight, the local ones last."""
-        n_sites, (first, second) = len(spins), self.edges.T
-        moves = graphs.incidence([sites.T for sites in self.flipped], n_sites).astype(np.float32)
+    def starved_energy(self, rates: np.ndarray) -> float:
+        """How far rates (moves, states) fall below half the least that perturbation theory gives.
+
+        Walkers could make up for that only by events too rare to be seen.
+        """
+        least = self.entries**2 / np.maximum(self.moves @ self.costs, _LEAST_RATE) / 2
+        is_open = (rates > 0) | self.is_always_open[:, None]
+        return float((is_open * np.maximum(least[:, None] - rates, 0)).sum(axis=0).mean())
+
+    def _unseen(self, spins: np.ndarray, rates: np.ndarray, seen: Rows, rates_at: RatesAt) -> Rows:
+        """Rows for the states that rare moves lead to, weighted by how often they would be found.
+
+        However rare such a state is, it adds the move's squared matrix element times the squared
+        error of its log-rate to the variance. A fit without it can silence the move, and walkers
+        then lose that move's energy.
+        """
+        count, squares = spins.shape[1], self.entries[:, None] ** 2
+        visits = count * rates.astype(float) ** 2 / squares
+        totals = np.cumsum((rates > _LEAST_RATE) * squares * np.exp(-visits / _RARE))
+        picks = np.searchsorted(totals[:-1], (np.arange(count) + 0.5) / count * totals[-1])
+        moves, states = np.divmod(picks, count)
+        weights = rates[moves, states] / squares[moves, 0] * np.sqrt(totals[-1] / count)
+        reached = spins[:, states] * (1 - 2 * self.moves[moves].toarray().T)
+        rows = self._rows(reached, *rates_at(reached))
+        slopes, targets = (weights * (a - b[..., states]) for a, b in zip(rows, seen, strict=True))
+        return slopes, targets
+
+    def _rows(self, spins: np.ndarray, diagonal: np.ndarray, rates: np.ndarray) -> Rows:
+        """The derivative of each local energy by each weight, the local ones last, and minus it."""
+        spins, moves, (first, second) = spins.astype(np.float32), self.moves, self.edges.T
         leaving = moves.T @ rates
         # A move that flips both ends of a bond leaves its product alone.
         together = (moves[:, first].multiply(moves[:, second])).T @ rates
@@ -140,7 +176,7 @@ class Family:
         if self.n_local:
             slopes += [2 * products * (leaving[first] + leaving[second]) - kept]
             slopes += [on_sites[self.sites]]
-        return np.concatenate(slopes)
+        return np.concatenate(slopes), rates.sum(axis=0, dtype=float) - diagonal
 
 
 def _scaled(weights: np.ndarray) -> np.ndarray:
@@ -159,19 +195,20 @@ def _long_ranges(matrix: np.ndarray) -> list[np.ndarray]:
     return [matrix, matrix @ matrix / top, *resolvents]
 
 
-def _regress(slopes: np.ndarray, targets: np.ndarray, n_local: int) -> np.ndarray:
+def _regress(seen: Rows, unseen: Rows, n_local: int) -> np.ndarray:
     """Least squares. The local weights are shrunk by the share of their gain that is just noise."""
-    gram, pull = slopes @ slopes.T, slopes @ targets
+    slopes, targets = map(np.hstack, zip(seen, unseen, strict=True))
+    count, gram, pull = len(seen[1]), slopes @ slopes.T, slopes @ targets
     sizes = np.diag(gram)
     # A weight that few states feel would follow those few.
     floors = np.where(np.arange(len(gram)) < len(gram) - n_local, 0, 1e3)
     typical = np.median(sizes[-n_local:]) if n_local else 0
-    gram = gram + np.diag(_RIDGE * (sizes + floors * typical + len(targets)))
+    gram = gram + np.diag(_RIDGE * (sizes + floors * typical + count))
     n_global, step = len(gram) - n_local, np.zeros(len(gram))
     step[:n_global] = np.linalg.solve(gram[:n_global, :n_global], pull[:n_global])
     if n_local:
         full = np.linalg.solve(gram, pull)
         gain, left = (full - step) @ pull, max(targets @ targets - full @ pull, 0)
-        noise = 1.5 * n_local * left / max(len(targets) - len(gram), 1)
+        noise = 1.5 * n_local * left / max(count - len(gram), 1)
         step += (full - step) * (1 - noise / gain if gain > noise else 0)
     return step

@@ -40,6 +40,15 @@ class Landscape:
         return bool(free.all())
 
     @cached_property
+    def n_conserved(self) -> int:
+        """About how many numbers are conserved: one a group of sites in which none flips alone."""
+        moves, n_sites = self.local.moves, self.classical.n_nodes
+        groups = graphs.components(n_sites, graphs.clique_edges([t.flipped.T for t in moves]))
+        loose = [groups[terms.sites[0]] for terms in moves if terms.n_flipped == 1]
+        felt = groups[self.scales.frequency > 0]
+        return max(1, len(np.setdiff1d(felt, np.concatenate([[-1], *loose]))))
+
+    @cached_property
     def is_tame(self) -> bool:
         """Whether fields and bonds can all be satisfied, or are too weak to freeze anything."""
         if not self.is_pairwise or any(len(t.sites) > t.n_flipped for t in self.local.moves):

@@ -7,25 +7,29 @@ import numpy as np
 
 from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged
-from stoqjax.ground.guided.walkers import Leg, walk
+from stoqjax.ground.guided.walkers import Arrival, Leg, walk
 from stoqjax.sampling.driver import Budget
 from stoqjax.sampling.random import fork
 from stoqjax.sampling.replay import Replay
 from stoqjax.sampling.shares import Spread
 from stoqjax.sampling.tiles import on_cpu, working_precision
-from stoqjax.training.states.local_energy import Amplitude, LocalEnergy
+from stoqjax.training.states.local_energy import Amplitude, LocalEnergy, Rates
+
+_INSTANT = 1e-30
 
 
 class Report(NamedTuple):
     """Of one leg: the energy that the growth of the weights implies, and two rates a walker.
 
-    `noise` is the variance of the log-weights per unit of time. `samples` holds the spins, their
-    diagonal energies and the rates of their moves, if those were asked for.
+    `noise` is the variance of the log-weights per unit of time. `order` holds each site's mean
+    overlap with the first walker's first state, and its covariance with the total overlap.
+    `samples` holds the spins, their diagonal energies and the rates of their moves, in training.
     """
 
     energy: float
     noise: float
     jump_rate: float
+    order: np.ndarray
     samples: tuple[np.ndarray, ...]
 
 
@@ -46,7 +50,7 @@ class Population:
         self, local: LocalEnergy, guide: Amplitude, spins: np.ndarray, seed: Array, budget: Budget
     ) -> None:
         self.local, self.guide, self.spins = jax.device_put(local), guide, spins
-        self.seed, self.budget, self.size = seed, budget, spins.shape[1]
+        self.seed, self.budget, self.size, self._origin = seed, budget, spins.shape[1], spins[:, :1]
         self.cost = jump_cost(local, len(spins), 0 if guide.weights is None else len(guide.weights))
         self._reference, self._replay = 0.0, Replay(budget.journal, seed, local, guide, spins)
 
@@ -61,23 +65,30 @@ class Population:
         )
         report = Report(*result)
         self.spins = self.spins if spins is None else spins
-        self._reference = report.energy
+        self._reference = float(np.float32(report.energy))  # As the program will see it.
         self.budget.spend(int(self.updates(report, time)))
         return report
 
     def updates(self, report: Report, time: float) -> float:
         return self.size * (report.jump_rate * time + 1) * self.cost
 
-    def _move(
-        self, seed: Array, time: float, training: bool, mutation: float
-    ) -> tuple[tuple, np.ndarray]:
-        spread, rng = Spread(self.size, widest=share_width()), np.random.default_rng(seed)
-        starts = self.spins[:, np.arange(self.size) % self.spins.shape[1]]
+    def rates(self, spins: np.ndarray) -> Rates:
+        """Of any states, from a leg too short for a jump, which needs no program of its own."""
+        return self._walk(spins, self.seed, _INSTANT).rates
+
+    def _walk(self, starts: np.ndarray, seed: Array, time: float) -> Arrival:
+        spread = Spread(starts.shape[1], widest=share_width())
         guide, length, reference = jax.tree.map(
             working_precision, (self.guide, np.float64(time), np.float64(self._reference))
         )
         leg = Leg(self.local, guide, seed, length, reference)
-        arrival = spread.gather(walk(leg, spread.scatter(working_precision(starts))))
+        return spread.gather(walk(leg, spread.scatter(working_precision(starts))))
+
+    def _move(
+        self, seed: Array, time: float, training: bool, mutation: float
+    ) -> tuple[tuple, np.ndarray]:
+        rng = np.random.default_rng(seed)
+        arrival = self._walk(self.spins[:, np.arange(self.size) % self.spins.shape[1]], seed, time)
         logs, spins = arrival.log_weights.astype(float), arrival.spins.astype(np.int8)
         if arrival.time_left.any() or not np.isfinite(logs).all():
             raise NotConverged("the guide gives some moves enormous rates; use a smoother start")
@@ -85,10 +96,13 @@ class Population:
         strength = 1 / max(1.0, logs.std()) if training else 1.0
         weights = np.exp(strength * (logs - logs.max()))
         growth = logs.max() + np.log(weights.mean()) / strength
+        overlaps = spins * self._origin
+        totals = overlaps.sum(axis=0)
         report = Report(
-            float(reference) - float(growth) / time,
+            self._reference - float(growth) / time,
             float(logs.var()) / time,
             float(arrival.jumps.mean()) / time,
+            np.stack([overlaps.mean(axis=1), overlaps @ (totals - totals.mean()) / self.size]),
             (spins, *arrival.rates) if training else (),
         )
         # One uniform number places all the copies, which adds the least noise.

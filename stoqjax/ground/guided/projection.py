@@ -95,7 +95,7 @@ class Projection:
         n_units = 0 if self.start is None or self.start.weights is None else len(self.start.weights)
         cost = jump_cost(self.local, self.stoquastic.n_sites, n_units)
         jump_rate = sum(float(terms.tables.mean(axis=0).sum()) for terms in self.local.moves)
-        time = expected_time(self.allowed(self.rough_energy), self.landscape.is_connected)
+        time = expected_time(self.allowed(self.rough_energy), self.landscape)
         return (1 if self.landscape.has_one_basin else 2) * 256 * time * jump_rate * cost
 
     @statevector.one_thread()
@@ -107,10 +107,21 @@ class Projection:
                 "start that forbids no state; leave guided unset"
             )
         family, beginnings = self._beginnings()
-        runs = []
-        for number, (spins, guide) in enumerate(beginnings):
-            population = Population(self.local, guide, spins, fork(self.seed, number), self.budget)
-            runs.append(Run(population, family, self.landscape, self.allowed))
+
+        def begin(number: int, given: Amplitude | None) -> Run:
+            spins, guide = beginnings[number]
+            seed = fork(self.seed, number)
+            population = Population(self.local, given or guide, spins, seed, self.budget)
+            return Run(population, family, self.landscape, self.allowed, given is not None)
+
+        # The start guides only the last population, so that it cannot lead both the same way.
+        runs = [begin(number, None) for number in range(len(beginnings) - 1)]
+        try:
+            runs.append(begin(len(runs), self.start))
+        except NotConverged:
+            if self.start is None:
+                raise
+            runs.append(begin(len(runs), None))
 
         while True:
             found = [run.reading() for run in runs]
@@ -131,7 +142,7 @@ class Projection:
                     runs[0].time / self.unit,
                     max(float(reading.halves.r_hat[0]) for reading in found),
                     sum(float(reading.halves.ess[0]) for reading in found),
-                    pair_machine(runs[0].population.guide),
+                    pair_machine(runs[-1].population.guide),
                 )
             growth = noise**2 / max(0.9 * allowed**2 - bias**2, 0.3 * allowed**2, 1e-300)
             for run in runs:
@@ -147,8 +158,8 @@ class Projection:
         flat = Amplitude(0 * cold.biases, 0 * np.asarray(cold.pairs))
         if not landscape.is_pairwise:
             cold = Amplitude(landscape.pinning(ordered), flat.pairs)
-        beginnings = [(ordered, self.start or cold)]
+        beginnings = [(ordered, cold)]
         if not landscape.has_one_basin:
             random = rng.choice(np.array([-1, 1], np.int8), ordered.shape)
-            beginnings.append((random, self.start or flat))
+            beginnings.append((random, flat))
         return family, beginnings

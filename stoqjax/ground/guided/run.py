@@ -2,7 +2,8 @@
 
 Times and energies are in the Hamiltonian's typical local frequency. A level at a distance D above
 the ground state adds at most about D exp(-D t) <= 1 / (e t) to the energy after a time t, whatever
-D is. Times are therefore multiples of the inverse tolerance, and no gap has to be known.
+D is. Times are therefore multiples of the inverse tolerance, and no gap has to be known. Many slow
+levels add more. Two populations show that by differing, and a single one by still losing its order.
 """
 
 import math
@@ -24,12 +25,16 @@ _TRAINING_LEG, _TRAINING_ROUNDS, _TRAINING_SAMPLES = 2.5, 12, (512, 4096)
 _WARM_UP, _SEARCH = 0.3, 2.0
 _WARM_UP_ERROR, _SEARCH_ERROR = 0.1, 0.7
 _SHORTEST_WARM_UP = 25.0
+# The error over the rate at which clusters turn. Chains built to be slow reach twice this.
+_TURNING_ERROR = 0.3
 # Walkers, in units of their noise over the tolerance. A finite population's bias is then small.
 _WALKERS, _MOST_WALKER_BITS = 4.0, 1 << 27
 _LEG_VARIANCE, _LEG_JUMPS, _BATCHES = 0.5, 2000, 12
 # Runs stop when their scatter looks small enough, which favours understated scatters.
 _STOPPING = 1.1
 _SINGLE_PRECISION = 3e-7
+# The noise a site past which the walkers' own guides do better.
+_POOR_NOISE = 0.005
 
 
 class Reading(NamedTuple):
@@ -39,14 +44,29 @@ class Reading(NamedTuple):
     halves: Summary
 
 
-def expected_time(allowed: float, is_connected: bool) -> float:
+def expected_time(allowed: float, landscape: Landscape) -> float:
     """The imaginary time of a run whose noise gives no trouble."""
-    lengths = 3 * _WARM_UP + (0 if is_connected else _SEARCH)
-    return 20 * _TRAINING_LEG + max(3 * _SHORTEST_WARM_UP, lengths / allowed)
+    search = 0 if landscape.is_connected else _search_plan(allowed, landscape)[0]
+    return 20 * _TRAINING_LEG + search + 3 * max(_SHORTEST_WARM_UP, _WARM_UP / allowed)
+
+
+def _search_plan(allowed: float, landscape: Landscape) -> tuple[float, float]:
+    """The time of a search among sectors, and the error that it leaves.
+
+    Selection misses gains below 1 / time. Each conserved number may keep one, and so may about
+    sites / time particles, whose gains are evenly spaced.
+    """
+    n_numbers, n_sites = landscape.n_conserved, landscape.classical.n_nodes
+    lengths = _SEARCH * n_numbers / allowed, math.sqrt(_SEARCH * n_sites / allowed)
+    time = max(*lengths, _SHORTEST_WARM_UP)
+    return time, _SEARCH_ERROR * max(n_numbers, n_sites / time) / time
 
 
 class Run:
-    """`allowed_at` gives the error that is allowed at an energy."""
+    """`allowed_at` gives the error that is allowed at an energy.
+
+    `is_given` marks a guide from the user, which raises `NotConverged` unless it fits well.
+    """
 
     def __init__(
         self,
@@ -54,25 +74,25 @@ class Run:
         family: Family,
         landscape: Landscape,
         allowed_at: Callable[[float], float],
+        is_given: bool = False,
     ):
         self.population, self.budget, self.family = population, population.budget, family
+        self.allowed_at, self.is_alone = allowed_at, landscape.has_one_basin
         ordered, self.search_error = population.spins, 0.0
         report = self._train()
+        if is_given and self._is_poor(report, landscape):
+            raise NotConverged("the start is a poor guide")
         if landscape.is_frozen(report.samples[0]):
             raise NotConverged(
                 "guided walkers freeze into a pattern, and frustration may hide a better one"
             )
-        if landscape.has_one_basin:
+        if self.is_alone:
             population.spins = ordered  # The first guides may have let domains form.
-        allowed = allowed_at(report.energy)
+        if allowed_at(report.energy) < 2 * _SINGLE_PRECISION * abs(report.energy):
+            raise NotConverged("rounding keeps guided walkers from that accuracy; loosen rtol")
         if not landscape.is_connected:
-            search = max(_SEARCH / allowed, _SHORTEST_WARM_UP)
-            self._search(report, search / 4, mutation=4 * _SEARCH / search)
-            report = self._train()
-            allowed = allowed_at(report.energy)
-            self._resize(_WALKERS * report.noise / allowed)
-            report = self._search(report, search * 3 / 4, mutation=_SEARCH / search)
-            self.search_error = _SEARCH_ERROR / search
+            report = self._search(report, landscape)
+        allowed = allowed_at(report.energy)
         self.report, self.warm_up = report, max(_WARM_UP / allowed, _SHORTEST_WARM_UP)
         self._resize(_WALKERS * report.noise / allowed)
         self.leg = min(self._longest_leg(report), self.warm_up / _BATCHES)
@@ -90,7 +110,7 @@ class Run:
         )
         if widen:
             self._resize(2 * self.population.size)
-            self.warm_up, self.search_error = self.time, self.search_error / 2
+            self.warm_up = self.time
         self._take(kept * (1 if widen else min(growth, 4) - 1))
 
     def reading(self) -> Reading:
@@ -105,7 +125,10 @@ class Run:
             least = math.sqrt(legs[:, 1].mean() / self.population.size / time)
             rounding = _SINGLE_PRECISION * abs(means.mean())
             late = max(means[4:].std(ddof=1) / math.sqrt(_BATCHES), least, rounding)
-            if means[:4].mean() - means[4:].mean() <= 2.5 * late * math.sqrt(3 + 1.5):
+            drift = means[:4].mean() - means[4:].mean()
+            slow = _TURNING_ERROR * _turning_rate(kept, self.leg) if self.is_alone else 0
+            is_level = drift <= 2.5 * late * math.sqrt(3 + 1.5)
+            if is_level and slow <= 0.6 * self.allowed_at(means.mean()):
                 break
             self.warm_up = self.time / 2
             self._take(self.time / 2)
@@ -113,7 +136,7 @@ class Run:
         # The mean of a logarithm lies below the logarithm of the mean by half its variance.
         finite = noise**2 * time / 2
         unsettled = _WARM_UP_ERROR / self.warm_up
-        bias = math.hypot(finite / 2, unsettled, self.search_error, rounding)
+        bias = math.hypot(finite / 2, unsettled, slow, self.search_error, rounding)
         return Reading(
             means.mean() - finite, noise, bias, summarise_draws(energies.reshape(2, -1).T)
         )
@@ -127,17 +150,28 @@ class Run:
             reports = [population.advance(_TRAINING_LEG, training=True) for _ in range(n_legs)]
             energy, noise, jump_rate = np.mean([r[:3] for r in reports], axis=0).tolist()
             parts = zip(*(r.samples for r in reports), strict=True)
-            report = Report(energy, noise, jump_rate, tuple(np.hstack(part) for part in parts))
+            report = Report(
+                energy, noise, jump_rate, reports[-1].order, tuple(map(np.hstack, parts))
+            )
             self.budget.reserve(population.updates(report, _TRAINING_LEG), "fitting a guide")
             is_done = best is not None and turn > 3 and report.noise > 0.9 * best[0].noise
             if turn > 1 and (best is None or report.noise <= best[0].noise):
                 best = report, population.guide
             if is_done:
                 break
-            population.guide = self.family.improved(population.guide, *report.samples)
+            population.guide = self.family.improved(
+                population.guide, report.samples, population.rates
+            )
         assert best
         report, population.guide = best
         return report
+
+    def _is_poor(self, report: Report, landscape: Landscape) -> bool:
+        """Whether the guide is noisy, silences moves, or leads out of the basin of the fields."""
+        spins, _, rates = report.samples
+        is_astray = self.is_alone and landscape.ising.h.any() and report.order[0].mean() < 0
+        is_starving = self.family.starved_energy(rates) > 0.01 * self.allowed_at(report.energy)
+        return bool(is_astray or is_starving or report.noise > _POOR_NOISE * len(spins))
 
     def _resize(self, wanted: float) -> None:
         least = 2 * share_width()
@@ -149,16 +183,46 @@ class Run:
     def _longest_leg(self, report: Report) -> float:
         return 1 / max(report.noise / _LEG_VARIANCE, report.jump_rate / _LEG_JUMPS, 1e-30)
 
-    def _search(self, report: Report, time: float, mutation: float) -> Report:
+    def _search(self, report: Report, landscape: Landscape) -> Report:
+        """Flips single sites, often at first, until selection no longer finds lower sectors."""
+        flips = _SEARCH * landscape.n_conserved
+        time = _search_plan(self.allowed_at(report.energy), landscape)[0]
         self.budget.reserve(self.population.updates(report, time), "the search among sectors")
-        end, noises = time / 16, []
-        while time > 0:
-            leg = min(self._longest_leg(report), end)
-            report, time = self.population.advance(leg, mutation=mutation), time - leg
-            noises.append(report.noise)
-        return report._replace(noise=float(np.median(noises)))
+        self._mutate(report, time / 4, 4 * flips / time)
+        while True:
+            report = self._train()
+            time, self.search_error = _search_plan(self.allowed_at(report.energy), landscape)
+            self._resize(_WALKERS * report.noise / self.allowed_at(report.energy))
+            early, late = (self._mutate(report, time * 3 / 8, flips / time) for _ in range(2))
+            if early.energy - late.energy <= self.search_error:
+                return late._replace(energy=report.energy)
+
+    def _mutate(self, report: Report, time: float, rate: float) -> Report:
+        """The mean energy and the median noise of a stretch of the search."""
+        self.budget.reserve(self.population.updates(report, time), "the search among sectors")
+        legs, left = [], 0.99 * time
+        while left > 0:
+            length = min(self._longest_leg(report), time / 8)
+            report, left = self.population.advance(length, mutation=rate), left - length
+            legs.append((length, report.energy, report.noise))
+        lengths, energies, noises = np.array(legs).T
+        energy = float(np.average(energies, weights=lengths))
+        return report._replace(energy=energy, noise=float(np.median(noises)))
 
     def _take(self, time: float) -> None:
         self.budget.reserve(self.population.updates(self.report, time), "the walkers")
         for _ in range(math.ceil(time / self.leg) + 1):
             self.reports.append(self.population.advance(self.leg))
+
+
+def _turning_rate(reports: list[Report], leg: float) -> float:
+    """Clusters a unit of time that turn away from the ordered state in which the walkers began.
+
+    A cluster that tunnels at some rate has about that much energy left to settle. Its turning shows
+    long before the energy drifts, which is of second order in the rate.
+    """
+    order, half = np.array([report.order for report in reports]), len(reports) // 2
+    overlaps, covariances = order.mean(axis=0)
+    sizes = np.maximum(covariances / np.maximum(1 - overlaps**2, 1e-3), 1)
+    turned = (order[:half, 0].mean(axis=0) - order[-half:, 0].mean(axis=0)) / 2
+    return max(float(np.sum(turned / sizes)), 0) / (half * leg)

@@ -65,8 +65,8 @@ class Ansatz:
         for size in sizes[1:]:
             filters = np.arange(0, size, order)
             images.append((filters[None, :, None] + products[:, None, :]).reshape(order, size))
-        inverses = tuple(np.argsort(image, axis=1).astype(np.int32) for image in images)
-        return cls(tuple(image.astype(np.int32) for image in images), inverses, has_biases)
+        inverses = tuple(np.argsort(image, axis=1).astype(np.uint32) for image in images)
+        return cls(tuple(image.astype(np.uint32) for image in images), inverses, has_biases)
 
     @property
     def order(self) -> int:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 
 import jax
 import numpy as np
@@ -49,6 +51,28 @@ class Descent:
         energies, errors = self.unit * self.energies
         return {"step": np.arange(len(errors)), "energy": self.constant + energies, "error": errors}
 
+    def choose_count(self, max_steps: int) -> None:
+        """Goes from the first number of ones to lower neighbours, judging each by a short fit."""
+        first, ones = self.state, self.ansatz.ones
+        assert ones is not None
+        assert first.spins is not None
+        rng, chains = np.random.default_rng(fork(self.seed, 0, 2)), first.spins.shape[2]
+
+        def restart(count: int) -> None:
+            self.ansatz, self.energies = replace(self.ansatz, ones=count), np.zeros((2, 0))
+            self.state = first._replace(spins=random_spins(rng, self.ansatz, chains))
+
+        @cache
+        def energy(count: int) -> float:
+            restart(count)
+            self.run(0.0, min(_FEWEST_STEPS, max_steps), None)
+            return self.energies[0, -CHUNK_STEPS:].mean()
+
+        for step in (1, -1):
+            while 0 <= ones + step <= self.ansatz.sizes[0] and energy(ones + step) < energy(ones):
+                ones += step
+        restart(ones)
+
     def run(self, rtol: float, max_steps: int, callback: Callable | None) -> bool:
         """Whether the energy stopped falling. Sampled parameters end as a mean, to cut noise."""
         means: list[np.ndarray] = []
@@ -80,7 +104,9 @@ class Descent:
             estimate, steps = self._estimate(found.mean[0], found.error[0]), found.draws
             is_precise = estimate.error <= rtol / 2 * abs(estimate.value)
             if found.r_hat[0] <= _MAX_R_HAT and (is_precise or steps >= self.energies.shape[1] / 2):
-                return estimate
+                # States too rare to be seen can still be off by a local frequency.
+                unseen = self.unit / (steps * spins.shape[2])
+                return Estimate(estimate.value, max(estimate.error, unseen))
             if steps > max(_MOST_MEASURING_STEPS, self.energies.shape[1]):
                 raise NotConverged(
                     f"chains do not mix on the fitted state (R-hat is {found.r_hat[0]:.2f}), so "

@@ -19,6 +19,7 @@ from stoqjax.sampling.tiles import look_up, take, working_precision
 
 # Hidden units whose factors are multiplied in one pass over the moves.
 UNITS_PER_PASS = 8
+_BOTH_WAYS = np.array([2, -2]).reshape(1, 2, 1, 1)
 
 
 @struct.dataclass
@@ -77,11 +78,14 @@ def _unit_changes(weights: Array, fields: Array, spins: Array, flipped: Array) -
     """`cosh(f + d) / cosh(f)` is `exp(d)` and `exp(-d)` mixed, which costs only products."""
 
     def passes(array: Array) -> Array:
+        """Twice the array and minus that, in one piece, which halves the kernels to compile."""
         padded = jnp.pad(array, [(0, -len(array) % UNITS_PER_PASS), (0, 0)])
-        return padded.reshape(-1, UNITS_PER_PASS, array.shape[1])
+        return padded.reshape(-1, 1, UNITS_PER_PASS, array.shape[1]) * _BOTH_WAYS.astype(
+            array.dtype
+        )
 
     def multiply(total: Array, part: tuple) -> tuple[Array, None]:
-        ups, downs, tables = jax.lax.optimization_barrier(part)
+        (ups, downs), tables = jax.lax.optimization_barrier(part)
         product = jnp.ones(())
         for unit in range(UNITS_PER_PASS):
             grown = shrunk = jnp.ones(())
@@ -93,9 +97,8 @@ def _unit_changes(weights: Array, fields: Array, spins: Array, flipped: Array) -
         return total + jnp.log(product), None
 
     are_up = [take(spins, sites) > 0 for sites in flipped]
-    shifts = [passes(2 * weights[:, sites]) for sites in flipped]
-    mixing = jax.nn.sigmoid(2 * passes(fields)), jax.nn.sigmoid(-2 * passes(fields))
-    parts = *mixing, [(jnp.exp(shift), jnp.exp(-shift)) for shift in shifts]
+    shifts = [jnp.exp(passes(take(weights.T, sites).T)) for sites in flipped]
+    parts = jax.nn.sigmoid(passes(fields)), shifts
     return jax.lax.scan(multiply, jnp.zeros(are_up[0].shape), parts)[0]
 
 

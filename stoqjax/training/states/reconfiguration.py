@@ -73,7 +73,8 @@ def descend(task: Task, state: State) -> tuple[State, Array, Array]:
             return values[0] + task.rate * new, new
 
         moved = loop((task.rate > 0).astype(np.int32), update, (parameters, direction))
-        return State(moved[0], moved[1], spins), total + parameters, record.at[turn].set(energies)
+        record = jax.lax.dynamic_update_index_in_dim(record, energies, turn, 0)
+        return State(moved[0], moved[1], spins), total + parameters, record
 
     record = jnp.zeros((CHUNK_STEPS, 1 if state.spins is None else state.spins.shape[2]))
     state, total, record = loop(task.count, step, (state, 0 * state.parameters, record))

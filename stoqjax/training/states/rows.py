@@ -49,14 +49,13 @@ def sweep(layers: Layers, stream: Stream, spins: Array, keeps_count: bool) -> Ar
     """
     state, n_sites, (copies, n_even, _) = amplitude(layers), len(layers[1][0]), spins.shape
     tries, deep = n_sites * (1 + keeps_count), np.arange(n_sites, n_even)
-    nodes = np.concatenate([np.arange(tries) % n_sites, deep, deep]).astype(np.int32)
+    nodes = np.concatenate([np.arange(tries) % n_sites, deep, deep]).astype(np.uint32)
     # A site flips in every copy, and a deeper node in one.
     masks = np.repeat([[1.0, 1], [1, 0], [0, 1]], [tries, len(deep), len(deep)], axis=0)[:, :copies]
     numbers = stream.uniform(column(np.int32(0), len(nodes)))
     odds = jnp.log(numbers / (1 - numbers))
-    partners = (stream.at(move=1).uniform(column(np.int32(0), len(nodes)))[:, 0] * n_sites).astype(
-        int
-    )
+    draws = stream.at(move=1).uniform(column(np.int32(0), len(nodes)))[:, 0]
+    partners = (draws * n_sites).astype(np.uint32)
 
     def move(carry: tuple[Array, Array, Array], step: tuple) -> tuple[tuple, None]:
         (spins, fields, logs), (node, mask, threshold, partner) = carry, step
@@ -69,7 +68,9 @@ def sweep(layers: Layers, stream: Stream, spins: Array, keeps_count: bool) -> Ar
         gain = gained - logs + sum(state.biases[at] * change for at, change in changes)
         accepted = (2 * gain.mean(axis=0) > threshold)[None]
         for at, change in changes:
-            spins = spins.at[:, at].add(accepted * change)
+            spins = jax.lax.dynamic_update_index_in_dim(
+                spins, spins[:, at] + accepted * change, at, axis=1
+            )
         fields = jnp.where(accepted[None], tried, fields)
         return (spins, fields, jnp.where(accepted, gained, logs)), None
 

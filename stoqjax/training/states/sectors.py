@@ -1,15 +1,19 @@
 """States with a fixed number of ones, for Hamiltonians that conserve it."""
 
+import jax
 import numpy as np
 
-from stoqjax.arrays import bit_table
-from stoqjax.errors import TooLarge
-from stoqjax.machines import HBM
+from stoqjax.arrays import Array, bit_table
+from stoqjax.errors import NotConverged, TooLarge
+from stoqjax.machines import HBM, BoltzmannMachine
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.circuit import attach
+from stoqjax.sampling import sample
 
 MAX_SITES = 1024
 _COUNTER_BITS = 5
+# Energies a squared excess of ones, and the draws for each one that is wanted.
+_PENALTIES, _SURPLUS = (0.5, 1, 2, 4, 8, 16, 32, 64), 4
 
 
 def keeps_count(hamiltonian: Hamiltonian) -> bool:
@@ -32,6 +36,23 @@ def likely_count(stoquastic: Hamiltonian) -> int:
         states = np.sqrt(fillings**ones * (1 - fillings) ** (locality - ones))
         energies += np.einsum("fi,ij,fj->f", states, batch.matrices.sum(axis=0), states)
     return int(energies.argmin())
+
+
+def sample_with_count(key: Array, machine: HBM, ones: int, n: int) -> np.ndarray:
+    """Samples of `with_count(machine, ones)`, whose counters would freeze chains.
+
+    A penalty that is zero at the right count lets them move, and other counts are thrown away.
+    """
+    n_sites = machine.n_visible
+    pairs = np.argwhere(np.tri(n_sites, k=-1))
+    for turn, penalty in enumerate(_PENALTIES):
+        biases = np.full(n_sites, penalty * (2.0 * ones - 1))
+        spring = BoltzmannMachine.from_arrays(biases, pairs, np.full(len(pairs), -2.0 * penalty))
+        held = attach(machine, spring, np.arange(n_sites))
+        bits = np.asarray(sample(jax.random.fold_in(key, turn), held, _SURPLUS * n + 64).visible)
+        if len(kept := bits[bits.sum(axis=1) == ones]) >= n:
+            return kept[:n]
+    raise NotConverged(f"the machine almost never has {ones} ones; fit it again with ones={ones}")
 
 
 def with_count(machine: HBM, ones: int) -> HBM:

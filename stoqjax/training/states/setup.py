@@ -78,7 +78,8 @@ def _first_layers(rng: np.random.Generator, dbm: DBM) -> Layers:
     weights, biases = spin_form(dbm)
     if not all(np.isfinite(part).all() for part in weights + biases):
         raise InvalidInput("the machine has a weight that is NaN or infinite")
-    if any(map(np.any, dbm.biases)) or max(np.abs(w).max() for w in weights) > _UNTRAINED_WEIGHT:
+    has_biases = any(np.asarray(bias).any() for bias in dbm.biases)
+    if has_biases or max(np.abs(w).max() for w in weights) > _UNTRAINED_WEIGHT:
         return weights, biases
     fresh = [rng.normal(0, _FIRST_SCALE / matrix.size**0.25, matrix.shape) for matrix in weights]
     return fresh, [0 * bias for bias in biases]

@@ -12,14 +12,16 @@ from stoqjax.arrays import Array, positive_number, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, HBM, RBM, square
 from stoqjax.quantum import Hamiltonian
+from stoqjax.quantum.scales import symmetry_breaking
 from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.sampling import sample
 from stoqjax.sampling.choice import check_method
 from stoqjax.sampling.driver import Budget
 from stoqjax.sampling.random import seed_of
 from stoqjax.stats import Estimate
 from stoqjax.storage import storable
 from stoqjax.training.states.descent import Descent
-from stoqjax.training.states.sectors import with_count
+from stoqjax.training.states.sectors import sample_with_count, with_count
 from stoqjax.training.states.setup import set_up
 
 
@@ -55,6 +57,12 @@ class FittedState:
         weights = np.tile(np.asarray(psi.weights), 2)
         return RBM(weights, 2 * psi.visible_bias, np.tile(psi.hidden_bias, 2), 2 * psi.offset)
 
+    def sample(self, key: Array, n: int) -> np.ndarray:
+        """Bits (n, sites) from `distribution`, even where a fixed count would freeze its chains."""
+        if self.ones is None:
+            return np.asarray(sample(key, self.distribution, n).visible)
+        return sample_with_count(key, square(self.machine), self.ones, whole_number(n, "n"))
+
     def __repr__(self) -> str:
         steps = f"steps={len(self.history['step'])}, converged={self.converged}"
         return f"FittedState(energy={self.energy}, {steps}, method={self.method!r})"
@@ -80,7 +88,7 @@ def fit_ground_state(
     Steps of stochastic reconfiguration go on until the last half of them gained less than `rtol`
     of the energy. `method` is "exact", a sum over all states, or "chains", with `samples` a step.
     `symmetry` is "translation", or permutations of the sites, by which weights are shared. `ones`
-    fixes a conserved number of ones; chains cannot change it, so by default they choose one.
+    fixes a conserved number of ones; by default chains search for the best.
     `callback(history)` is called every few steps, and ends the descent by returning True.
     """
     seed, rtol = seed_of(key), positive_number(rtol, "rtol")
@@ -93,10 +101,14 @@ def fit_ground_state(
     ansatz, state = set_up(seed, dbm, stoquastic, symmetry, ones, samples, method)
     with Budget(math.inf, progress, "fit_ground_state", checkpoint) as budget:
         descent = Descent(seed, ansatz, state, stoquastic, budget)
+        # Without a field, the first guess of half or none is hard to beat.
+        if ones is None and ansatz.ones is not None and max_steps and symmetry_breaking(stoquastic):
+            descent.choose_count(max_steps)
         converged = descent.run(rtol, max_steps, callback)
         energy = descent.measure(rtol)
     fitted: RBM | DBM = (dbm := descent.machine)
     if isinstance(machine, RBM):
         fitted = RBM.from_arrays(dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset)
     method = "exact" if state.spins is None else "chains"
-    return FittedState(fitted, ansatz.ones, energy, descent.history(), signs, method, converged)
+    ones = descent.ansatz.ones
+    return FittedState(fitted, ones, energy, descent.history(), signs, method, converged)

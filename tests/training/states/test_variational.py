@@ -7,7 +7,7 @@ from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.training.states import descent, reconfiguration
 from stoqjax.training.states.ansatz import bit_form, spin_form
 from stoqjax.training.states.local_energy import scaled
-from stoqjax.training.states.sectors import with_count
+from stoqjax.training.states.sectors import likely_count, with_count
 from stoqjax.training.states.setup import set_up
 from stoqjax.training.states.symmetry import symmetry_group
 from tests.lowering import assert_lowers_for_cuda
@@ -45,6 +45,25 @@ def test_the_energy_is_low_and_is_that_of_the_machine(sizes, hamiltonian, option
     assert 0 <= 1 - energy / lowest < gap
     assert np.abs(sx.exact.probabilities(fitted.distribution) - state**2).sum() / 2 < 0.1
     assert fitted.history["energy"][0] > energy
+
+
+def test_the_number_of_ones_is_searched_for():
+    field = sx.Hamiltonian.from_paulis([("Z", (i,), -2.3) for i in range(6)])
+    hamiltonian, machine = sx.xxz(sx.lattice(6)) + field, sx.RBM.init(KEY, 6, 6)
+    fitted = sx.fit_ground_state(KEY, machine, hamiltonian, method="chains", max_steps=200)
+    lowest, state = lowest_state(hamiltonian.to_sparse().toarray())
+    assert likely_count(stoquastic_form(hamiltonian)[0]) != fitted.ones
+    assert fitted.ones == all_bits(6)[np.abs(state).argmax()].sum()
+    assert fitted.energy.value == pytest.approx(lowest, rel=1e-3)
+    found = np.bincount(fitted.sample(KEY, 4000) @ (1 << np.arange(6))[::-1], minlength=64)
+    assert np.abs(found / 4000 - state**2).sum() / 2 < 0.05
+
+
+def test_states_too_rare_to_be_seen_are_in_the_error():
+    classical, machine = sx.tfim(sx.lattice(6), 0.0), sx.RBM.init(KEY, 6, 6)
+    fitted = sx.fit_ground_state(KEY, machine, classical, method="chains", rtol=1e-3)
+    energy = true_energy(fitted.wavefunction, classical)
+    assert abs(fitted.energy.value - energy) < 4 * fitted.energy.error < 0.01
 
 
 def test_the_sampled_step_is_the_exact_one():
