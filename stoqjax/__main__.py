@@ -1,7 +1,5 @@
-"""`python -m stoqjax` is the `stoqjax` command."""
+"""`python -m stoqjax`."""
 
-import sys
+from stoqjax.cli import run
 
-from stoqjax.cli import main
-
-sys.exit(main())
+run()

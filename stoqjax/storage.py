@@ -5,12 +5,16 @@ A file is an uncompressed ZIP archive of `manifest.json` and one `.npy` member p
 
 import dataclasses
 import importlib
+import io
 import json
+import math
 import os
 import uuid
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import jax
 import numpy as np
@@ -19,11 +23,12 @@ from stoqjax.errors import InvalidInput
 
 FORMAT = "stoqjax"
 VERSION = 1
+_MAX_HEADER = 2**14
 
 _Type = TypeVar("_Type", bound=type)
 _TYPES: dict[str, type] = {}
-# `import stoqjax` leaves these out, so their types are unknown until they are needed.
-_LATE_PACKAGES = ("stoqjax.training", "stoqjax.dwave")
+# `import stoqjax` leaves this out, so its types are unknown until they are needed.
+_LATE_PACKAGE = "stoqjax.dwave"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozenset}
 
 
@@ -41,22 +46,49 @@ def save(path: str | os.PathLike, value: Any) -> None:
     """
     arrays: list[np.ndarray] = []
     manifest = {"format": FORMAT, "version": VERSION, "value": _encode(value, arrays)}
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("manifest.json", json.dumps(manifest))
+        for number, array in enumerate(arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike) -> Iterator[IO[bytes]]:
+    """A binary file that takes the place of `path` only once it is complete."""
+    if Path(path).exists() and not Path(path).is_file():  # A pipe or a device must stay one.
+        with open(path, "wb") as stream:
+            yield stream
+        return
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
         with draft.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr("manifest.json", json.dumps(manifest))
-                for number, array in enumerate(arrays):
-                    with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array, allow_pickle=False)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def array_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and type that a .npy file claims."""
+    start, npy = io.BytesIO(file.read(_MAX_HEADER)), np.lib.format
+    read = npy.read_array_header_1_0 if npy.read_magic(start)[0] == 1 else npy.read_array_header_2_0
+    shape, _, dtype = read(start)
+    file.seek(0)
+    return shape, dtype
+
+
+def read_array(file: IO[bytes], size: int) -> np.ndarray:
+    """From a .npy file of `size` bytes. No memory is taken for more than it can hold."""
+    shape, dtype = array_header(file)
+    if math.prod(shape) * max(dtype.itemsize, 1) > size:
+        raise InvalidInput(f"the file is cut short: it cannot hold an array of shape {shape}")
+    return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def load(path: str | os.PathLike) -> Any:
@@ -112,15 +144,14 @@ def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
     ((tag, content),) = node.items()
     if tag in ("array", "scalar"):
         with archive.open(f"{content}.npy") as member:
-            array = np.lib.format.read_array(member, allow_pickle=False)
+            array = read_array(member, archive.getinfo(member.name).file_size)
         return array[()] if tag == "scalar" else array
     if tag == "dict":
         return {_decode(key, archive): _decode(value, archive) for key, value in content}
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](_decode(item, archive) for item in content)
-    for package in _LATE_PACKAGES:
-        if tag not in _TYPES:
-            importlib.import_module(package)
+    if tag not in _TYPES:
+        importlib.import_module(_LATE_PACKAGE)
     if tag not in _TYPES:
         raise ValueError(f"it holds the unknown type {tag!r}, which a newer stoqjax may read")
     return _TYPES[tag](**{name: _decode(field, archive) for name, field in content.items()})

@@ -42,3 +42,12 @@ def test_estimates_print_to_two_digits_of_their_error():
     assert str(sx.Estimate(-3.8e-23, 2.5e-26)) == "(-3.8000 +- 0.0025)e-23"
     assert f"{sx.Estimate(1.5, 0.25):.1f}" == "1.5 +- 0.2"
     assert str(sx.Estimate(1.5, 0.0)) == "1.5 +- 0"
+
+
+def test_counts_past_float32_stay_exact():
+    history = History()
+    for draws, value in [(2**24, 0.0), (1, 1.0), (1, 1.0), (2**24 + 1, 0.0)]:
+        history.append(Moments(draws, np.full((1, 2), value), np.zeros((1, 2))))
+    summary = history.summary(warm_up=0)
+    assert summary.draws == 2**25 + 3
+    assert summary.mean[0] * summary.draws == pytest.approx(2, rel=1e-6)

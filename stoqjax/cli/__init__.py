@@ -1,13 +1,18 @@
 """The `stoqjax` command. Each subcommand has its own module."""
 
+import _thread
 import importlib
+import os
 import sys
+import threading
+from typing import Any, NoReturn
 
 import click
 
 from stoqjax.errors import StoqjaxError
 
 _COMMANDS = ("convert", "fit", "ground-state", "logz", "qpu", "sample")
+_INTERRUPTED = 130
 
 
 class _Commands(click.Group):
@@ -41,6 +46,24 @@ def main(arguments: list[str] | None = None) -> int:
     except (StoqjaxError, OSError) as error:
         message, status = str(error), 1
     except click.Abort:
-        message, status = "interrupted", 130
+        message, status = "interrupted", _INTERRUPTED
     print("stoqjax:", " ".join(message.split()), file=sys.stderr)
     return status
+
+
+def run() -> NoReturn:
+    """The process's entry point."""
+    sys.unraisablehook = _repeat_lost_interrupt
+    if (status := main()) == _INTERRUPTED:
+        # Files are closed by now, but XLA may still be compiling, and would crash a normal exit.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _repeat_lost_interrupt(event: Any) -> None:
+    """Python drops a Ctrl-C that lands in a callback, such as JAX's for the garbage collector."""
+    if event.exc_type is KeyboardInterrupt:
+        threading.Timer(0.01, _thread.interrupt_main).start()
+    else:
+        sys.__unraisablehook__(event)

@@ -41,10 +41,12 @@ def sample(
         click.echo(_text(bits), nl=False)
     elif out.suffix == ".stoq":
         storage.save(out, samples)
-    elif out.suffix == ".npy":
-        np.save(out, bits)
     else:
-        out.write_bytes(_text(bits))
+        with storage.replacing(out) as file:
+            if out.suffix == ".npy":
+                np.save(file, bits)
+            else:
+                file.write(_text(bits))
     click.echo(samples, err=True)
 
 

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.io.text import File, read_text, reading, without_comments
 from stoqjax.machines import HBM, Machine, to_hbm
 from stoqjax.machines.topology import MAX_ARITY, index_rows, positions_by_key
+from stoqjax.storage import replacing
 
 KINDS = ("MARKOV", "BAYES")
 # What precedes this is a title.
@@ -190,14 +190,19 @@ def write_uai(path: File, machine: Machine, kind: str = "MARKOV") -> None:
     lines = [kind.upper(), hbm.n_nodes, _line([2] * hbm.n_nodes), len(factors)]
     lines += [_line([len(nodes), *nodes]) for nodes, _ in factors]
     lines += [f"\n{len(table)}\n{_line(list(map(_weight, table)))}" for _, table in factors]
-    Path(path).write_text("".join(f"{line}\n" for line in lines), encoding="ascii")
+    _write(path, lines)
 
 
 def write_uai_evidence(path: File, clamp: Mapping[int, int]) -> None:
     if not all(node == int(node) >= 0 and bit in (0, 1) for node, bit in clamp.items()):
         raise InvalidInput("evidence must map node numbers to bits, 0 or 1")
     numbers = [int(number) for pair in sorted(clamp.items()) for number in pair]
-    Path(path).write_text(_line([len(clamp), *numbers]) + "\n", encoding="ascii")
+    _write(path, [_line([len(clamp), *numbers])])
+
+
+def _write(path: File, lines: list[str]) -> None:
+    with replacing(path) as file:
+        file.write("".join(f"{line}\n" for line in lines).encode("ascii"))
 
 
 def _line(words: list) -> str:

@@ -93,6 +93,7 @@ for read, content in [
     (model, "MARKOV 1 2 999999999999 1 0"),
     (model, "16777216 999999999999\n1 2 1"),
     (model, archive({"manifest.json": manifest, "0.npy": npy((1,)) + b"\0"})),
+    (model, archive({"manifest.json": manifest, "0.npy": npy((2**32,))}, zipfile.ZIP_STORED)),
 ]:
     with pytest.raises(sx.InvalidInput):
         read(saved(content))

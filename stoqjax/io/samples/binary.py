@@ -1,6 +1,5 @@
 """Samples in NumPy's .npy and .npz files. Sizes are checked before anything is unpacked."""
 
-import io
 import math
 import zipfile
 from typing import IO, Any
@@ -11,9 +10,9 @@ from stoqjax.arrays import as_bits
 from stoqjax.errors import InvalidInput
 from stoqjax.io.samples.counts import check_bits, is_count_name, repeated
 from stoqjax.io.text import check_bytes, parsing, size_of
+from stoqjax.storage import array_header, read_array
 
 MAX_ARRAY_BYTES = 2**30
-_MAX_HEADER = 2**14
 _USUAL_NAMES = ("samples", "sample", "visible", "bits")
 
 
@@ -38,7 +37,7 @@ def read_npz(archive: zipfile.ZipFile, name: str | None, packed: bool | int) -> 
 
     def is_table(name: str) -> bool:
         with archive.open(members[name]) as file:
-            shape, dtype = _header(file)
+            shape, dtype = array_header(file)
         return len(shape) > 1 or (len(shape) == 1 and dtype.kind in "SUV")
 
     with parsing("a .npz file"):
@@ -95,20 +94,10 @@ def bits_of_strings(strings: Any) -> np.ndarray:
     return np.frombuffer("".join(strings).encode(), np.int8).reshape(len(strings), width) & 1
 
 
-def _header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
-    start, npy = io.BytesIO(file.read(_MAX_HEADER)), np.lib.format
-    read = npy.read_array_header_1_0 if npy.read_magic(start)[0] == 1 else npy.read_array_header_2_0
-    shape, _, dtype = read(start)
-    return shape, dtype
-
-
 def _load(file: IO[bytes], size: int) -> np.ndarray:
-    shape, dtype = _header(file)
+    shape, dtype = array_header(file)
     if dtype.hasobject:
         raise InvalidInput("the array holds pickled objects, which are unsafe; save it as numbers")
     needed = math.prod(max(side, 1) for side in shape) * max(dtype.itemsize, 1)
     check_bytes(needed, MAX_ARRAY_BYTES, f"unpacked, the array of shape {shape}")
-    if needed > size and all(shape):
-        raise InvalidInput(f"the file is cut short: it cannot hold an array of shape {shape}")
-    file.seek(0)
-    return np.lib.format.read_array(file, allow_pickle=False)
+    return read_array(file, size)
