@@ -71,7 +71,7 @@ def saved(name: str, value: object) -> str:
         ".csv": partial(np.savetxt, fmt="%d", delimiter=","),
         ".txt": lambda path, terms: Path(path).write_text(
             "\n".join(
-                f"{value} " + " ".join(f"{a}{i}" for a, i in zip(letters, sites, strict=True))
+                f"{value} [{' '.join(map('{}{}'.format, letters, sites))}]"
                 for letters, sites, value in terms
             )
         ),

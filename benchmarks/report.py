@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 PACKAGES = (
-    "stoqjax jax jaxlib numpy scipy netket cotengra cotengrust dwave-samplers dwave-system thrml "
-    "hamon torch scikit-learn pandas"
+    "stoqjax jax jaxlib optax numpy scipy netket cotengra cotengrust dwave-samplers dwave-system "
+    "thrml hamon torch scikit-learn pandas"
 )
 
 
