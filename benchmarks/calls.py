@@ -187,7 +187,7 @@ for name, sizes, unit, words in [
     ("ground-state", (10, 130, 1300), "sites", lambda n: [saved("a.txt", strings(n))]),
     ("logz", (10, 3000, 30_000), "nodes", lambda n: [saved("a.uai", ising(n))]),
     ("sample", (10, 3000, 30_000), "nodes", lambda n: [saved("a.uai", ising(n)), "-n", 1000]),
-    ("convert", (10, 130, 1300), "sites", lambda n: [saved("a.txt", strings(n)), "b.stoq"]),
+    ("convert", (10, 40, 400), "sites", lambda n: [saved("a.txt", strings(n)), "b.stoq"]),
     (
         "fit",
         ROWS,

@@ -1,7 +1,7 @@
 """Stoquastic ground states as classical Boltzmann machines, in JAX."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stoqjax import exact, io, training
 from stoqjax.errors import InvalidInput, NotConverged, NotStoquastic, StoqjaxError, TooLarge
@@ -26,6 +26,7 @@ from stoqjax.quantum import (
 )
 from stoqjax.sampling import (
     Samples,
+    anneal_log_z,
     estimate_log_z,
     log_likelihood,
     run_chains,
@@ -44,6 +45,10 @@ from stoqjax.training.inference import (
     pseudo_likelihood,
 )
 from stoqjax.training.states import FittedState, fit_ground_state, tune_steps
+
+if TYPE_CHECKING:
+    from stoqjax import dwave as dwave
+    from stoqjax import plot as plot
 
 __all__ = [
     "DBM",
@@ -65,6 +70,7 @@ __all__ = [
     "Samples",
     "StoqjaxError",
     "TooLarge",
+    "anneal_log_z",
     "convert",
     "estimate_log_z",
     "exact",

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import stoqjax as sx
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -30,7 +32,15 @@ def test_links_between_pages_lead_somewhere(page):
         assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/hamiltonians.md", "docs/files.md"])
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    for package in (sx, sx.exact, sx.io, sx.plot, sx.training, sx.dwave):
+        assert not set(package.__all__) - listed
+
+
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/hamiltonians.md", "docs/files.md", "docs/plots.md"]
+)
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / name).read_text())
