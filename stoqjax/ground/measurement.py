@@ -150,7 +150,7 @@ def _is_quicker(walkers: Projection, wanted: Observables, method: str | None) ->
     # whose cluster moves are the safer way through a rugged landscape.
     if is_loose and (len(wanted.shapes) > 1 or not landscape.is_tame):
         return False
-    return landscape.is_pairwise and walkers.expected_updates() < world_lines
+    return not landscape.is_rugged and walkers.expected_updates() < world_lines
 
 
 def _guide(

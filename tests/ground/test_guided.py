@@ -74,7 +74,7 @@ def test_disordered_chains_against_free_fermions(seed):
     [
         (0.4, np.resize([1, 1, 1, 0.015], 95)),
         (0.2, np.resize([1, 1, 0.006], 95)),
-        (1.0, np.resize([1, 1, 1, 100], 95)),
+        (1.0, np.where(np.arange(95) % 10 == 5, 100, 1)),
     ],
     ids=["slow quartets", "slow triples", "rarely broken bonds"],
 )
@@ -123,6 +123,13 @@ def test_walkers_refuse_a_glass_and_world_lines_take_over():
     result = sx.measure(KEY, glass, rtol=9e-4, method="chains")
     assert result.guide is None
     assert_covers(result["energy"], lowest_state(glass.to_sparse().toarray())[0], 9e-4)
+
+
+def test_a_blockade_is_left_to_world_lines(monkeypatch):
+    monkeypatch.setattr(population, "walk", None)
+    atoms = sx.rydberg(np.arange(16)[:, None] * [[1.0, 0]], 2.0, 4.0, 60.0)
+    with pytest.raises(sx.NotConverged, match="max_updates"):
+        sx.measure(KEY, atoms, rtol=5e-4, method="chains", max_updates=1e4)
 
 
 def test_a_first_order_transition_is_not_missed():

@@ -18,6 +18,8 @@ from stoqjax.training.states.local_energy import LocalEnergy
 
 # Bonds and uneven fields up to this share of a site's rate; the Heisenberg model has a half.
 _WEAK = 0.6
+# A site is stiff if flipping it can cost this many times its rate, as in a Rydberg blockade.
+_STIFF = 20
 # Spins are ordered if a pattern has a susceptibility above this number plus this share of them.
 _ORDER = 3.0, 0.05
 
@@ -61,6 +63,12 @@ class Landscape:
     @property
     def has_one_basin(self) -> bool:
         return self.is_connected and self.is_tame and self._satisfying(True) is not None
+
+    @property
+    def is_rugged(self) -> bool:
+        """Whether rival basins may lie behind barriers that walkers seldom cross."""
+        is_stiff = np.any(self.scales.swing > _STIFF * self.scales.rate)
+        return not self.is_pairwise or bool(is_stiff and not self.is_tame)
 
     def is_frozen(self, spins: np.ndarray) -> bool:
         """Whether walkers of a model that is not tame have settled on a pattern."""

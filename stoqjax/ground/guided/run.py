@@ -31,7 +31,7 @@ _TURNING_ERROR = 0.3
 _WALKERS, _MOST_WALKER_BITS = 4.0, 1 << 27
 _LEG_VARIANCE, _LEG_JUMPS, _BATCHES = 0.5, 2000, 12
 # Runs stop when their scatter looks small enough, which favours understated scatters.
-_STOPPING = 1.1
+_STOPPING, _LASTING = 1.1, 0.7
 _SINGLE_PRECISION = 3e-7
 # The noise a site past which the walkers' own guides do better.
 _POOR_NOISE = 0.005
@@ -132,7 +132,11 @@ class Run:
                 break
             self.warm_up = self.time / 2
             self._take(self.time / 2)
-        noise = _STOPPING * max(means.std(ddof=1) / math.sqrt(_BATCHES), least)
+        # Slow clusters correlate neighbouring batches, which longer ones show.
+        scatters = [means.reshape(n, -1).mean(axis=1).var(ddof=1) / n for n in (_BATCHES, 6, 3)]
+        noise = _STOPPING * max(math.sqrt(max(scatters)), least)
+        if self.is_alone:  # Clusters that outlast the run drift with the population, unseen.
+            noise *= 1 + _LASTING * abs(np.mean([report.order[0] for report in kept]))
         # The mean of a logarithm lies below the logarithm of the mean by half its variance.
         finite = noise**2 * time / 2
         unsettled = _WARM_UP_ERROR / self.warm_up
