@@ -1,19 +1,18 @@
 """Our dimod sampler, the host side of `dwave.sample` and the simulator, beside Ocean's."""
 
-from concurrent.futures import ThreadPoolExecutor
+import time
 
 import dimod
 import dwave.graphs
 import jax
 import numpy as np
 from dwave.preprocessing import SpinReversalTransformComposite
-from dwave.samplers import SimulatedAnnealingSampler, TreeDecompositionSampler
+from dwave.samplers import TreeDecompositionSampler
 from dwave.system import EmbeddingComposite, FixedEmbeddingComposite
 
 import stoqjax as sx
 from benchmarks.qpu.machines import random_rbm
 from benchmarks.timing import first_and_warm
-from stoqjax.sampling.shares import cores
 
 GAUGES = 16
 
@@ -23,22 +22,14 @@ def _timed(function) -> dict[str, float]:
     return {"first s": first, "warm s": warm}
 
 
-def dimod_sampler(contender: str, size: int, reads: int, sweeps: int | None) -> dict[str, float]:
-    """A Pegasus spin glass: so many sweeps at one temperature, or else exact samples."""
+def dimod_sampler(contender: str, size: int, reads: int) -> dict[str, float]:
+    """Exact samples of a Pegasus spin glass. The suite `gibbs` times sweeps."""
     bqm = dimod.generators.uniform(dwave.graphs.pegasus_graph(size), "SPIN", -0.3, 0.3, seed=0)
     if contender == "stoqjax":
         sampler = sx.dwave.GibbsSampler(seed=0)
-        return _timed(lambda: sampler.sample(bqm, num_reads=reads, num_sweeps=sweeps))
-    if sweeps is None:
-        tree = TreeDecompositionSampler()
-        return _timed(lambda: tree.sample(bqm, num_reads=reads, beta=1.0, marginals=False))
-
-    def share(count: int) -> dimod.SampleSet:
-        options = {"beta_range": (1, 1), "num_sweeps": sweeps, "num_reads": count}
-        return SimulatedAnnealingSampler().sample(bqm, **options)
-
-    with ThreadPoolExecutor(cores()) as pool:
-        return _timed(lambda: list(pool.map(share, [reads // cores()] * cores())))
+        return _timed(lambda: sampler.sample(bqm, num_reads=reads))
+    tree = TreeDecompositionSampler()
+    return _timed(lambda: tree.sample(bqm, num_reads=reads, beta=1.0, marginals=False))
 
 
 class _Instant(sx.dwave.SimulatedQPU):
@@ -69,8 +60,9 @@ def host(contender: str, side: int, reads: int) -> dict[str, float]:
 def simulator(side: int, size: float, flawed: bool) -> dict[str, float]:
     """A whole default `compare`, from building the device to the verdict."""
     rbm, effects = random_rbm(side, side, size), sx.dwave.Effects.typical() if flawed else None
-    return _timed(
-        lambda: sx.dwave.compare(
-            jax.random.key(0), rbm, sx.dwave.SimulatedQPU(effects=effects, seed=0)
-        )
-    )
+    figures = {}
+    for call in "first", "warm":
+        start = time.process_time()
+        sx.dwave.compare(jax.random.key(0), rbm, sx.dwave.SimulatedQPU(effects=effects, seed=0))
+        figures[f"{call} CPU s"] = time.process_time() - start
+    return figures

@@ -42,6 +42,8 @@ def _reads(kind: str, rbm, seed: int) -> np.ndarray | sx.Samples:
         halves = (_exact(key, jax.tree.map(lambda w, b=b: b * w, rbm)) for b in (0.8, 1.25))
         return np.concatenate([half[i::2] for i, half in enumerate(halves)])
     bits = _exact(key, rbm)
+    if kind == "visible nodes only":
+        return bits[:, : rbm.n_visible]
     if kind == "one Gibbs chain":
         return _gibbs(rbm, bits[:1], rng)
     if kind == "50 Gibbs chains in turn":

@@ -10,14 +10,10 @@ WRONG = "weights off by 0.1", "betas 0.8 and 1.25 mixed", "5% of bits flipped"
 TRIALS = [
     *((machine, "exact", 200) for machine in ("8x8", "peaked 8x8", "40x40")),
     *(("8x8", kind, 200) for kind in CORRELATED),
-    ("8x8", "an ideal simulator", 200),
+    *(("8x8", kind, 200) for kind in ("an ideal simulator", "visible nodes only")),
     *((machine, kind, 20) for machine in ("8x8", "40x40") for kind in WRONG),
 ]
-GLASSES = {
-    "speed: P16, 1,024 reads of 200 sweeps": {"size": 16, "reads": 1024, "sweeps": 200},
-    "speed: P3, 1,024 reads of 1,000 sweeps": {"size": 3, "reads": 1024, "sweeps": 1000},
-    "speed: P2, 10,000 exact reads": {"size": 2, "reads": 10_000, "sweeps": None},
-}
+GLASS = {"size": 2, "reads": 10_000}
 HOSTS = [
     (12, 100_000, ("stoqjax", "Ocean, fixed embedding", "Ocean, EmbeddingComposite")),
     (64, 10_000, ("stoqjax", "Ocean, fixed embedding")),
@@ -45,9 +41,13 @@ RUNS = [
         for name, kind, runs in TRIALS
     ),
     *(
-        Run(case, contender, f"{SPEED}:dimod_sampler", {"contender": contender} | arguments)
-        for case, arguments in GLASSES.items()
-        for contender in ("stoqjax", "Ocean")
+        Run(
+            "speed: P2, 10,000 exact reads",
+            name,
+            f"{SPEED}:dimod_sampler",
+            {"contender": name} | GLASS,
+        )
+        for name in ("stoqjax", "Ocean")
     ),
     *(
         Run(f"speed: host, {side}x{side}", name, f"{SPEED}:host", arguments)

@@ -105,4 +105,5 @@ def _draw(result: Any, path: Path) -> None:
 
     figure = Figure(layout="constrained")
     comparison(result, figure.subplots())
-    figure.savefig(path)
+    with storage.replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower())

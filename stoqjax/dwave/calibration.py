@@ -24,6 +24,8 @@ _PROBES, _PILOTS, _STEP = 7, 5, 3.0
 # Relative errors: enough for a probe, and small enough to leave to the tracking.
 _ROUGH, _CLOSE = 0.15, 0.05
 _FEWEST_USABLE = 30
+# How much colder than its probes a device may yet turn out to be.
+_MARGIN = 1.3
 _DELAY = "reduce_intersample_correlation"
 
 
@@ -36,12 +38,13 @@ def pilot_reads(n_nodes: int, n: int) -> int:
 
 
 class Calibration:
-    """Feeds `thermometer` and tunes `chains`."""
+    """Feeds `thermometer` and tunes `chains`. `pilot` is a job at about the right scale."""
 
     def __init__(
         self, jobs: Jobs, chains: ChainStrength, thermometer: Thermometer, rng: np.random.Generator
     ) -> None:
         self.jobs, self.chains, self.thermometer, self.rng = jobs, chains, thermometer, rng
+        self.pilot: Job | None = None
 
     def run(self, ising: Ising, n: int) -> bool:
         """Whether the sampler has a temperature. It is then known well enough to start n reads."""
@@ -57,8 +60,10 @@ class Calibration:
             self.thermometer.add(reading, is_pilot=True)
         if not (ising.h.any() or ising.J.any()):
             return True
+        self._refuse_if_hopeless(ising)
         if (pilot := self._close_in(ising, n)) is None:
             return False
+        self._refuse_if_hopeless(ising)
         # Few spins of a peaked model ever flip, yet the weights of its peaks need the temperature.
         beta = self.thermometer.beta.value
         is_peaked = pilot.flips.information(beta) * beta**2 < pilot.reads / 2
@@ -68,6 +73,12 @@ class Calibration:
             self.thermometer.add(reading, is_pilot=True)
             left -= job.intact.size
         return True
+
+    def _refuse_if_hopeless(self, ising: Ising) -> None:
+        """More reads would not make the model fit, so none are paid for."""
+        beta = self.thermometer.beta
+        if (_MARGIN * beta.value + 4 * beta.error) * self.jobs.largest_scale(ising) < 1:
+            self.jobs.require_fit(ising, beta.value)
 
     def _search(self, probe: Ising, size: int) -> tuple[float, Reading] | None:
         """A scale at which the probe's reads give a rough temperature."""
@@ -108,6 +119,7 @@ class Calibration:
                 )
             self.thermometer.add(reading, is_pilot=True)
             if is_close:
+                self.pilot = job if scale == 1 / beta else None
                 return reading
         return None
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from typing import Any
 
 import dimod
@@ -13,16 +14,17 @@ from stoqjax.dwave.comparison import Comparison
 from stoqjax.dwave.corrections import swept
 from stoqjax.dwave.drawing import sample
 from stoqjax.dwave.keys import rng_of
-from stoqjax.dwave.results import QPUDiagnostics
+from stoqjax.dwave.results import QPUDiagnostics, keeping
 from stoqjax.dwave.statistics import distances, temperature
 from stoqjax.dwave.statistics.correlation import correlations, effective_reads, untangled
 from stoqjax.dwave.statistics.energies import distinct_rows, energies, scaled
 from stoqjax.dwave.statistics.flips import Flips
 from stoqjax.dwave.statistics.reads import Reads, as_reads
 from stoqjax.dwave.statistics.reference import Reference
+from stoqjax.dwave.statistics.unread import Unread
 from stoqjax.dwave.statistics.verdict import LEVEL, judge
 from stoqjax.errors import InvalidInput
-from stoqjax.machines import Machine
+from stoqjax.machines import Ising, Machine
 from stoqjax.stats import Estimate
 
 DEFAULT_READS = 10_000
@@ -37,33 +39,45 @@ def compare(
     """Judge a sampler, or reads taken earlier, against the machine's distribution.
 
     A sampler gives `n` reads (10,000 by default) through `dwave.sample`, with these options and no
-    classical correction. Earlier reads are a `SampleSet` over the variables of `to_bqm`, `Samples`
-    with their hidden nodes, or an array of bits (reads, nodes).
+    classical correction. Earlier reads are a `SampleSet` over the variables of `to_bqm`, `Samples`,
+    or an array of bits (reads, nodes). Hidden nodes that were not read are summed out.
     """
-    ising, rng, seconds, taken = spin_model(machine), rng_of(key, 1), None, None
+    ising, rng = spin_model(machine), rng_of(key, 1)
     if not ising.n_nodes:
         raise InvalidInput("the machine has no nodes to compare")
-    if callable(getattr(source, "sample", None)):
-        n, start = whole_number(DEFAULT_READS if n is None else n, "n", 2), time.perf_counter()
-        source = taken = sample(
-            key, ising, source, n, **options | {"sweeps": options.get("sweeps") or 0}
-        )
-        seconds = time.perf_counter() - start
-    elif n is not None or options:
-        raise InvalidInput("n and other options belong to a sampler; recorded reads are all used")
-    timed = as_reads(ising, source, rng)
-    reads = untangled(ising, timed)
-    reference = Reference(ising, len(reads.bits), rng)
-    betas, drawable = _temperatures(reference, reads.bits)
-    beta = next(iter(betas.values()))
-    facts = _provenance(source)
-    verdict = _verdict(reference, reads, beta, drawable)
+    if not callable(getattr(source, "sample", None)):
+        if n is not None or options:
+            raise InvalidInput("n and other options belong to a sampler; a record is used whole")
+        return _compared(ising, source, None, rng)
+    n, start = whole_number(DEFAULT_READS if n is None else n, "n", 2), time.perf_counter()
+    taken = sample(key, ising, source, n, **options | {"sweeps": options.get("sweeps") or 0})
+    with keeping(lambda: taken):
+        return replace(_compared(ising, taken, time.perf_counter() - start, rng), samples=taken)
+
+
+def _compared(
+    ising: Ising, source: Any, seconds: float | None, rng: np.random.Generator
+) -> Comparison:
+    timed = as_reads(ising, source, rng, needs_hidden=False)
+    reads, facts = untangled(ising, timed), _provenance(source)
+    reference, bits = Reference(ising, len(reads.bits), rng), reads.bits
+    if lacking := ising.n_nodes - bits.shape[1]:
+        unread = Unread(ising, bits)
+        beta = temperature.by_marginal_likelihood(reference, unread)
+        betas, at = {"likelihood": beta}, beta.value if math.isfinite(beta.value) else 1.0
+        verdict = _verdict(reference, reads._replace(bits=unread.completed(at, rng)), beta, at)
+        bits = unread.completed(1.0, rng)
+        facts["source"] += f" without {lacking:,} hidden nodes"
+    else:
+        betas, drawable = _temperatures(reference, bits)
+        beta = next(iter(betas.values()))
+        verdict = _verdict(reference, reads, beta, drawable)
     report = getattr(source, "diagnostics", None)
     if isinstance(report, QPUDiagnostics) and not (report.device_beta or report.correction):
         verdict = False, None, "the reads do not follow the scale of the problem"
     effective = effective_reads(ising, reads.bits)
     seconds = facts.get("qpu_seconds") or seconds
-    found, table = _distances(reference, reads.bits, beta)
+    found, table = _distances(reference, bits, beta)
     reference.samples(1.0)
     return Comparison(
         reads=len(reads.bits),
@@ -78,7 +92,6 @@ def compare(
         correlations=correlations(timed, rng),
         seconds_per_sample=seconds / effective if seconds else None,
         own_seconds_per_sample=reference.seconds_per_sample,
-        samples=taken,
         **facts,
     )
 
@@ -88,7 +101,7 @@ def _temperatures(
 ) -> tuple[dict[str, Estimate], float | None]:
     """The estimates, best first, and a beta near them at which the reference has samples."""
     pseudo = temperature.by_pseudo_likelihood(reference.ising, bits)
-    fitted = temperature.by_likelihood(reference, energies(reference.ising, bits), pseudo.value)
+    fitted = temperature.by_likelihood(reference, bits, pseudo.value)
     if fitted is None:
         return {"pseudo-likelihood": pseudo}, None
     betas = {"likelihood": fitted[0], "pseudo-likelihood": pseudo}

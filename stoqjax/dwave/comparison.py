@@ -4,7 +4,6 @@ import json
 import math
 import os
 from dataclasses import dataclass, fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from stoqjax.dwave.statistics.correlation import Correlations
 from stoqjax.dwave.statistics.distances import Distance, MomentTable
 from stoqjax.sampling import Samples
 from stoqjax.stats import Estimate
-from stoqjax.storage import storable
+from stoqjax.storage import replacing, storable
 
 
 @storable
@@ -84,7 +83,8 @@ class Comparison:
 def as_json(value: Any, path: str | os.PathLike[str] | None) -> str:
     text = json.dumps(_plain(value), indent=1, allow_nan=False)
     if path is not None:
-        Path(path).write_text(text + "\n", encoding="utf-8")
+        with replacing(path) as file:
+            file.write(f"{text}\n".encode())
     return text
 
 

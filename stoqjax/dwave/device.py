@@ -10,7 +10,7 @@ import dimod
 import numpy as np
 
 from stoqjax.arrays import Static
-from stoqjax.dwave.limits import Limits
+from stoqjax.dwave.limits import Limits, lattice_of
 from stoqjax.errors import InvalidInput
 
 # Composites with these attributes or parameters embed, rescale or gauge, which is our job here.
@@ -88,6 +88,5 @@ def _working_graph(sampler: Any, topology: Mapping[str, Any]) -> WorkingGraph | 
     qubits = list(sampler.nodelist)
     position = {qubit: at for at, qubit in enumerate(qubits)}
     ends = [position[end] for coupler in sampler.edgelist for end in coupler]
-    family = topology.get("type") if all(isinstance(q, (int, np.integer)) for q in qubits) else None
     couplers = np.array(ends, np.int32).reshape(-1, 2)
-    return WorkingGraph(qubits, couplers, family, tuple(topology.get("shape", ())))
+    return WorkingGraph(qubits, couplers, *lattice_of(topology, qubits))

@@ -11,6 +11,7 @@ from stoqjax.dwave.bqm import spin_model
 from stoqjax.dwave.corrections import made_boltzmann, swept
 from stoqjax.dwave.experiment import Experiment
 from stoqjax.dwave.keys import rng_of
+from stoqjax.dwave.results import keeping
 from stoqjax.dwave.statistics.correlation import effective_reads
 from stoqjax.dwave.statistics.energies import all_nodes, without_zeros
 from stoqjax.dwave.statistics.reads import check_size
@@ -56,7 +57,14 @@ def corrected_reads(
     samples, sweeps = experiment.collect(ising, n, n_jobs, rng), experiment.settings.sweeps
     if not n or (experiment.is_thermal and not sweeps):
         return samples
-    bits, name = all_nodes(samples), experiment.jobs.device.name
+    with keeping(lambda: samples):
+        return _corrected(ising, samples, n, sweeps, rng)
+
+
+def _corrected(
+    ising: Ising, samples: Samples, n: int, sweeps: int | None, rng: np.random.Generator
+) -> Samples:
+    bits, name = all_nodes(samples), samples.diagnostics.sampler  # type: ignore[attr-defined]
     correction = None
     if sweeps:
         bits, correction = swept(ising, bits[:n], sweeps, rng), f"{sweeps} sweeps"
@@ -65,11 +73,10 @@ def corrected_reads(
         if (made := made_boltzmann(ising, bits, n, rng)) is None:
             raise NotConverged(
                 f"{fault}, and Gibbs sweeps did not make them Boltzmann; use stoqjax.sample, or "
-                "sweeps=0 for the reads as they are",
-                samples,
+                "sweeps=0 for the reads as they are"
             )
         bits, correction = made
-        warnings.warn(f"{fault}, so they were corrected by {correction}", stacklevel=3)
+        warnings.warn(f"{fault}, so they were corrected by {correction}", stacklevel=4)
     bits = bits[:n]
     report = replace(samples.diagnostics, ess=effective_reads(ising, bits), correction=correction)  # type: ignore[call-arg]
     return Samples(bits[:, : ising.n_visible], report, bits[:, ising.n_visible :])

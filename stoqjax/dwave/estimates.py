@@ -12,10 +12,10 @@ from stoqjax.dwave.bqm import spin_model
 from stoqjax.dwave.keys import rng_of
 from stoqjax.dwave.statistics import temperature
 from stoqjax.dwave.statistics.correlation import untangled
-from stoqjax.dwave.statistics.energies import energies
 from stoqjax.dwave.statistics.reads import as_reads
 from stoqjax.dwave.statistics.reference import Reference
 from stoqjax.dwave.statistics.retrofit import best_weights
+from stoqjax.dwave.statistics.unread import Unread
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.machines import Ising, Machine
 from stoqjax.stats import Estimate
@@ -30,21 +30,22 @@ def effective_beta(
     """The inverse temperature of reads, relative to the machine's own.
 
     "pseudo-likelihood" looks at single flips only, and is quick at any size. "distance" minimises
-    the total variation, and needs a machine that can be contracted.
+    the total variation, and needs a machine that can be contracted. Both need the hidden nodes.
     """
     if method not in METHODS:
         raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
     ising, rng = spin_model(machine), rng_of(key, 1)
-    bits = untangled(ising, as_reads(ising, reads, rng)).bits
+    timed = as_reads(ising, reads, rng, needs_hidden=method != "likelihood")
+    bits = untangled(ising, timed).bits
+    reference = Reference(ising, len(bits), rng)
+    if bits.shape[1] < ising.n_nodes:
+        return temperature.by_marginal_likelihood(reference, Unread(ising, bits))
     pseudo = temperature.by_pseudo_likelihood(ising, bits)
     if method == "pseudo-likelihood":
         return pseudo
-    reference = Reference(ising, len(bits), rng)
     if method == "distance" and not reference.is_exact:
         raise TooLarge("the least distance needs exact probabilities; use method='likelihood'")
-    if (
-        fitted := temperature.by_likelihood(reference, energies(ising, bits), pseudo.value)
-    ) is None:
+    if (fitted := temperature.by_likelihood(reference, bits, pseudo.value)) is None:
         raise NotConverged(
             "no chains mixed at the temperature of the reads; use method='pseudo-likelihood'",
             pseudo,

@@ -9,7 +9,7 @@ from stoqjax.dwave.calibration import Calibration, pilot_reads, probe_reads
 from stoqjax.dwave.chain_strength import ChainStrength
 from stoqjax.dwave.device import Device
 from stoqjax.dwave.jobs import Job, Jobs
-from stoqjax.dwave.results import QPUDiagnostics
+from stoqjax.dwave.results import QPUDiagnostics, keeping
 from stoqjax.dwave.settings import Settings
 from stoqjax.dwave.statistics.correlation import effective_reads
 from stoqjax.dwave.thermometer import Reading, Thermometer
@@ -75,7 +75,7 @@ class Experiment:
     def check(self, ising: Ising, n: int, n_jobs: int) -> None:
         """Refuse what cannot work, before it costs anything."""
         if self.is_thermal is None:
-            self.jobs.require_fit(ising, COLDEST_BETA, "even an")
+            self.jobs.require_fit(ising, COLDEST_BETA, is_measured=False)
         elif self.beta:
             self.jobs.require_fit(ising, self.beta.value)
         if not self.jobs.count and (seconds := self.estimate(n, n_jobs)) > self.settings.budget:
@@ -90,24 +90,33 @@ class Experiment:
         if not n:
             return self.samples(ising)
         self.check(ising, n, n_jobs)
+        with keeping(lambda: self.samples(ising, converged=False)):
+            try:
+                self._calibrate_and_fill(ising, n, n_jobs, rng)
+            except StoqjaxError as error:
+                if not self._kept:
+                    raise
+                count = sum(len(rows) for job in self._kept for rows in job.usable(self._votes))
+                message = f"{error}. The {count:,} reads so far are kept as the partial result"
+                raise NotConverged(message) from error
+        return self.samples(ising, None if self._kept[-1].is_listing else n)
+
+    def _calibrate_and_fill(
+        self, ising: Ising, n: int, n_jobs: int, rng: np.random.Generator
+    ) -> None:
+        calibration = Calibration(self.jobs, self.chains, self.thermometer, rng)
         try:
             if self.is_thermal is None:
-                calibration = Calibration(self.jobs, self.chains, self.thermometer, rng)
                 self.is_thermal = calibration.run(ising, n)
                 self.jobs.opposite.clear()
             self._fill(ising, n, n_jobs, rng)
-        except KeyboardInterrupt as interrupt:
-            interrupt.partial = self.samples(ising, converged=False)  # type: ignore[attr-defined]
+        except TooLarge:
             raise
-        except StoqjaxError as error:
-            if not self._kept:
-                raise
-            partial = self.samples(ising, converged=False)
-            message = (
-                f"{error}. The {len(partial.visible):,} reads so far are kept as the partial result"
-            )
-            raise NotConverged(message, partial) from error
-        return self.samples(ising, None if self._kept[-1].is_listing else n)
+        except BaseException:
+            # A pilot's temperature is only right to a few percent, so it is the last resort.
+            if calibration.pilot and not self._kept:
+                self._kept, self.is_thermal = [calibration.pilot], True
+            raise
 
     def _fill(self, ising: Ising, n: int, n_jobs: int, rng: np.random.Generator) -> None:
         have = taken = 0

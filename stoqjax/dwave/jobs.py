@@ -66,13 +66,15 @@ class Jobs:
         load = max(self._lightest_loads(ising).values())
         return (1 - 1e-9) / load if load else math.inf
 
-    def require_fit(self, ising: Ising, beta: float, whose: str = "this device's") -> None:
+    def require_fit(self, ising: Ising, beta: float, *, is_measured: bool = True) -> None:
         name, load = max(self._lightest_loads(ising).items(), key=lambda item: item[1])
         if load > beta:
+            whose = "this device's" if is_measured else "even an"
+            colder = "" if is_measured else "give the device_beta of a colder device, "
             raise TooLarge(
                 f"the weights are too strong for {self.device.name}: at {whose} inverse "
                 f"temperature of {beta:.3g}, {name} is {load / beta:.3g} times its range. "
-                "Train with weight decay, or use stoqjax.sample"
+                f"Train with weight decay, {colder}or use stoqjax.sample"
             )
 
     def _lightest_loads(self, ising: Ising) -> dict[str, float]:
@@ -163,9 +165,7 @@ class Jobs:
                 return self.device.run(bqm, reads, int(rng.integers(2**31 - 1)), self.parameters)
             except StoqjaxError:
                 raise
-            except (
-                Exception
-            ) as error:  # Ocean's errors share no base, and a sampler may be anyone's.
+            except Exception as error:  # Ocean's errors share no base.
                 self.failures, last = self.failures + 1, error
         raise NotConverged(
             f"a job failed {ATTEMPTS} times on {self.device.name} ({type(last).__name__}: {last})"

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import networkx as nx
 import numpy as np
 from dwave.cloud.solver import StructuredSolver
 from scipy import sparse
@@ -34,6 +33,26 @@ TYPICAL_TIMING = {
 
 _ANY = (-math.inf, math.inf)
 _TIMES = "annealing_time", "programming_thermalization", "readout_thermalization"
+
+
+def lattice_of(
+    topology: Mapping[str, Any], qubits: Sequence[Hashable]
+) -> tuple[str | None, tuple[int, ...]]:
+    """The family and shape of a solver's lattice, if they tell where each of its qubits lies."""
+    shape = tuple(topology.get("shape") or ())
+    is_known = shape and all(isinstance(qubit, int | np.integer) for qubit in qubits)
+    return (topology.get("type"), shape) if is_known else (None, ())
+
+
+def _zephyr_halves(qubits: np.ndarray, others: np.ndarray, m: int, tile: int = 4) -> np.ndarray:
+    """The half of each qubit that the other one couples to.
+
+    These are the groups of `dwave.system.coupling_groups`, whose import takes most of a second.
+    """
+    (u, _, _, j, z), (u2, w2, _, j2, z2) = (
+        np.unravel_index(part, (2, 2 * m + 1, tile, 2, m)) for part in (qubits, others)
+    )
+    return np.select([u != u2, j != j2], [2 * z + j + 1 - w2, z + j - z2], (z2 - z) // 2) % 2
 
 
 class Limits:
@@ -85,19 +104,12 @@ class Limits:
 
     def coupling_sums(self, qubits: Sequence[Hashable], couplers: np.ndarray) -> sparse.csr_array:
         """The matrix from the couplings to those sums of them that are limited."""
-        count, topology = len(couplers), self.properties.get("topology") or {}
-        rows, columns = couplers.ravel(), np.repeat(np.arange(count), 2)
-        if "per_group_coupling_range" in self.properties and topology.get("type") == "zephyr":
-            # Importing dwave.system takes most of a second.
-            from dwave.system.coupling_groups import coupling_groups
-
-            graph = nx.Graph(family="zephyr", rows=topology["shape"][0])
-            graph.add_edges_from(
-                (qubits[a], qubits[b], {"at": at}) for at, (a, b) in enumerate(couplers.tolist())
-            )
-            groups = [[graph[a][b]["at"] for a, b in group] for group in coupling_groups(graph)]
-            rows = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
-            columns = np.array([at for group in groups for at in group], dtype=int)
+        count, rows = len(couplers), couplers.ravel()
+        family, size = lattice_of(self.properties.get("topology") or {}, qubits)
+        if "per_group_coupling_range" in self.properties and family == "zephyr":
+            ends = np.array(qubits, int)[couplers]
+            rows = 2 * rows + _zephyr_halves(ends.ravel(), ends[:, ::-1].ravel(), *size)
+        columns = np.repeat(np.arange(count), 2)
         shape = rows.max(initial=0) + 1, count
         return sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape)
 

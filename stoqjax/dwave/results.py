@@ -1,5 +1,9 @@
 """What `dwave.sample` reports about its reads."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import numpy as np
 from flax import struct
 
@@ -52,3 +56,15 @@ class QPUDiagnostics(Diagnostics):
         if self.correction:
             parts.append(f"corrected by {self.correction}")
         return "; ".join(parts + ([] if self.converged else ["incomplete"]))
+
+    __repr__ = Diagnostics.__repr__
+
+
+@contextmanager
+def keeping(paid_for: Callable[[], Any]) -> Iterator[None]:
+    """Any error in here, Ctrl-C included, carries what was paid for as its `.partial`."""
+    try:
+        yield
+    except BaseException as error:
+        error.partial = paid_for()  # type: ignore[attr-defined]
+        raise

@@ -13,6 +13,7 @@ from stoqjax.dwave.comparing import compare
 from stoqjax.dwave.comparison import Comparison, as_json
 from stoqjax.dwave.experiment import Experiment
 from stoqjax.dwave.keys import next_key, rng_of
+from stoqjax.dwave.results import keeping
 from stoqjax.dwave.schedules import pause_schedule
 from stoqjax.dwave.statistics.energies import without_zeros
 from stoqjax.errors import InvalidInput, NotConverged, StoqjaxError, TooLarge
@@ -47,10 +48,12 @@ class Sweep:
         return as_json(self, path)
 
     def __str__(self) -> str:
-        rows = [(self.setting, "beta", "moment error", "broken", "verdict")]
-        for value, result, error in zip(self.values, self.comparisons, self.errors, strict=True):
+        rows = [(self.setting, "beta", "moment error", "noise floor", "broken", "verdict")]
+        entries = zip(self.values, self.comparisons, self.errors, self.floors, strict=True)
+        for value, result, error, floor in entries:
             broken = "" if result.broken_fraction is None else f"{result.broken_fraction:.1%}"
-            rows.append((f"{value:g}", str(result.beta), f"{error:.2g}", broken, result.verdict))
+            figures = f"{value:g}", str(result.beta), f"{error:.2g}", f"{floor:.2g}"
+            rows.append((*figures, broken, result.verdict))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if any(result.simulated for result in self.comparisons):
@@ -94,13 +97,14 @@ def sweep(
         return Sweep(setting, tuple(map(float, listed[: len(done)])), tuple(done))
 
     for value, plan in zip(listed, plans, strict=True):
-        allowed = None if budget is None else max(left, 1e-9)
-        try:
-            done.append(compare(next_key(rng), ising, sampler, n, **plan, max_qpu_seconds=allowed))
-        except StoqjaxError as error:
-            cause = error.__cause__ if getattr(error, "partial", None) else error
-            message = f"the sweep stopped at {setting} = {value:g}: {cause}"
-            raise NotConverged(f"{message}. Earlier values are in .partial", result()) from error
+        plan["max_qpu_seconds"] = None if budget is None else max(left, 1e-9)
+        with keeping(result):
+            try:
+                done.append(compare(next_key(rng), ising, sampler, n, **plan))
+            except StoqjaxError as error:
+                cause = error.__cause__ if isinstance(error.__cause__, StoqjaxError) else error
+                message = f"the sweep stopped at {setting} = {value:g}: {cause}"
+                raise NotConverged(f"{message}. Earlier values are in .partial") from error
         left -= done[-1].qpu_seconds or 0
     return result()
 

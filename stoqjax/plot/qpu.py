@@ -2,20 +2,20 @@
 
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
 from stoqjax.errors import InvalidInput
+from stoqjax.plot.canvas import axes
 
-_SIMULATION = " (simulation)"
+_SIMULATION, _SIZE = " (simulation)", (6.4, 4.4)
 
 
 def comparison(result: Any, ax: Axes | None = None) -> Axes:
     """Each moment's error against its true value, over the band of a perfect sampler."""
     if not hasattr(result, "is_boltzmann"):
         raise InvalidInput(f"expected the result of dwave.compare, not {type(result).__name__}")
-    ax = _axes(ax)
+    ax = axes(ax, _SIZE)
     if (table := result.moments) is None:
         note = "The machine's own moments are unknown: no chains mixed."
         ax.text(0.5, 0.5, note, ha="center", transform=ax.transAxes)
@@ -45,7 +45,7 @@ def sweep(result: Any, ax: Axes | None = None) -> Axes:
     """Output against input scale for a sweep of "scale", and else the error of the moments."""
     if not hasattr(result, "comparisons"):
         raise InvalidInput(f"expected the result of dwave.sweep, not {type(result).__name__}")
-    ax, order = _axes(ax), np.argsort(result.values)
+    ax, order = axes(ax, _SIZE), np.argsort(result.values)
     values, results = np.array(result.values)[order], [result.comparisons[i] for i in order]
     if result.setting == "scale":
         figures = np.array([(r.beta.value, r.beta.error) for r in results]).reshape(-1, 2)
@@ -59,6 +59,8 @@ def sweep(result: Any, ax: Axes | None = None) -> Axes:
         ax.plot(values, result.floors[order], color="0.5", linestyle="--", label="noise floor")
         ax.set_xlabel(result.setting.replace("_", " ").capitalize(), parse_math=False)
         ax.set_ylabel("Root mean square error of the moments")
+        ax.margins(y=0.1)
+        ax.update_datalim([(0, 0)], updatex=False)
         ax.set_ylim(bottom=0)
     if any(failed := [not r.is_boltzmann for r in results]):
         ax.plot(values[failed], heights[failed], "x", color="C3", ms=11, label="not Boltzmann")
@@ -67,7 +69,3 @@ def sweep(result: Any, ax: Axes | None = None) -> Axes:
         ax.set_title(title, parse_math=False, fontsize="medium")
     ax.legend(frameon=False)
     return ax
-
-
-def _axes(ax: Axes | None) -> Axes:
-    return plt.subplots(layout="constrained")[1] if ax is None else ax

@@ -29,6 +29,17 @@ def test_the_simulator_is_the_default_and_says_so(solver, capsys):
     assert not solver.jobs
 
 
+def test_an_interrupted_picture_leaves_the_earlier_one(monkeypatch):
+    def interrupt(_, file, **__):
+        file.write(b"half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", interrupt)
+    Path("a.png").write_text("earlier")
+    assert main(["qpu", "model.stoq", "-n", "2000", "--plot", "a.png"])
+    assert Path("a.png").read_text() == "earlier"
+
+
 def test_a_named_solver_comes_from_oceans_configuration(capsys):
     assert main(["qpu", "model.stoq", "-n", "1000", "--solver", "Loopback", "--json"]) == 0
     out, err = capsys.readouterr()

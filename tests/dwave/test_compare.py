@@ -59,8 +59,8 @@ def test_the_form_of_a_sampleset_does_not_matter(rbm):
     forms = histogram.change_vartype("BINARY", inplace=False), raw.slice(None)
     expected = dwave.effective_beta(KEY, rbm, raw)
     written_out = bits[np.lexsort(bits.T)]
-    for form in *forms, written_out:
-        result = dwave.compare(KEY, rbm, form)
+    for seed, form in enumerate([*forms, written_out], 1):
+        result = dwave.compare(jax.random.key(seed), rbm, form)
         assert (result.reads, result.is_boltzmann) == (20_000, True)
         assert result.beta.value == pytest.approx(expected.value)
         assert result.beta.error == pytest.approx(expected.error, rel=0.1)
@@ -75,9 +75,10 @@ def test_right_reads_pass_and_error_bars_are_honest_even_if_correlated(repeats):
         bits = exact_reads(WIDE, 2000, seed=seed)[np.maximum.accumulate(np.arange(2000) * is_new)]
         results.append(dwave.compare(jax.random.key(seed), WIDE, bits))
     assert sum(not result.is_boltzmann for result in results) <= 1
-    for method in "likelihood", "pseudo-likelihood":
+    for method in results[0].betas:
         pulls = [(r.betas[method].value - 1) / r.betas[method].error for r in results]
-        assert 0.65 < np.sqrt(np.mean(np.square(pulls))) < 1.45
+        assert 0.65 < np.sqrt(np.mean(np.square(pulls))) < 1.3
+    assert "distance" in results[0].betas or not repeats
     assert np.mean([r.correlations.reads.value for r in results]) == pytest.approx(
         repeats, abs=0.01
     )
@@ -113,6 +114,9 @@ def test_wrong_weights_of_modes_are_caught_on_a_machine_too_wide_to_contract():
     result = dwave.compare(KEY, magnet.replace(J=magnet.J / 1.1), bits)
     assert result.is_boltzmann
     assert abs(result.beta.value - 1.1) < 4 * result.beta.error < 0.05
+    partly_read = sx.Ising.from_arrays(np.zeros(48), magnet.edges, magnet.J / 1.1, n_visible=46)
+    beta = dwave.effective_beta(KEY, partly_read, bits[:, :46])
+    assert abs(beta.value - 1.1) < 4 * beta.error < 0.05
     is_flipped = (bits.mean(axis=1) < 0.5) & (np.arange(2000) % 3 == 0)
     assert not dwave.compare(KEY, magnet, bits ^ is_flipped[:, None]).is_boltzmann
 
@@ -136,15 +140,43 @@ def test_reads_that_do_not_suit_the_machine_are_refused(rbm):
     found = sampleset(rbm, exact_reads(rbm, 10))
     mislabelled = dimod.SampleSet(found.record, found.variables, {}, "BINARY")
     for reads, message in (
-        (dimod.keep_variables(found, range(4)), "hidden nodes"),
+        (dimod.keep_variables(found, range(1, 7)), "such as 0"),
+        (exact_reads(rbm, 10)[:, :3], "shape"),
         (dimod.append_variables(found, {"extra": 1}), "unembed"),
         (mislabelled, "not BINARY"),
         (found.truncate(1), "at least 2"),
-        (sx.sample(KEY, rbm, 10), "hidden=True"),
         ("reads.csv", "shape"),
     ):
         with pytest.raises(sx.InvalidInput, match=message):
             dwave.compare(KEY, rbm, reads)
+    with pytest.raises(sx.InvalidInput, match="hidden=True"):
+        dwave.fit_ising(rbm, sx.sample(KEY, rbm, 10))
+
+
+@pytest.mark.parametrize("is_deep", [False, True])
+def test_hidden_nodes_that_were_not_read_are_summed_out(rbm, is_deep):
+    top = np.random.default_rng(0).normal(size=(3, 2))
+    biases = [rbm.visible_bias, rbm.hidden_bias, np.array([0.3, -1.0])]
+    machine = sx.DBM.from_arrays([rbm.weights, top], biases) if is_deep else rbm
+    bits = exact_reads(machine, 4000, beta=1.7)
+    counts = np.bincount(bits[:, :4] @ [8, 4, 2, 1], minlength=16)
+    grid, step = np.linspace(1.3, 2.1, 801, retstep=True)
+    logs = np.array([counts @ np.log(chances(machine, b).reshape(16, -1).sum(1)) for b in grid])
+    curvature = -np.diff(logs, 2)[logs.argmax()] / step**2
+    visible = dimod.keep_variables(sampleset(machine, bits), [2, 0, 3, 1]).aggregate()
+    result = dwave.compare(KEY, machine, visible)
+    assert result.is_boltzmann
+    for beta in result.beta, dwave.effective_beta(KEY, machine, 2 * bits[:, :4] - 1):
+        assert beta.value == pytest.approx(grid[logs.argmax()], abs=step)
+        assert beta.error == pytest.approx(curvature**-0.5, rel=0.1)
+    right = dwave.compare(KEY, machine, sx.sample(KEY, machine, 4000))
+    assert right.moments.distance().value < 2 * right.moments.distance().floor
+    assert not dwave.compare(KEY, machine, bits[:, [1, 0, 2, 3]]).is_boltzmann
+
+
+def test_summing_out_too_many_hidden_nodes_is_refused():
+    with pytest.raises(sx.TooLarge, match="record the hidden nodes"):
+        dwave.compare(KEY, sx.DBM.init(KEY, [4, 70, 70]), all_states(4))
 
 
 def test_the_best_ising_model_shows_a_coupling_that_was_not_asked_for():
@@ -189,4 +221,8 @@ def test_sweeps_of_the_scale_the_chains_and_the_pause():
     failing = ThermalMock(3.0, fails=dict.fromkeys(range(12, 15), OSError()))
     with pytest.raises(sx.NotConverged, match=r"scale = 0\.3") as caught:
         dwave.sweep(KEY, machine, failing, "scale", [0.2, 0.3], gauges=8)
+    assert caught.value.partial.values == (0.2,)
+    stopped = ThermalMock(3.0, fails={12: KeyboardInterrupt()})
+    with pytest.raises(KeyboardInterrupt) as caught:
+        dwave.sweep(KEY, machine, stopped, "scale", [0.2, 0.3], gauges=8)
     assert caught.value.partial.values == (0.2,)

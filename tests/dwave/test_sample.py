@@ -150,10 +150,10 @@ def test_what_cannot_work_is_refused_before_any_job(machine, options, error, mes
 
 
 def test_a_model_too_strong_for_the_measured_temperature_is_never_clipped():
+    machine, device = sx.Ising.from_arrays([0, 0, 0], [(0, 1), (1, 2)], [6, -6]), ThermalMock(2.0)
     with pytest.raises(sx.TooLarge, match="this device's inverse temperature"):
-        dwave.sample(
-            KEY, sx.Ising.from_arrays([0, 0, 0], [(0, 1), (1, 2)], [5, -5]), ThermalMock(2.0), 100
-        )
+        dwave.sample(KEY, machine, device, 100_000)
+    assert sum(parameters["num_reads"] for _, parameters in device.jobs) < 6000
 
 
 def test_failed_jobs_are_retried_and_paid_reads_are_kept():
@@ -168,6 +168,32 @@ def test_failed_jobs_are_retried_and_paid_reads_are_kept():
         assert 800 < len(partial.visible) < 4000
         assert fits(TRIANGLE, partial.visible)
         assert not partial.diagnostics.converged
+
+
+def test_the_pilot_is_kept_if_no_later_job_succeeds():
+    device = ThermalMock(3.0, fails=dict.fromkeys((4, 5, 6), OSError("lost")))
+    with pytest.raises(sx.NotConverged, match="reads so far") as caught:
+        dwave.sample(KEY, TRIANGLE, device, 4000)
+    assert len(caught.value.partial.visible) > 1000
+    assert fits(TRIANGLE, caught.value.partial.visible)
+
+
+@pytest.mark.parametrize("step", ["drawing.swept", "comparing.judge"])
+def test_reads_survive_an_interrupt_of_the_work_that_follows_them(monkeypatch, step):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(f"stoqjax.dwave.{step}", interrupt)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        dwave.compare(KEY, TRIANGLE, ThermalMock(3.0), 1000, sweeps=int("swept" in step))
+    assert len(caught.value.partial.visible) == 1000
+
+
+def test_a_lattice_of_unstated_shape_takes_the_general_search():
+    device, machine = dwave.SimulatedQPU(size=3), random_rbm(15, 14, 0.3)
+    device.properties["topology"] = {"type": "zephyr"}
+    chains = dwave.find_embedding(machine, device)
+    verify_embedding(chains, list(dwave.to_bqm(machine).quadratic), device.edgelist)
 
 
 def test_the_budget_holds_when_chains_break_more_than_expected():

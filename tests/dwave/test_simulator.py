@@ -2,10 +2,12 @@ import dimod
 import numpy as np
 import pytest
 from dwave.system import EmbeddingComposite
+from dwave.system.coupling_groups import coupling_groups
 from dwave.system.temperatures import freezeout_effective_temperature
 
 import stoqjax as sx
 from stoqjax import dwave
+from stoqjax.dwave.limits import Limits
 from tests.dwave.helpers import KEY, fits, random_rbm
 
 RAW = {"auto_scale": False, "answer_mode": "raw"}
@@ -170,3 +172,25 @@ def test_a_real_schedule_gives_oceans_temperature(reference_data):
     )
     expected = 1 / freezeout_effective_temperature(3.91, 15.4)
     assert scales.beta(0.612, 15.4) == pytest.approx(expected, rel=0.01)
+
+
+def test_zephyr_sums_couplings_in_the_groups_that_ocean_names():
+    qpu = dwave.SimulatedQPU(size=3)
+    couplers = np.searchsorted(qpu.nodelist, qpu.edgelist)
+    rows = Limits(qpu.properties).coupling_sums(qpu.nodelist, couplers).tolil().rows
+    groups = coupling_groups(qpu.to_networkx_graph())
+    assert sorted(sorted(qpu.edgelist[at] for at in row) for row in rows if row) == sorted(
+        sorted(tuple(sorted(pair)) for pair in group) for group in groups if group
+    )
+
+
+def test_second_neighbours_couple_on_many_qubits_as_on_few():
+    qpu = dwave.SimulatedQPU(size=2, beta=1.0, effects=dwave.Effects(susceptibility=-0.1), seed=0)
+    centre = qpu.nodelist[0]
+    first, second = sorted(qpu.adjacency[centre])[:2]
+    fields = dict.fromkeys([*qpu.nodelist[-20:], centre, first, second], 0.0)
+    couplings = {(centre, first): 1.0, (centre, second): 1.0}
+    found = qpu.sample_ising(fields, couplings, num_reads=4000, auto_scale=False, answer_mode="raw")
+    spins = found.samples(sorted_by=None)[:, [first, second]]
+    expected = np.tanh(np.arctanh(np.tanh(1.0) ** 2) + 0.1)
+    assert spins.prod(axis=1).mean() == pytest.approx(expected, abs=0.03)

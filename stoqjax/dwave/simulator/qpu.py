@@ -36,6 +36,9 @@ _BETAS = {"pegasus": 4.8, "zephyr": 8.6}
 # The work allowed for reaching equilibrium: in all, and for each qubit of each read.
 _UPDATES, _UPDATES_PER_BIT = 1e10, 2000
 _ANNEALING_STEPS, _SWEEPS_PER_STEP = 12, 8
+_FEW_QUBITS, _FEWEST_DRAWN = 64, 1024
+# Rejection pays above so many qubits, and is safe while the edges left out are this weak.
+_TINY, _WEAK, _PROPOSALS = 16, 0.5, 4
 
 
 class SimulatedQPU(dimod.Sampler, dimod.Structured):
@@ -115,9 +118,8 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
         bits, is_thermal = np.zeros((reads, 0), np.int8), True
         if qubits:
             at = np.array([self._position[qubit] for qubit in qubits])
-            bits, is_thermal = self._thermal(
-                self._hardware.realised(problem, at, parameters), reads
-            )
+            model = self._hardware.realised(problem, at, parameters)
+            bits, is_thermal = self._thermal(model, len(problem.edges), reads)
             bits = self._hardware.read_out(bits, at, parameters, self._delay(parameters))
         timing = {"qpu_access_time": 1e6 * seconds}
         info = {"simulated": True, "equilibrated": is_thermal, "timing": timing}
@@ -162,14 +164,29 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
         plain = parameters | {"readout_thermalization": 0, "reduce_intersample_correlation": False}
         return 1e6 * (self._limits.seconds(1, 1, parameters) - self._limits.seconds(1, 1, plain))
 
-    def _thermal(self, model: Ising, reads: int) -> tuple[np.ndarray, bool]:
+    def _equilibrium(self, model: Ising, reads: int) -> np.ndarray:
+        """At least so many states. Each new count compiles, which costs more than small draws."""
+        if model.n_nodes <= _FEW_QUBITS:
+            reads = max(_FEWEST_DRAWN, 1 << (reads - 1).bit_length())
+        limit, key = _UPDATES + _UPDATES_PER_BIT * reads * model.n_nodes, next_key(self._rng)
+        return sampling.sample(key, model, reads, max_updates=limit, progress=False).visible
+
+    def _by_rejection(self, model: Ising, n_couplers: int, reads: int) -> np.ndarray:
+        """Weak edges beyond the couplers make contraction dear, so they only thin out the draws."""
+        near = Ising.from_arrays(model.h, model.edges[:n_couplers], model.J[:n_couplers])
+        bits = self._equilibrium(near, _PROPOSALS * reads)
+        gains = energies(near, bits) - energies(model, bits)
+        return bits[self._rng.random(len(bits)) < np.exp(gains - gains.max())]
+
+    def _thermal(self, model: Ising, n_couplers: int, reads: int) -> tuple[np.ndarray, bool]:
         """Equilibrium states if they can be had. Otherwise annealed ones, as a device gives."""
-        limit = _UPDATES + _UPDATES_PER_BIT * reads * model.n_nodes
         try:
-            key = next_key(self._rng)
-            return sampling.sample(
-                key, model, reads, max_updates=limit, progress=False
-            ).visible, True
+            is_weak = 0 < np.linalg.norm(model.J[n_couplers:]) < _WEAK
+            if is_weak and _TINY < model.n_nodes <= _FEW_QUBITS:
+                kept = self._by_rejection(model, n_couplers, max(reads, _FEWEST_DRAWN))
+                if len(kept) >= max(reads, _FEWEST_DRAWN):
+                    return kept[:reads], True
+            return self._equilibrium(model, reads)[:reads], True
         except NotConverged:
             bits = None
             for beta in np.geomspace(0.05, 1, _ANNEALING_STEPS):

@@ -97,9 +97,15 @@ def effective_reads(ising: Ising, bits: np.ndarray) -> float:
     """The number of independent reads that these are worth, for the slowest watched quantity."""
     if len(bits) < 4:
         return float(len(bits))
-    first = bits[:_WATCHED_READS]
-    values = watched(first, energies(ising, first))
+    values = _watched_first(ising, bits)
     return len(bits) / max(map(autocorrelation_time, (values[:, 0], values[:, 1], values[:, 2:])))
+
+
+def _watched_first(ising: Ising, bits: np.ndarray) -> np.ndarray:
+    """Nodes that were not read count as 0."""
+    first = bits[:_WATCHED_READS]
+    padded = np.pad(first, ((0, 0), (0, ising.n_nodes - bits.shape[1])))
+    return watched(first, energies(ising, padded))
 
 
 def watched(bits: np.ndarray, energy: np.ndarray) -> np.ndarray:
@@ -115,8 +121,7 @@ def untangled(ising: Ising, reads: Reads) -> Reads:
     """If the rows come from several chains in turn, list one chain after another."""
     if len(reads.series) > 1 or not reads.in_time_order or len(reads.bits) < 50:
         return reads
-    first = reads.bits[:_WATCHED_READS]
-    values = watched(first, energies(ising, first))
+    values = _watched_first(ising, reads.bits)
     curve = _autocorrelation(values)[1 : len(values) // 3]
     noise = max(1.5 * np.median(np.abs(curve)), 1 / np.sqrt(values.size))
     if curve.max() <= max(curve[0], 0) + 6 * noise:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import dimod
 import numpy as np
 
+from stoqjax.arrays import as_bits
 from stoqjax.dwave.results import QPUDiagnostics
 from stoqjax.dwave.statistics.energies import all_nodes, distinct_rows
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import Ising
-from stoqjax.machines.hbm import as_bits
 from stoqjax.sampling import Samples
 
 MAX_BITS = 2 * 10**9
@@ -33,22 +33,28 @@ def check_size(reads: float, n_nodes: int) -> None:
         )
 
 
-def as_reads(ising: Ising, source: Any, rng: np.random.Generator) -> Reads:
-    """From a `SampleSet`, from `Samples` that hold the hidden nodes, or from an array of bits."""
+def as_reads(
+    ising: Ising, source: Any, rng: np.random.Generator, *, needs_hidden: bool = True
+) -> Reads:
+    """From a `SampleSet`, `Samples` or bits. Unless they are needed, the last nodes may lack."""
+    fewest = ising.n_nodes if needs_hidden else max(ising.n_visible, 1)
     if isinstance(source, dimod.SampleSet):
-        bits, is_timed = sampleset_bits(source, ising.labels or (), rng)
+        labels = (ising.labels or ())[: max(len(source.variables), fewest)]
+        bits, is_timed = sampleset_bits(source, labels, rng)
     else:
-        rows = source
-        if isinstance(source, Samples):
-            if source.hidden is None and ising.n_hidden:
-                raise InvalidInput("the reads lack the hidden nodes; sample with hidden=True")
-            rows = all_nodes(source)
-        elif not isinstance(source, list | tuple) and np.ndim(source) != 2:
+        if not isinstance(source, Samples | list | tuple) and np.ndim(source) != 2:
             raise InvalidInput(
                 "expected a SampleSet, Samples, or bits of shape (reads, nodes), not "
                 f"{source!r:.60}"
             )
-        bits = np.asarray(as_bits(rows, ising), np.int8).reshape(-1, ising.n_nodes)
+        rows = all_nodes(source) if isinstance(source, Samples) else source
+        bits = np.asarray(as_bits(rows, "reads"), np.int8)
+        if bits.ndim != 2 or not fewest <= bits.shape[1] <= ising.n_nodes:
+            remedy = "; this needs the hidden nodes too, so sample with hidden=True"
+            raise InvalidInput(
+                f"reads must have shape (n, {ising.n_nodes}), visible nodes first, not {bits.shape}"
+                + remedy * (bits.shape[1:] == (ising.n_visible,))
+            )
         report = getattr(source, "diagnostics", None)
         if isinstance(report, QPUDiagnostics) and report.series.sum() == len(bits) > 1:
             return Reads(bits, report.series, report.copies, report.in_time_order)
@@ -66,8 +72,8 @@ def sampleset_bits(
     position = {label: at for at, label in enumerate(sampleset.variables)}
     if missing := [label for label in labels if label not in position]:
         raise InvalidInput(
-            f"the reads lack {len(missing)} of the variables of to_bqm(machine), such as "
-            f"{missing[0]!r}; hidden nodes are needed too"
+            f"the reads lack {len(missing)} of the variables of to_bqm(machine) that are needed "
+            f"here, such as {missing[0]!r}"
         )
     if len(position) > len(labels):
         raise InvalidInput(

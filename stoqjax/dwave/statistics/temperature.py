@@ -1,6 +1,8 @@
 """Three estimates of the inverse temperature of reads, relative to the machine's own."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from scipy import interpolate, optimize
@@ -11,13 +13,16 @@ from stoqjax.dwave.statistics.correlation import autocorrelation_time
 from stoqjax.dwave.statistics.energies import distinct_rows, energies, scaled
 from stoqjax.dwave.statistics.flips import Flips, read_scores
 from stoqjax.dwave.statistics.reference import Reference
+from stoqjax.dwave.statistics.unread import Unread
+from stoqjax.errors import NotConverged
 from stoqjax.machines import Ising
 from stoqjax.stats import Estimate
 
 # Every temperature suits a machine without weights.
 UNDETERMINED = Estimate(1.0, math.inf)
 _MAX_DRAWS, _COLDEST_GUESS = 10, 4.0
-_REPLICAS, _MOST_MOVES = 20, 4
+_REPLICAS, _WIDENINGS = 20, np.array([1, 3, 9])
+_GRID = np.append(0, np.geomspace(2**-6, 2**6, 25))
 
 
 def by_pseudo_likelihood(ising: Ising, bits: np.ndarray) -> Estimate:
@@ -31,7 +36,7 @@ def by_pseudo_likelihood(ising: Ising, bits: np.ndarray) -> Estimate:
 
 
 def by_likelihood(
-    reference: Reference, energy: np.ndarray, guess: float
+    reference: Reference, bits: np.ndarray, guess: float
 ) -> tuple[Estimate, float] | None:
     """The beta whose mean energy is that of the reads, and one near it that `reference` can draw.
 
@@ -39,9 +44,66 @@ def by_likelihood(
     """
     if not reference.energy_spread:
         return UNDETERMINED, 1.0
-    noise = autocorrelation_time(energy) / len(energy)
+    energy = energies(reference.ising, bits)
     if reference.is_exact:
-        return _by_contraction(reference, energy, noise)
+        return _by_contraction(reference, energy)
+    return _by_chains(reference, lambda rows, _: (energy, energies(reference.ising, rows)), guess)
+
+
+def by_marginal_likelihood(reference: Reference, unread: Unread) -> Estimate:
+    """The likelihood's estimate from the nodes that were read, with the others summed out."""
+    if not reference.energy_spread:
+        return UNDETERMINED
+    if reference.is_exact:
+        return _by_marginal_contraction(reference, unread)
+
+    def both(rows: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        drawn = Unread(reference.ising, rows[:, : unread.bits.shape[1]])
+        return unread.mean_energies(beta), drawn.mean_energies(beta)
+
+    if (fitted := _by_chains(reference, both, 1.0)) is None:
+        raise NotConverged(
+            "the reads fit no temperature at which our chains mix; record the hidden nodes too"
+        )
+    return fitted[0]
+
+
+def _by_marginal_contraction(reference: Reference, unread: Unread) -> Estimate:
+    def loss(beta: float) -> float:
+        return reference.log_z(beta) - float(unread.log_weights(beta).mean())
+
+    # This likelihood can have several peaks, or none: a marginal may not depend on beta at all.
+    losses = np.array([loss(beta) for beta in _GRID])
+    is_least = losses < losses.min() + 1e-10 * max(reference.energy_spread, 1)
+    if is_least[-1]:
+        return UNDETERMINED if is_least.all() else Estimate(math.inf, math.inf)
+    beta = _refined_minimum(loss, _GRID, losses)
+    step, energy = 0.01 * max(beta, _GRID[1]), unread.mean_energies(beta)
+    curvature = (loss(beta + step) + loss(beta - step) - 2 * loss(beta)) / step**2
+    if curvature <= 0:
+        return Estimate(beta, math.inf)
+    return Estimate(beta, math.sqrt(max(energy.var(), curvature) * _noise(energy)) / curvature)
+
+
+def _refined_minimum(
+    loss: Callable[[float], float], knots: np.ndarray, losses: np.ndarray
+) -> float:
+    best = int(np.argmin(losses))
+    bounds = knots[max(best - 1, 0)], knots[min(best + 1, len(knots) - 1)]
+    return float(optimize.minimize_scalar(loss, bounds=bounds, method="bounded").x)
+
+
+def _noise(values: np.ndarray) -> float:
+    """The variance of their mean, over that of one value."""
+    return autocorrelation_time(values) / len(values)
+
+
+def _by_chains(
+    reference: Reference,
+    both: Callable[[np.ndarray, float], tuple[np.ndarray, np.ndarray]],
+    guess: float,
+) -> tuple[Estimate, float] | None:
+    """Newton's steps, until `both` the reads' energies and those of our samples have one mean."""
     beta = 1.0
     for turn in range(_MAX_DRAWS):
         if (bits := reference.samples(beta)) is None:
@@ -49,12 +111,12 @@ def by_likelihood(
                 return None
             beta = guess
             continue
-        drawn = energies(reference.ising, bits)
+        energy, drawn = both(bits, beta)
         if (variance := drawn.var()) < 1e-18 * reference.energy_spread**2:
             return None
         step = (drawn.mean() - energy.mean()) / variance
-        ours = variance * autocorrelation_time(drawn) / len(drawn)
-        error = math.sqrt(max(energy.var(), variance) * noise + ours) / variance
+        ours = variance * _noise(drawn)
+        error = math.sqrt(max(energy.var(), variance) * _noise(energy) + ours) / variance
         if abs(step) < 3 * error:
             return Estimate(float(beta + step), float(error)), beta
         if not math.isfinite(guess):
@@ -68,10 +130,8 @@ def by_likelihood(
     return None
 
 
-def _by_contraction(
-    reference: Reference, energy: np.ndarray, noise: float
-) -> tuple[Estimate, float]:
-    mean, spread = float(energy.mean()), reference.energy_spread
+def _by_contraction(reference: Reference, energy: np.ndarray) -> tuple[Estimate, float]:
+    mean, spread, noise = float(energy.mean()), reference.energy_spread, _noise(energy)
     side = 1.0 if mean < 0 else -1.0
     extreme = np.asarray(exact.most_likely(scaled(reference.ising, side)))
     if abs(mean - energies(reference.ising, extreme[None])[0]) < 1e-12 * spread:
@@ -88,40 +148,43 @@ def _by_contraction(
     return Estimate(float(beta), error), float(beta)
 
 
-def by_distance(
-    reference: Reference, bits: np.ndarray, near: Estimate, moves: int = _MOST_MOVES
-) -> Estimate:
+def by_distance(reference: Reference, bits: np.ndarray, near: Estimate) -> Estimate:
     """The beta of least total variation to the reads: equation 10 of Pochart, Jacquot and Mikael.
 
-    Few reads bias it, so the error is the root mean square miss on as many effective samples.
+    Few reads bias it, so the error is the root mean square miss on as many exact samples at `near`,
+    which are repeated at random until they are as correlated as the reads.
     """
-    ising = reference.ising
-    reach = max(abs(near.value) / 2, 8 * near.error)
-    knots = near.value + reach * np.linspace(-1, 1, 13)
+    ising, count, rng = reference.ising, len(bits), reference.rng
+    renewal = 2 / (1 + autocorrelation_time(energies(ising, bits)))
+
+    def histogram(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        first, _, counts = distinct_rows(rows)
+        return energies(ising, rows[first]), counts / count
+
+    histograms = [histogram(bits)]
+    for _ in range(_REPLICAS):
+        drawn = exact.sample(next_key(rng), scaled(ising, near.value), count, hidden=True)
+        latest = np.maximum.accumulate(np.arange(count) * (rng.random(count) < renewal))
+        histograms.append(histogram(np.asarray(drawn)[latest]))
+    for reach in max(abs(near.value) / 2, 8 * near.error) * _WIDENINGS:
+        betas = _closest(reference, histograms, near.value + reach * np.linspace(-1, 1, 13))
+        misses = np.abs(betas - near.value)
+        if misses.max() < 0.95 * reach:
+            break
+    error = math.sqrt(np.mean(misses[1:] ** 2)) if misses[0] < 0.95 * reach else math.inf
+    return Estimate(float(betas[0]), error)
+
+
+def _closest(
+    reference: Reference, histograms: list[tuple[np.ndarray, np.ndarray]], knots: np.ndarray
+) -> np.ndarray:
+    """For each set of states, as energies and shares, the nearest beta among the knots' span."""
     log_z = interpolate.CubicHermiteSpline(
         knots, [reference.log_z(b) for b in knots], [-reference.mean_energy(b) for b in knots]
     )
 
-    def closest(rows: np.ndarray) -> float:
-        first, _, counts = distinct_rows(rows)
-        energy, shares = energies(ising, rows[first]), counts / len(rows)
+    def distance(energy: np.ndarray, shares: np.ndarray, beta: float) -> float:
+        return 1 - np.minimum(shares, np.exp(np.minimum(-beta * energy - log_z(beta), 0))).sum()
 
-        def distance(beta: float) -> float:
-            return 1 - np.minimum(shares, np.exp(np.minimum(-beta * energy - log_z(beta), 0))).sum()
-
-        best = int(np.argmin([distance(beta) for beta in knots]))
-        bounds = knots[max(best - 1, 0)], knots[min(best + 1, len(knots) - 1)]
-        return float(optimize.minimize_scalar(distance, bounds=bounds, method="bounded").x)
-
-    beta, model = closest(bits), scaled(ising, near.value)
-    if abs(beta - near.value) > 0.95 * reach:
-        if not moves:
-            return Estimate(beta, math.inf)
-        return by_distance(reference, bits, Estimate(beta, near.error), moves - 1)
-    count = math.ceil(len(bits) / autocorrelation_time(energies(ising, bits)))
-    replicas = (
-        np.asarray(exact.sample(next_key(reference.rng), model, count, hidden=True))
-        for _ in range(_REPLICAS)
-    )
-    misses = np.array([closest(rows) for rows in replicas]) - near.value
-    return Estimate(beta, math.sqrt(np.mean(misses**2)))
+    losses = (partial(distance, *histogram) for histogram in histograms)
+    return np.array([_refined_minimum(f, knots, np.array([*map(f, knots)])) for f in losses])
