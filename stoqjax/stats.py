@@ -148,3 +148,9 @@ def summarise(early: Moments, late: Moments) -> Summary:
         whole.draws,
         chains,
     )
+
+
+def summarise_draws(draws: np.ndarray) -> Summary:
+    """Of one quantity, from an array (draws, chains)."""
+    halves = np.array_split(draws, 2)
+    return summarise(*(Moments(len(h), h.mean(0)[None], len(h) * h.var(0)[None]) for h in halves))

@@ -1,10 +1,9 @@
 """JAX keys from NumPy's generator and back, without compiling anything."""
 
-import jax
 import numpy as np
 
 from stoqjax.arrays import Array
-from stoqjax.sampling.random import fork, seed_of
+from stoqjax.sampling.random import fork, key_of, seed_of
 from stoqjax.sampling.starts import generator
 
 
@@ -13,5 +12,4 @@ def rng_of(key: Array, purpose: int = 0) -> np.random.Generator:
 
 
 def next_key(rng: np.random.Generator) -> Array:
-    words: Array = rng.integers(0, 2**32, 2, np.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return key_of(rng.integers(0, 2**32, 2, np.uint32))

@@ -16,6 +16,7 @@ def _words(key: Array, stream: Array, n: int) -> Array:
 
 def uniforms(xp: Any, key: Array, stream: Array, n: int) -> Array:
     """Numbers strictly between 0 and 1, so that a state of weight 1e-13 is never drawn by a 0."""
-    words = xp.asarray(_words(key, stream, n))
+    # Few lengths mean few compilations.
+    words = xp.asarray(_words(key, stream, 1 << max(n - 1, 1023).bit_length()))[:n]
     dropped = 0 if xp.result_type(float) == np.float64 else 9
     return ((words >> dropped).astype(float) + 0.5) * 2.0 ** (dropped - 32)

@@ -15,7 +15,7 @@ from stoqjax.ground.estimators import Estimators
 from stoqjax.machines import HBM
 from stoqjax.quantum.imaginary_time import Schedule, Splitting
 from stoqjax.sampling.driver import Budget
-from stoqjax.sampling.random import fork
+from stoqjax.sampling.random import fork, key_of
 from stoqjax.stats import History, Moments, Summary
 
 _WIDEST = 20
@@ -100,7 +100,7 @@ class IndependentDraws:
         # One size for all calls, so that each machine compiles once.
         size = int(np.clip(_BITS_PER_CALL // self.updates_per_draw, 2, 32)) // 2 * 2
         for _ in range(-(-draws // size)):
-            key = jax.random.wrap_key_data(fork(self.seed, self.draws), impl="threefry2x32")
+            key = key_of(fork(self.seed, self.draws))
             bits = np.asarray(exact.sample(key, self.machine, size * self.n_chains, hidden=True))
             values = np.asarray(_observe(self.estimators, bits.T), float)
             for half in np.split(values.reshape(-1, size, self.n_chains), 2, axis=1):

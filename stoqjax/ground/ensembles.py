@@ -4,7 +4,6 @@ import dataclasses
 from functools import cached_property
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from stoqjax.arrays import Array
@@ -22,7 +21,7 @@ from stoqjax.sampling import sample
 from stoqjax.sampling.driver import Budget, Run
 from stoqjax.sampling.kernels import Plan
 from stoqjax.sampling.paths import Paths
-from stoqjax.sampling.random import fork
+from stoqjax.sampling.random import fork, key_of
 from stoqjax.sampling.room import Room
 from stoqjax.sampling.tiles import on_cpu, pad_rows
 
@@ -216,9 +215,8 @@ class Ensembles:
     @cached_property
     def _draws_of_start(self) -> np.ndarray:
         """States that the start allows: its sites, then its hidden nodes for either end."""
-        key = jax.random.wrap_key_data(self.seed, impl="threefry2x32")
         assert self.start is not None
-        drawn = sample(key, self.start, self.n_chains, hidden=True)
+        drawn = sample(key_of(self.seed), self.start, self.n_chains, hidden=True)
         return np.concatenate([drawn.visible, drawn.hidden, drawn.hidden], axis=1).T
 
     def _converge(self, run: Run, level: Level) -> None:

@@ -147,8 +147,9 @@ def _is_quicker(walkers: Projection, wanted: Observables, method: str | None) ->
     if world_lines == np.inf:
         return len(wanted.shapes) == 1
     # Loose tolerances come soon enough from world lines that other observables need anyway, and
-    # whose cluster moves are the safer way through a rugged landscape.
-    if is_loose and (len(wanted.shapes) > 1 or not landscape.is_tame):
+    # whose cluster moves are the safer way through disorder and frustration.
+    is_plain = landscape.is_tame and not (landscape.is_connected and landscape.is_disordered)
+    if is_loose and (len(wanted.shapes) > 1 or not is_plain):
         return False
     return not landscape.is_rugged and walkers.expected_updates() < world_lines
 

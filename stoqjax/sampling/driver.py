@@ -9,7 +9,7 @@ import numpy as np
 
 from stoqjax.arrays import Array
 from stoqjax.errors import InvalidInput, NotConverged
-from stoqjax.sampling.journal import Journal
+from stoqjax.sampling.journal import Journal, Replay
 from stoqjax.sampling.kernels import Kernel, State
 from stoqjax.sampling.random import Stream
 from stoqjax.sampling.shares import Program, Spread
@@ -89,12 +89,11 @@ class Chains:
     """
 
     def __init__(self, seed: Array, state: Any, budget: Budget, identity: Any) -> None:
-        self.seed, self.journal, self.steps, self._chunks = seed, budget.journal, 0, 0
+        self.seed, self.journal, self.steps = seed, budget.journal, 0
         leaves, self._structure = jax.tree.flatten(state)
         self.spread = Spread(leaves[0].shape[-1])
         self.shares = self.spread.scatter(state)
-        if self.journal:
-            self._number = self.journal.open_run(seed, state, identity)
+        self._replay = Replay(budget.journal, seed, state, identity)
 
     @property
     def state(self) -> Any:
@@ -103,17 +102,16 @@ class Chains:
     def advance(self, program: Program, shared: Any, steps: int) -> tuple[np.ndarray, ...]:
         """Run `program(chunk, share) -> (share, *results)`, and return the results."""
         chunk = Chunk(shared, self.seed, np.int32(self.steps), np.int32(steps))
-        index, self._chunks, self.steps = self._chunks, self._chunks + 1, self.steps + steps
-        if self.journal:
-            results, leaves = self.journal.recall(self._number, index, steps)
-            if leaves is not None:
-                self.shares = self.spread.scatter(jax.tree.unflatten(self._structure, leaves))
-            if results is not None:
-                return results
-        shares, *parts = zip(*program(chunk, self.shares), strict=True)
-        self.shares, results = list(shares), tuple(map(self.spread.gather, parts))
-        if self.journal:
-            self.journal.record(self._number, steps, results, jax.tree.leaves(self.state))
+        self.steps += steps
+
+        def compute(_: int) -> tuple[tuple[np.ndarray, ...], Any]:
+            shares, *parts = zip(*program(chunk, self.shares), strict=True)
+            self.shares, results = list(shares), tuple(map(self.spread.gather, parts))
+            return results, jax.tree.leaves(self.state) if self.journal else None
+
+        results, leaves = self._replay(steps, compute)
+        if leaves is not None:
+            self.shares = self.spread.scatter(jax.tree.unflatten(self._structure, leaves))
         return results
 
 

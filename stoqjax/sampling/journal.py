@@ -7,6 +7,7 @@ reads results from the journal while it has them, and ends bit for bit like an u
 import hashlib
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -66,3 +67,22 @@ class Journal:
                 f"the checkpoint {self.path} was made with another key, model, setting, device or "
                 "version; delete it or choose another path"
             )
+
+
+class Replay:
+    """One run of a journal, or of none. `inputs` are pytrees of whatever fixes its results."""
+
+    def __init__(self, journal: Journal | None, *inputs: Any) -> None:
+        self._journal, self._count = journal, 0
+        self._run = journal.open_run(*inputs) if journal else 0
+
+    def __call__(self, request: Any, compute: Callable[[int], tuple[Any, Any]]) -> tuple[Any, Any]:
+        """The next piece's result, and the state after it or None if later pieces are known."""
+        number, self._count = self._count, self._count + 1
+        if self._journal is None:
+            return compute(number)
+        result, state = self._journal.recall(self._run, number, request)
+        if result is None:
+            result, state = compute(number)
+            self._journal.record(self._run, request, result, state)
+        return result, state

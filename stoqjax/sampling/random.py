@@ -7,6 +7,7 @@ it does not depend on how chains are shared among cores or devices.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -34,6 +35,10 @@ def seed_of(key: Array) -> Array:
     """Two well mixed words from a JAX key, so that streams of nearby keys never overlap."""
     words = key_words(key)
     return fork(words[:2], words[-2], words[-1])
+
+
+def key_of(seed: Array) -> Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
 def fork(seed: Array, first: Array, second: Array = 0) -> Array:

@@ -79,8 +79,7 @@ def test_disordered_chains_against_free_fermions(seed):
     ids=["slow quartets", "slow triples", "rarely broken bonds"],
 )
 def test_many_slow_clusters_are_covered(field, couplings):
-    result = sx.measure(KEY, sx.tfim(nx.path_graph(96), field, couplings))
-    assert result.guide is not None
+    result = sx.measure(KEY, sx.tfim(nx.path_graph(96), field, couplings), guided=True)
     assert_covers(result["energy"], FreeFermions(np.full(96, field), couplings).energy, 1e-3)
 
 

@@ -70,6 +70,12 @@ class Landscape:
         is_stiff = np.any(self.scales.swing > _STIFF * self.scales.rate)
         return not self.is_pairwise or bool(is_stiff and not self.is_tame)
 
+    @property
+    def is_disordered(self) -> bool:
+        """Whether bonds or rates differ enough to make rare, slow clusters."""
+        sizes = np.abs(self.ising.J), self.scales.rate
+        return any(len(part) and part.max() > 2 * part.min() for part in sizes)
+
     def is_frozen(self, spins: np.ndarray) -> bool:
         """Whether walkers of a model that is not tame have settled on a pattern."""
         if self.is_tame:

@@ -9,8 +9,8 @@ from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged
 from stoqjax.ground.guided.walkers import Arrival, Leg, walk
 from stoqjax.sampling.driver import Budget
+from stoqjax.sampling.journal import Replay
 from stoqjax.sampling.random import fork
-from stoqjax.sampling.replay import Replay
 from stoqjax.sampling.shares import Spread
 from stoqjax.sampling.tiles import on_cpu, working_precision
 from stoqjax.training.states.local_energy import Amplitude, LocalEnergy, Rates

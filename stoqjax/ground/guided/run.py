@@ -16,8 +16,7 @@ from stoqjax.errors import NotConverged
 from stoqjax.ground.guided.guides import Family
 from stoqjax.ground.guided.landscape import Landscape
 from stoqjax.ground.guided.population import Population, Report, share_width
-from stoqjax.sampling.replay import summarise_draws
-from stoqjax.stats import Summary
+from stoqjax.stats import Summary, summarise_draws
 
 _TRAINING_LEG, _TRAINING_ROUNDS, _TRAINING_SAMPLES = 2.5, 12, (512, 4096)
 # The warm-up and the search among sectors, times the tolerance; and the error that each leaves,

@@ -14,10 +14,10 @@ from stoqjax.machines import DBM
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.scales import site_scales
 from stoqjax.sampling.driver import Budget
+from stoqjax.sampling.journal import Replay
 from stoqjax.sampling.random import fork
-from stoqjax.sampling.replay import Replay, summarise_draws
 from stoqjax.sampling.tiles import working_precision
-from stoqjax.stats import Estimate
+from stoqjax.stats import Estimate, summarise_draws
 from stoqjax.training.states.ansatz import Ansatz, bit_form
 from stoqjax.training.states.local_energy import scaled
 from stoqjax.training.states.reconfiguration import CHUNK_STEPS, State, Task, descend

@@ -12,6 +12,7 @@ from stoqjax.quantum import Circuit, Hamiltonian
 from stoqjax.quantum.imaginary_time import Splitting, split
 from stoqjax.quantum.scales import site_scales
 from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.quantum.statevector import one_thread
 from stoqjax.storage import storable
 
 MAX_STEPS = 64
@@ -56,7 +57,7 @@ def tune_steps(hamiltonian: Hamiltonian, n_steps: int) -> TunedCircuit:
 
     bounds = [np.log([_SHORTEST, _LONGEST])] * len(layers)
     options = {"maxiter": _ITERATIONS, "ftol": 1e-10, "gtol": 1e-7}
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), one_thread():
         best = minimize(
             objective, np.log(_FIRST * shares), jac=True, bounds=bounds, options=options
         )

@@ -14,6 +14,7 @@ from stoqjax.machines import DBM, HBM, RBM, square
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.scales import symmetry_breaking
 from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.quantum.statevector import one_thread
 from stoqjax.sampling import sample
 from stoqjax.sampling.choice import check_method
 from stoqjax.sampling.driver import Budget
@@ -99,7 +100,7 @@ def fit_ground_state(
     if not isinstance(dbm, DBM) or not dbm.weights or not all(dbm.sizes):
         raise InvalidInput("fit_ground_state needs an RBM or a DBM, with nodes in every layer")
     ansatz, state = set_up(seed, dbm, stoquastic, symmetry, ones, samples, method)
-    with Budget(math.inf, progress, "fit_ground_state", checkpoint) as budget:
+    with Budget(math.inf, progress, "fit_ground_state", checkpoint) as budget, one_thread():
         descent = Descent(seed, ansatz, state, stoquastic, budget)
         # Without a field, the first guess of half or none is hard to beat.
         if ones is None and ansatz.ones is not None and max_steps and symmetry_breaking(stoquastic):
