@@ -14,7 +14,7 @@ from stoqjax.machines import BoltzmannMachine, Ising
 # A header can claim any number of nodes, and each takes memory.
 MAX_GSET_NODES = 2**24
 
-_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|nan|inf)", re.IGNORECASE)
 _FILLED_LINE = re.compile(r"\S.*")
 _VARTYPE = re.compile(r"vartype[ \t]*[:=][ \t]*(\w+)", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r",(?=[0-9])(?![0-9]{3}\b)|,(?<=\b0,)(?=[0-9])")

@@ -6,6 +6,7 @@ from typing import Any
 
 from stoqjax import storage
 from stoqjax.errors import InvalidInput
+from stoqjax.io.bare_paulis import LIKE_TERM
 from stoqjax.io.bqm_files import MAX_BQM_BYTES, of_bqpjson, of_serializable, parse_bqm
 from stoqjax.io.edge_lists import parse_edge_list
 from stoqjax.io.pauli_text import parse_paulis
@@ -59,7 +60,7 @@ def read_model(path: File, *, vartype: Any = None) -> Any:
                 found = parse_paulis(bare)
             elif (found := parse_edge_list(text, vartype)) is not None:
                 return found
-            elif "[" in bare:
+            elif "[" in bare or LIKE_TERM.search(bare[: 1 << 16].replace('"', "")):
                 found = parse_paulis(bare)
             else:
                 raise InvalidInput(_UNKNOWN)

@@ -1,31 +1,41 @@
-"""Sums of Pauli strings in the text form that OpenFermion prints: `-1.0 [Z0 Z1] + 0.5 [X0]`."""
+"""Sums of Pauli strings as OpenFermion prints them, `-1.0 [Z0 Z1] + 0.5 [X0]`, or unbracketed."""
 
 import re
 
 from stoqjax.errors import InvalidInput
+from stoqjax.io.bare_paulis import LIKE_TERM, bracketed
 from stoqjax.io.text import File, read_text, reading, without_comments
 from stoqjax.quantum import Hamiltonian
 
 _TERM = re.compile(r"(?P<coefficient>[^\[\]]*)\[(?P<string>[^\[\]]*)\][\s,;]*")
 _FACTOR = re.compile(r"([IXYZ])[ \t_]*([0-9]{1,18})", re.IGNORECASE)
-# Words before the first term, such as OpenFermion's "QubitOperator:", but no bare Pauli factors.
-_TITLE = re.compile(r"\s*(?![IXYZ][0-9]+\b)[^\W\d][^\[\]\n]*$", re.MULTILINE | re.IGNORECASE)
+# Words before the first term, such as OpenFermion's "QubitOperator:".
+_TITLE = re.compile(r"\s*+[^\W\d][^\[\]\n]*$", re.MULTILINE)
+_STRAY_TERM = re.compile(r"[IXYZ][0-9]+\b|[IXYZ]+[ \t,;]+(-|[0-9]*\.)[0-9]", re.IGNORECASE)
+# A spreadsheet's quotes and empty rows.
+_PADDING = re.compile(r'"|^[ \t,;]++$', re.MULTILINE)
+_LEFT_SIDE = re.compile(r"\A(\s*+)H[ \t]*+=")
 
 
 def read_paulis(path: File, n_sites: int | None = None) -> Hamiltonian:
-    """Read a Hamiltonian. Terms are joined by `+`, `-` or line ends; `[]` is the identity."""
+    """Read a Hamiltonian. Terms are joined by `+`, `-` or line ends; `[]` is the identity.
+
+    A file without brackets may have terms such as `-1.0 Z0 Z1`, `-1.0 ZZI` or `ZZI -1.0`.
+    """
     with reading(path) as file:
         return parse_paulis(read_text(file), n_sites)
 
 
 def parse_paulis(text: str, n_sites: int | None = None) -> Hamiltonian:
-    text = without_comments(text)
+    text = _LEFT_SIDE.sub(r"\1", _without_titles(_PADDING.sub("", without_comments(text))))
+    if "[" not in text:
+        text = bracketed(text)
 
     def fault(position: int, problem: str) -> InvalidInput:
         return InvalidInput(f"line {text.count(chr(10), 0, position) + 1}: {problem}")
 
     strings: list[tuple[str, list[int], complex]] = []
-    position = title.end() if (title := _TITLE.match(text)) else 0
+    position = 0
     while term := _TERM.match(text, position):
         if strings and not re.search(
             "[-+\n,;]", text[text.rindex("]", 0, position) : term.start("string")]
@@ -52,11 +62,20 @@ def parse_paulis(text: str, n_sites: int | None = None) -> Hamiltonian:
     return Hamiltonian.from_paulis(strings, n_sites)
 
 
+def _without_titles(text: str) -> str:
+    """Lines stay in place. Above bracketed terms, a title may go on to mention a group like Z2."""
+    looks_like_term, end = _STRAY_TERM.match if "[" in text else LIKE_TERM.search, 0
+    while (title := _TITLE.match(text, end)) and not looks_like_term(title[0].lstrip()):
+        end = title.end()
+    return "\n" * text.count("\n", 0, end) + text[end:]
+
+
 def _coefficient(text: str) -> complex | float:
     """Signs, then an optional number in Python's notation."""
     number = text.lstrip("+- \t\n")
-    signs, number = text[: len(text) - len(number)], number.strip().removesuffix("*").strip()
-    if "\n" in number or re.search(r"[\d.]\s+[\d.]", number):
+    signs, number = text[: len(text) - len(number)], number.rstrip(" \t*,;")
+    # Python would read the coupling J as the imaginary unit.
+    if "\n" in number or number.lower() == "j" or re.search(r"[\d.]\s+[\d.]", number):
         raise ValueError(number)
     number = number.replace(" ", "") or "1"
     if not number.startswith("(") and signs.rstrip().endswith("-"):

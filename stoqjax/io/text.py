@@ -1,5 +1,6 @@
 """What the readers share: text, comments, separators, and errors that name the file."""
 
+import io
 import json
 import os
 import re
@@ -30,7 +31,7 @@ def reading(path: File) -> Iterator[Any]:
             yield file
         except UnicodeDecodeError:
             raise InvalidInput(
-                f"{path} is not UTF-8 text; unpack it, or save it as UTF-8"
+                f"{path} is not UTF-8 text; unpack it, or save it as UTF-8 (in Excel, CSV UTF-8)"
             ) from None
         except (InvalidInput, TooLarge) as error:
             if str(error).startswith(f"{path} "):  # `load` names it already.
@@ -69,8 +70,8 @@ def read_bytes(file: IO[bytes], limit: int = MAX_BYTES) -> bytes:
 
 def read_text(file: IO[bytes]) -> str:
     """The file as UTF-8, with plain line ends and minus signs."""
-    text = read_bytes(file).decode(ENCODING)
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{MINUS SIGN}", "-")
+    text = io.TextIOWrapper(io.BytesIO(read_bytes(file)), ENCODING).read()
+    return text.replace("\N{MINUS SIGN}", "-")
 
 
 def is_zip(start: bytes) -> bool:

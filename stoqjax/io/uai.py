@@ -26,7 +26,7 @@ _WIDE = decimal.Context(prec=17, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 
 class _Words:
     def __init__(self, text: str) -> None:
-        self.words = without_comments(text).split()
+        self.words = text.split()
         self.position = 0
 
     @property
@@ -66,11 +66,11 @@ def read_uai(path: File, evidence: File | None = None) -> HBM:
     """
     observed = {} if evidence is None else read_uai_evidence(evidence)
     with reading(path) as file:
-        return parse_uai(read_text(file), observed)
+        return parse_uai(without_comments(read_text(file)), observed)
 
 
 def parse_uai(text: str, observed: Mapping[int, int]) -> HBM:
-    text = without_comments(text)
+    """From text that has no comments left."""
     start = UAI_START.search(text)
     with _words_of(text[start.start() if start else 0 :]) as words:
         kind = words.take(1, "the word MARKOV or BAYES")[0]
@@ -152,7 +152,7 @@ def _energy(word: str, what: str) -> float:
 
 def read_uai_evidence(path: File) -> dict[int, int]:
     """The observed bit of each variable, in the form that `clamp=` takes."""
-    with reading(path) as file, _words_of(read_text(file)) as words:
+    with reading(path) as file, _words_of(without_comments(read_text(file))) as words:
         if not words.left:
             return {}
         # Older files begin with the number of cases, which makes their word count even.
@@ -200,7 +200,7 @@ def write_uai_evidence(path: File, clamp: Mapping[int, int]) -> None:
     _write(path, [_line([len(clamp), *numbers])])
 
 
-def _write(path: File, lines: list[str]) -> None:
+def _write(path: File, lines: list) -> None:
     with replacing(path) as file:
         file.write("".join(f"{line}\n" for line in lines).encode("ascii"))
 

@@ -105,6 +105,9 @@ def test_bqpjson(saved):
     [
         ("Markov chain, 1 node\n\nmarkov\n1\n2\n1\n1 0\n2\n1 2", sx.HBM),
         ("QubitOperator:\n-1 [Z0 Z1]", sx.Hamiltonian),
+        ("-1.0 Z0 Z1", sx.Hamiltonian),
+        ("-1.0 ZZI", sx.Hamiltonian),
+        ('"ZZI",-1.0', sx.Hamiltonian),
         ("[X0] + [Z0]", sx.Hamiltonian),
         ('[["ZZ", [0, 1], -1.0]]', sx.Hamiltonian),
     ],
@@ -130,6 +133,7 @@ PAIR = dimod.BQM({"a": 1, "b": 2}, {("a", "b"): 3}, 0, "SPIN")
         (GSET.replace(" ", ";").replace("-1.5", "1,500"), "line 3"),
         ("0 1 1\n1 1 2", "vartype=SPIN"),
         ("# vartype=SPIN\n0 1 x\n1 1 2", "line 2"),
+        ("# vartype=SPIN\n0 nan nan\n1 1 2", "line 2"),
         ("1 [Q0]", "not a string of Pauli"),
         (binary(PAIR)[:-70], "too short"),
         (b"DIMODCQM\2\0", "only a BinaryQuadraticModel"),
@@ -153,11 +157,12 @@ def test_faults_are_named(saved, content, message):
         GSET.encode(),
         b"# vartype=SPIN\n0 0 1.5\n0 7 -2",
         b"MARKOV\n2\n2 2\n1\n2 0 1\n4\n1 2 3 4e-1",
+        b"ZZI -1.0\n0.5 XII",
         b"-1.0 [Z0 Z1] +\n(0.5+0j) [X0]",
         binary(PAIR),
         json.dumps(PAIR.to_serializable()).encode(),
     ],
-    ids=["gset", "coo", "uai", "pauli", "bqm", "json"],
+    ids=["gset", "coo", "uai", "labels", "pauli", "bqm", "json"],
 )
 def test_damage_is_read_or_refused_but_never_crashes(saved, content):
     rng, outcomes = np.random.default_rng(0), set()

@@ -119,6 +119,9 @@ def test_counts_and_choices(read, content, options):
     ("content", "message"),
     [
         ("0,1\n1,1\n0,0", "line 1, '0,1', may be a sample or the header"),
+        ("Run 1\n0\t1\n1\t1\n0\t0", "line 2.*may be a sample or the header"),
+        ("Run 1\n1 1\n1 0", "line 1.*# if it is a title"),
+        ("q0\n1,0\n0,0\n1,0", "line 2.*decimal comma"),
         ("1,1,1\n1,0,7", "line 2, column 3 holds '7'.*counts=-1"),
         ("0101 12\n0111 3", "may be counts.*counts=-1"),
         ("5,0,1\n0,1,1\n4,1,1", "line 1, column 1.*counts=0"),
@@ -229,6 +232,22 @@ def test_noise_is_read_or_refused_but_never_crashes(read):
             continue
         assert bits.ndim == 2
         assert set(bits.ravel()) <= {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("content", "bits"),
+    [
+        ('"V1" "V2"\n"1" 0 1', [[0, 1]]),
+        ('"" "V1" "V2"\n"1" 0 1', [[0, 1]]),
+        ("0,False,True\n1,True,True", [[0, 1], [1, 1]]),
+        ("False,True\nTrue,True", [[0, 1], [1, 1]]),
+        ("Run 1\n1\t1\n1\t0", [[1, 1], [1, 0]]),
+        ("Shots\n1,1\n0,1", [[1, 1], [0, 1]]),
+        ("# shots\n1\n0", [[1], [0]]),
+    ],
+)
+def test_the_smallest_tables_keep_their_shape(read, content, bits):
+    assert read(content).tolist() == bits
 
 
 def test_a_numbered_first_row_is_no_header(read):

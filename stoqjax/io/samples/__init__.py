@@ -12,8 +12,8 @@ from stoqjax import storage
 from stoqjax.arrays import whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.io.samples.binary import read_npy, read_npz, rows_of
+from stoqjax.io.samples.columns import Options
 from stoqjax.io.samples.documents import parse_samples
-from stoqjax.io.samples.layout import Options
 from stoqjax.io.samples.table import read_table
 from stoqjax.io.text import File, is_json, is_zip, parsing, read_text, reading
 from stoqjax.sampling import Samples

@@ -1,4 +1,4 @@
-"""From the first lines of a table: where its rows begin, and what each column holds."""
+"""From the first lines of a table: its separator, its header, and where its rows begin."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,21 +6,9 @@ from typing import Any, NamedTuple
 
 from stoqjax.errors import InvalidInput
 from stoqjax.io.samples import cells
+from stoqjax.io.samples.columns import Options, find_roles, is_beside
 from stoqjax.io.samples.counts import is_count_name
 from stoqjax.io.text import TRAILING, separator_of, without_comments
-
-# Columns that pandas, dimod and people put beside the bits.
-_BESIDE = {"", "index", "idx", "id", "row", "shot", "sample", "energy"}
-_BESIDE_COUNTS = {"chain_break_fraction", "probability", "prob"}
-
-
-class Options(NamedTuple):
-    """The keywords of `read_samples`, and whether the file's name says CSV or TSV."""
-
-    header: bool | None
-    columns: Any
-    counts: int | str | None
-    named_csv: bool
 
 
 class Layout(NamedTuple):
@@ -48,12 +36,14 @@ def find_layout(lines: list[str], options: Options) -> Layout:
     stripped = (without_comments(line).rstrip(TRAILING) for line in lines)
     content = {number: line for number, line in enumerate(stripped) if line.strip(cells.PADDING)}
     separator, width = _commonest_shape(list(content.values()))
-    is_flush = not any(line.startswith(" ") for line in [*content.values()][-1:])
+    last = [*content.values()][-1]
     names: list[Any] | None = None
     header, rows = None, [cells.split(line, separator) for line in content.values()]
     for position, (start, line) in enumerate(content.items()):  # noqa: B007
-        row, found = rows[position], _names(line, separator, width, is_flush)
+        row, found = rows[position], _names(line, separator, width, last)
         is_named = names is not None and None not in names
+        if "\t" in last and "\t" not in line and _is_title(row, 0) and not _is_title(row, width):
+            continue  # As "Run 1" above two columns parted by tabs.
         if not _is_title(row, width):
             below = rows[position + 1 :]
             if is_named or not (found and _are_numbered_names(found, below, options)):
@@ -69,11 +59,14 @@ def find_layout(lines: list[str], options: Options) -> Layout:
         _check_filled([*content.values()][position - 1], lines[start], width)
     if names is None:  # numpy.savetxt writes its header as a comment.
         comments = (_names(line.lstrip("#% "), separator, width) or [] for line in lines[:start])
+        comments = (found for found in comments if len(found) > 1)
         names = next((found for found in comments if any(map(is_count_name, found))), None)
     elif separator == " " and options[1:3] == (None, None) and _is_prose(header or "", rows):
         names = None
+    if names and names[0] is None and options[1:3] == (None, None) and _are_bits(rows):
+        names = [None if is_count_name(name) else name for name in names]  # As a title "Shots".
 
-    bits, counts, index = _roles(names or [None] * width, rows, options)
+    bits, counts, index = find_roles(names or [None] * width, rows, options)
     first = [rows[0][column] for column in bits]
     may_be_pandas = separator != " " or "\t" in line or (width == 1 and options.named_csv)
     is_open = not is_named and index is None and options.header is None and len(rows) > 1
@@ -82,6 +75,9 @@ def find_layout(lines: list[str], options: Options) -> Layout:
             f"line {start + 1}, {line!r:.40}, may be a sample or the header that pandas writes; "
             "give the columns names in a first line, or pass header=True or header=False"
         )
+    is_one_name = names is not None and names[0] is None and len(names) == 2
+    if is_one_name and separator == "," and bits == [0, 1] and options.columns is None:
+        _check_decimal_commas(rows, start)
     is_string = len(bits) == 1 and any(cells.is_bit_string(row[bits[0]]) for row in rows)
     length = len(first[0].strip(cells.PADDING)) if is_string else 0
     if header and not any(character.isalpha() for character in header):
@@ -122,26 +118,41 @@ def _check_filled(above: str, row: str, width: int) -> None:
         raise InvalidInput(f"the column {name!r:.40} is empty; fill it in, or remove its name")
 
 
+def _check_decimal_commas(rows: list[list[str]], start: int) -> None:
+    """Under one name, rows such as `1,0` and `0,0` may be one column with decimal commas."""
+    if all(row[1] == "0" for row in rows):
+        raise InvalidInput(
+            f"line {start + 1}, {','.join(rows[0])!r:.40}, may be two bits or one number with a "
+            "decimal comma; pass columns=[0, 1] for two bits, or columns=[0] for one"
+        )
+
+
 def _is_prose(line: str, rows: list[list[str]]) -> bool:
     """Whether a title such as "A sample of spins" only happens to have a word for each column."""
     words = line.lower().split()
     has_index = words[0] in ("index", "idx", "id") or (line[0] == " " and len(rows) < 3)
-    if "\t" in line or has_index or is_count_name(words[-1]):
+    if "\t" in line or '"' in line or has_index or is_count_name(words[-1]):
         return False
+    return _are_bits(rows)
+
+
+def _are_bits(rows: list[list[str]]) -> bool:
     return all(cells.level(cell) is not None for cell in set().union(*rows))
 
 
-def _names(line: str, separator: str, width: int, is_flush: bool = False) -> list[Any] | None:
+def _names(line: str, separator: str, width: int, row: str = " ") -> list[Any] | None:
     """The line as one name a column. R leaves out that of the row names, which is None here.
 
-    pandas leaves it empty, which shows as an indent if the rows are flush left.
+    That is an empty name if `row` quotes its first cell alone, as R does, or is flush left under
+    an indented line, as from pandas.
     """
     found = cells.split(line, "\t" if separator == " " and "\t" in line else separator)
     if len(found) != width:
         found = cells.split(line, separator)
     if not found or width - len(found) not in (0, 1):
         return None
-    missing: list[Any] = ["" if is_flush and line.startswith(" ") else None]
+    is_empty = (line.startswith(" ") and row[0] != " ") or row[0] == '"' != row[-1]
+    missing: list[Any] = ["" if is_empty else None]
     return missing * (width - len(found)) + [cells.bare(name) for name in found]
 
 
@@ -160,7 +171,7 @@ def _are_numbered_names(names: list[Any], below: list[list[str]], options: Optio
     ]
     if any(cells.number(name) is not None or name in cells.MISSING for name, _ in words):
         return False
-    if words and all(is_count_name(name) or _is_beside(name, True) for name, _ in words):
+    if words and all(is_count_name(name) or is_beside(name, True) for name, _ in words):
         return True
     if numbers == [0, 1][: len(numbers)]:
         spellings = {cell.strip(cells.PADDING) for row in below for cell in row}
@@ -176,62 +187,3 @@ def _are_numbered_names(names: list[Any], below: list[list[str]], options: Optio
 
 def _listed(columns: Any) -> Sequence[Any]:
     return [] if columns is None else [0] if isinstance(columns, slice) else columns
-
-
-def _is_beside(name: str | None, has_counts: bool) -> bool:
-    is_unnamed = name is not None and name.startswith("unnamed:")
-    return is_unnamed or name in _BESIDE or (has_counts and name in _BESIDE_COUNTS)
-
-
-def _roles(
-    names: list[Any], rows: list[list[str]], options: Options
-) -> tuple[list[int], int | None, int | None]:
-    """The columns of bits, that of the counts, and the first number of an unnamed index."""
-    everything = range(len(names))
-    chosen = None
-    if isinstance(options.columns, slice):
-        chosen = list(everything[options.columns])
-    elif options.columns is not None:
-        chosen = [_position(column, names) for column in options.columns]
-    named = [i for i in everything if is_count_name(names[i]) and i not in (chosen or [])]
-    if options.counts is not None:
-        named = [_position(options.counts, names)]
-    if len(named) > 1:
-        raise InvalidInput("several columns are named as counts; choose one with counts=")
-    counts = named[0] if named else None
-    rest = [i for i in (everything if chosen is None else chosen) if i != counts]
-    if not rest:
-        raise InvalidInput("no column is left for the bits")
-    if chosen is not None:
-        return rest, counts, None
-
-    beside = [i for i in rest if _is_beside(names[i], counts is not None)]
-    if beside == rest:  # As in "sample,count".
-        beside.remove(next((i for i in rest if names[i] == "sample"), rest[0]))
-    for i in beside:
-        levels = [cells.level(row[i]) for row in rows]
-        if counts is None and None not in levels and len(set(levels)) < len(levels):
-            raise InvalidInput(
-                f"column {i + 1}, named {names[i]!r}, holds only bits, and may or may not be part "
-                "of the samples; rename or remove it, or pass columns="
-            )
-    bits = [i for i in rest if i not in beside]
-    # A spreadsheet's table need not start in its first column.
-    while len(bits) > 1 and names[bits[0]] is None and not any(row[bits[0]] for row in rows):
-        del bits[0]
-    if len(bits) > 1 and bits[0] == 0 and len(rows) > 2:
-        for index in (0, 1):
-            if [cells.number(row[0]) for row in rows] == list(range(index, index + len(rows))):
-                return bits[1:], counts, index
-    return bits, counts, None
-
-
-def _position(column: Any, names: list[Any]) -> int:
-    if isinstance(column, str) and cells.bare(column) in names:
-        return names.index(cells.bare(column))
-    if type(column) is int and -len(names) <= column < len(names):
-        return column % len(names)
-    raise InvalidInput(
-        f"there is no column {column!r}; give a name in the header, or a position from 0 to "
-        f"{len(names) - 1}"
-    )

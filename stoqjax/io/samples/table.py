@@ -17,8 +17,9 @@ from stoqjax.arrays import CODINGS
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.io.samples import cells
 from stoqjax.io.samples.blocks import Grid, Ragged, Spelling, Stencil
+from stoqjax.io.samples.columns import Options
 from stoqjax.io.samples.counts import check_bits, repeated
-from stoqjax.io.samples.layout import Layout, Options, find_layout
+from stoqjax.io.samples.layout import Layout, find_layout
 from stoqjax.io.text import ENCODING, TRAILING, check_bytes, has_comments, size_of, without_comments
 
 MAX_TABLE_BYTES = 2**31
@@ -44,7 +45,7 @@ def read_table(file: IO[bytes], options: Options) -> np.ndarray:
     if options.counts is None and max(table.counts) <= 1 and not is_sure:
         raise InvalidInput(
             f"column {table.layout.counts + 1} is named as counts but holds only bits; rename it, "
-            "or pass counts= or columns="
+            "remove a title that ends in such a name, or pass counts= or columns="
         )
     return repeated(bits, np.array(table.counts))
 
@@ -207,6 +208,8 @@ class _Table:
         remedy = "bits are 0/1, -1/+1 or booleans; pass columns= to leave a column out"
         if not text or text in cells.MISSING:
             remedy = "drop or fill in the rows with missing values"
+        elif line == self.layout.start + 1 and text.isalpha():
+            remedy = f"start the line with # if it is a title; {remedy}"
         elif cells.is_bit_string(cell) and self.layout.counts is not None:
             remedy = "beside bit strings and their counts, remove other columns or pass columns="
         elif (
