@@ -17,7 +17,7 @@ from stoqjax.quantum.conversions import TARGETS
 @click.command()
 @click.argument("source", type=FILE)
 @click.argument("out", type=FILE)
-@click.option("--to", type=click.Choice([*TARGETS, "parent"]), default="hbm", show_default=True)
+@click.option("--to", type=click.Choice([*TARGETS, "parent"]), default="hbm", help="Default: hbm.")
 @click.option("--epsilon", type=POSITIVE, default=1e-3, show_default=True, help="Total variation.")
 @click.option("--gap", type=POSITIVE, help="A lower bound on the gap, to certify a ground state.")
 @click.option("--literal", is_flag=True, help="Use the paper's constructions as printed.")
@@ -31,10 +31,11 @@ def convert(
     literal: bool,
     as_json: bool,
 ) -> None:
-    """Convert SOURCE, write it to OUT, and print its size and error.
+    """Write SOURCE to OUT as another kind of model.
 
-    SOURCE is a saved machine, ground state or Hamiltonian, a UAI, Gset or dimod file, or Pauli
-    terms. A Hamiltonian stands for its ground state. OUT is a .uai network or else an archive.
+    SOURCE is a saved machine, fit, ground state or Hamiltonian, a UAI, Gset or dimod file, or Pauli
+    terms. A Hamiltonian stands for its ground state. OUT is a .uai network or else an archive. Its
+    size and error are printed.
     """
     as_uai = out.suffix.lower() == ".uai"
     check_output(out, source)

@@ -1,4 +1,4 @@
-"""What the commands share in handling their file arguments."""
+"""What the commands share in handling their arguments."""
 
 from pathlib import Path
 from typing import Any
@@ -7,14 +7,24 @@ import click
 
 from stoqjax import io
 from stoqjax.errors import InvalidInput
+from stoqjax.training.states import FittedState
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 POSITIVE = click.FloatRange(min=0, min_open=True)
+SEED = click.option(
+    "--seed",
+    type=click.IntRange(0, 2**31 - 1),
+    default=0,
+    show_default=True,
+    help="The same seed gives the same result.",
+)
 
 
 def read_source(path: Path) -> Any:
-    """What `io.read_model` finds. A saved fit stands for its machine."""
+    """What `io.read_model` finds. A saved fit stands for the machine of its distribution."""
     found = io.read_model(path)
+    if isinstance(found, FittedState):
+        return found.distribution
     return getattr(found, "model", found)
 
 

@@ -9,6 +9,7 @@ import click
 import jax
 
 from stoqjax import io
+from stoqjax.cli.files import SEED
 from stoqjax.errors import InvalidInput
 from stoqjax.ground import Measurement, measure
 from stoqjax.ground.measurement import MAX_UPDATES
@@ -35,7 +36,7 @@ METHODS = {
 @click.option("--anisotropy", type=float, help="Weight of ZZ in xxz; default 1.")
 @click.option("--rtol", type=float, default=DEFAULT_RTOL, show_default=True, help="Relative error.")
 @click.option("--atol", type=float, help="An absolute error that is also enough.")
-@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True)
+@SEED
 @click.option("--method", type=click.Choice(["exact", "chains"]), help="Default: the cheaper.")
 @click.option("--max-updates", type=float, default=MAX_UPDATES, help="Work limit; default 1e11.")
 @click.option("--checkpoint", type=click.Path(dir_okay=False), help="Save here, and resume.")
@@ -45,7 +46,7 @@ def ground_state(
 ) -> None:
     """Print the ground-state energy of MODEL, with its error bar.
 
-    MODEL is tfim, xxz, a saved Hamiltonian, or a file of Pauli terms in OpenFermion's text form.
+    MODEL is tfim, xxz, a saved Hamiltonian, or a file of Pauli terms such as -1.5 [X0 Z1].
     """
     given = {name: options.pop(name) for name in ("field", "coupling", "anisotropy")}
     parameters = {name: value for name, value in given.items() if value is not None}

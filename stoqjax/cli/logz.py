@@ -22,7 +22,10 @@ from stoqjax.machines import to_hbm
 @click.option("--max-work", type=POSITIVE, default=MAX_WORK, help="In entries; default 1e12.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def logz(file: Path, evidence: Path | None, marginals: bool, as_json: bool, **limits: Any) -> None:
-    """Print the exact log Z of FILE: a saved machine, or a UAI, Gset or dimod file."""
+    """Print the exact log Z of FILE.
+
+    FILE is a saved machine, fit or ground state, or a UAI, Gset or dimod file.
+    """
     machine = read_machine(file)
     options: dict[str, Any] = limits | {
         "clamp": io.read_uai_evidence(evidence) if evidence else None

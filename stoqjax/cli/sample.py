@@ -8,17 +8,17 @@ import jax
 import numpy as np
 
 from stoqjax import io, sampling, storage
-from stoqjax.cli.files import FILE, check_output, read_machine
+from stoqjax.cli.files import FILE, SEED, check_output, read_machine
 from stoqjax.sampling.kernels import KERNELS
 
 
 @click.command()
 @click.argument("model", type=FILE)
-@click.option("-n", "--samples", "n", type=click.IntRange(0), default=1000, show_default=True)
-@click.option("-o", "--out", type=FILE, help="A .npy array, a .stoq archive, or else text.")
+@click.option("-n", "--samples", "n", type=click.IntRange(0), default=1000, help="Default: 1000.")
+@click.option("-o", "--out", type=FILE, help="A .npy, .npz or .stoq file, or else text.")
 @click.option("--evidence", type=FILE, help="A UAI evidence file of nodes to clamp.")
 @click.option("--hidden", is_flag=True, help="Also give the hidden nodes, after the visible.")
-@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True)
+@SEED
 @click.option("--method", type=click.Choice(["exact", "chains"]), help="Default: the cheaper.")
 @click.option("--kernel", type=click.Choice(KERNELS), help="Default: whichever mixes first.")
 @click.option("--tempering/--no-tempering", default=None, help="Default: when it is needed.")
@@ -27,9 +27,10 @@ from stoqjax.sampling.kernels import KERNELS
 def sample(
     model: Path, n: int, out: Path | None, evidence: Path | None, seed: int, **options: Any
 ) -> None:
-    """Draw nearly independent samples of MODEL, a saved machine or a UAI, Gset or dimod file.
+    """Draw nearly independent samples of MODEL.
 
-    Samples are rows of bits. How they were drawn goes to standard error.
+    MODEL is a saved machine, fit or ground state, or a UAI, Gset or dimod file. Samples are rows of
+    bits parted by spaces. How they were drawn goes to standard error.
     """
     if out:
         check_output(out, model)
@@ -39,12 +40,14 @@ def sample(
     bits = np.hstack([part for part in (samples.visible, samples.hidden) if part is not None])
     if out is None:
         click.echo(_text(bits), nl=False)
-    elif out.suffix == ".stoq":
+    elif (suffix := out.suffix.lower()) == ".stoq":
         storage.save(out, samples)
     else:
         with storage.replacing(out) as file:
-            if out.suffix == ".npy":
+            if suffix == ".npy":
                 np.save(file, bits)
+            elif suffix == ".npz":
+                np.savez(file, samples=bits)
             else:
                 file.write(_text(bits))
     click.echo(samples, err=True)

@@ -20,6 +20,11 @@ def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 3.8)) -> Axes:
     return ax
 
 
+def fitted(result: Any) -> Any:
+    """The machine that `fit` or `fit_ground_state` trained. Anything else stands for itself."""
+    return getattr(result, "model", getattr(result, "machine", result))
+
+
 def plain(label: Any, longest: int = 40) -> str:
     """A user's label on one line, escaped so that dollar signs start no formula."""
     text = "".join(letter if letter.isprintable() else " " for letter in str(label)[: longest + 1])

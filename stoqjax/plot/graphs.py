@@ -39,7 +39,8 @@ def machine(machine: Machine, ax: Axes | None = None, *, positions: Any = None) 
     three or more nodes. RBMs and DBMs are drawn in layers. `positions` has a point for each node,
     as an array or as a mapping from the labels, which networkx's layouts return.
     """
-    machine = getattr(machine, "distribution", getattr(machine, "model", machine))
+    machine = canvas.fitted(machine)
+    machine = getattr(machine, "distribution", machine)
     layered = machine.as_dbm() if isinstance(machine, RBM) else machine
     if isinstance(layered, DBM):  # Before it is written out as a list of edges.
         _check_size(layered.n_nodes, sum(leaf.size for leaf in jax.tree.leaves(layered.weights)))

@@ -41,7 +41,7 @@ def filters(machine: Any, ax: Axes | None = None, *, shape: Any = None, count: i
 
     If there are more than `count`, those of largest norm are shown. `shape` is as in `samples`.
     """
-    machine = getattr(machine, "model", machine)
+    machine = canvas.fitted(machine)
     layered = machine.as_dbm() if isinstance(machine, RBM) else machine
     if not isinstance(layered, DBM) or not layered.weights or not all(layered.sizes[:2]):
         raise InvalidInput("filters needs an RBM or a DBM with hidden nodes; see plot.machine")

@@ -60,7 +60,9 @@ def learning_curve(
             low, high = (values[kept] + sign * column(error)[kept] for sign in (-1, 1))
             ax.fill_between(steps[kept], low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     if reference is not None:
-        ax.axhline(float(reference), color=canvas.INK, ls="--", linewidth=0.8, label="reference")
+        is_listed = any(line.get_label() == "reference" for line in ax.lines)
+        entry = None if is_listed else "reference"
+        ax.axhline(float(reference), color=canvas.INK, ls="--", linewidth=0.8, label=entry)
     shared = {_words(name).removeprefix("validation ") for name in names}
     ax.set_xlabel("step")
     ax.set_ylabel(shared.pop() if len(shared) == 1 else "value", usetex=False)

@@ -68,3 +68,11 @@ def test_a_failure_is_one_line(capsys, arguments, message):
     assert (out, error.count("\n")) == ("", 1)
     assert message in error
     assert not Path("out.stoq").exists()
+
+
+def test_a_fitted_state_stands_for_its_distribution(tmp_path):
+    source, out = tmp_path / "state.stoq", tmp_path / "out.stoq"
+    psi = sx.RBM.from_arrays([[1.0], [2.0]], [0.5, 0.0], [0.0])
+    sx.save(source, sx.FittedState(psi, None, sx.Estimate(0.0, 0.0), {}, (), "exact", True))
+    assert main(["convert", str(source), str(out), "--to", "rbm"]) == 0
+    assert sx.load(out).visible_bias.tolist() == [1, 0]

@@ -30,12 +30,14 @@ def test_rows_go_to_standard_output_and_the_report_to_standard_error(arguments, 
 
 
 def test_every_format_holds_the_same_samples():
-    for name in ("out.txt", "out.npy", "out.stoq"):
+    for name in ("out.txt", "out.npy", "out.NPZ", "out.stoq"):
         assert main(["sample", "model.stoq", "--evidence", "model.evid", "-o", name]) == 0
     saved = sx.load("out.stoq").visible
     assert saved.shape == (1000, 6)
     assert saved[:, 3].all()
     np.testing.assert_array_equal(np.load("out.npy"), saved)
+    with np.load("out.NPZ") as arrays:
+        np.testing.assert_array_equal(arrays["samples"], saved)
     np.testing.assert_array_equal(np.loadtxt("out.txt"), saved)
 
 

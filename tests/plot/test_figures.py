@@ -158,6 +158,15 @@ def test_learning_curves():
     ax = plot.learning_curve({"step": [0, 1], "error": [1, 2], "energy": [5, 3]}, reference=2)
     assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == {4, 6, 1, 5}
     assert list(ax.lines[1].get_ydata()) == [2, 2]
+    plot.learning_curve({"energy": [4, 3]}, ax, reference=2, label="b")
+    assert [text.get_text() for text in ax.get_legend().texts] == ["energy", "reference", "b"]
+
+
+def test_a_fitted_state_shows_its_trained_machine():
+    weights = np.array([[1.0, 2, 3], [4, 5, 6]])
+    state = sx.FittedState(rbm(weights), 1, sx.Estimate(0.0, 0.0), {}, np.zeros(0), "exact", True)
+    assert_allclose(plot.filters(state).images[0].get_array(), weights.T)
+    assert "RBM: 2 visible, 3 hidden" in plot.machine(state).get_title("left")
 
 
 @pytest.mark.parametrize(
