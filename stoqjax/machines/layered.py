@@ -64,6 +64,9 @@ class DBM:
         check_node_count(sum(counts))
         return _random_dbm(key, counts)
 
+    def __repr__(self) -> str:
+        return f"DBM(sizes={self.sizes})"
+
     @property
     def sizes(self) -> tuple[int, ...]:
         return tuple(vector.shape[-1] for vector in self.biases)
@@ -124,6 +127,9 @@ class RBM:
     @classmethod
     def _from_layers(cls, dbm: DBM) -> "RBM":
         return cls(dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset)
+
+    def __repr__(self) -> str:
+        return f"RBM(n_visible={self.n_visible}, n_hidden={self.n_hidden})"
 
     @property
     def n_visible(self) -> int:

@@ -20,7 +20,14 @@ from stoqjax.training.final import Final
 from stoqjax.training.negative import External, Strategy
 from stoqjax.training.noise import generator, key_of
 from stoqjax.training.pretraining import pretrained
-from stoqjax.training.recipe import Recipe, Wishes, choose, for_trained, shortened, strategy
+from stoqjax.training.recipe import (
+    Wishes,
+    choose,
+    for_stacked,
+    for_trained,
+    shortened,
+    strategy,
+)
 from stoqjax.training.result import Fit
 from stoqjax.training.rows import Rows
 from stoqjax.training.run import Figures, Run
@@ -102,27 +109,30 @@ def fit(
         # Pre-training sees every row, so its trials are those of the first RBM.
         tried = RBM._from_layers(machine) if pretrain else machine
         trial = choose(tried, rows, length, early_wishes) if pretrain or external else recipe
-        table: dict[str, np.ndarray] = {}
+        choice = trials.Choice(recipe.decay if decay is None else decay)
         # The first rows of a stream may not stand for the rest.
-        may_validate = validation is not False and not rows.is_exact and not stream
-        if decay is None and may_validate and trials.can_try(trial, rows, held):
-            decay, table = trials.best_decay(
-                session, fork(seed, 3), tried, is_new, trial, rows, held
-            )
-        elif may_validate and not held and rows.size >= _PLENTY and not recipe.is_full_batch:
+        may_try = validation is not False and not stream
+        if decay is None and may_try and trials.can_try(tried, trial, rows, held):
+            bold = forms.emboldened(tried, generator(seed, 8)) if is_new else None
+            choice = trials.Trials(session, fork(seed, 3), tried, bold, trial, rows, held).choose()
+        elif may_try and not held and _PLENTY <= rows.size < np.inf and not recipe.is_full_batch:
             ((rows, held),) = rows.folds(generator(seed, 4), _HELD / rows.size, 1)
-        decay = recipe.decay if decay is None else decay
+        if choice.is_bold:
+            machine = forms.emboldened(machine, generator(seed, 8))
+        if recipe.may_grow:
+            recipe = replace(recipe, steps=max(recipe.steps, choice.steps))
         if pretrain:
-            train = partial(_train_layer, session, fork(seed, 5), early_wishes, decay)
+            train = partial(_train_layer, session, fork(seed, 5), early_wishes, choice, is_new)
             machine = pretrained(machine, rows, generator(seed, 6), train)
+            recipe = for_stacked(recipe, machine)
             recipe = recipe if steps or stream else shortened(recipe, _JOINT_SAVING)
         elif is_new:
             machine = forms.with_means(machine, rows.means)
         sampler = partial(_call_sampler, external, model) if external else None
-        final = Final(model, table, external.calls if external else checks, callback)
+        final = Final(model, dict(choice.table), external.calls if external else checks, callback)
         return final.train(
             lambda last: Run(session, fork(seed, 7), machine, last, rows, held, stream, sampler),
-            replace(recipe, decay=decay, is_stacked=bool(pretrain)),
+            replace(recipe, decay=choice.decay),
         )
 
 
@@ -130,14 +140,19 @@ def _train_layer(
     session: Session,
     seed: np.ndarray,
     wishes: Wishes,
-    decay: float,
+    choice: trials.Choice,
+    is_new: bool,
     layer: int,
     rbm: RBM,
     rows: Rows,
 ) -> RBM:
-    recipe: Recipe = choose(rbm, rows, None, wishes)
-    recipe = replace(shortened(recipe, _UPPER_LAYER_SAVING) if layer else recipe, decay=decay)
-    run = Run(session, fork(seed, layer), forms.with_means(rbm, rows.means), recipe, rows)
+    recipe = replace(choose(rbm, rows, None, wishes), decay=choice.decay)
+    if layer:
+        recipe = shortened(recipe, _UPPER_LAYER_SAVING)
+    else:
+        recipe = replace(recipe, steps=max(recipe.steps, choice.steps))
+    start = forms.with_means(rbm, rows.means) if is_new else rbm
+    run = Run(session, fork(seed, layer), start, recipe, rows)
     return jax.device_get(run.finish(f"pre-training layer {layer + 1}").state.machine)
 
 

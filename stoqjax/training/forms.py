@@ -90,11 +90,24 @@ def without_symmetry(machine: Any, rng: np.random.Generator) -> Any:
     return family(machine).with_parts(machine, weights, biases)
 
 
+def emboldened(machine: Any, rng: np.random.Generator) -> Any:
+    """Weights of about 1, at which hidden nodes feel correlations of three or more bits."""
+    weights, biases = family(machine).parts(machine)
+    # Two sources, so that a DBM's first layers get the same numbers as an RBM of their sizes.
+    for_weights, for_biases = rng.spawn(2)
+    weights = tuple(part + for_weights.normal(size=part.shape) for part in weights)
+    # With zero biases the machine is symmetric under flipping all bits, and might stay so.
+    biases = uncentred(machine).split(
+        np.append(np.zeros(machine.n_visible), for_biases.normal(size=machine.n_hidden))
+    )
+    return family(machine).with_parts(machine, weights, biases)
+
+
 def with_means(machine: Any, visible_means: np.ndarray) -> Any:
-    """Biases that give the visible nodes these means, and the hidden ones 1/2, at mean field."""
+    """Adds biases that give visible nodes these means, and hidden ones 1/2, at mean field."""
     network = uncentred(machine)
     means = np.append(visible_means, np.full(machine.n_hidden, 0.5))
-    weights = network.parts(machine)[0]
+    weights, biases = network.parts(machine)
     if isinstance(machine, BoltzmannMachine):
         terms = weights[0][:, None] * means[machine.edges[:, ::-1]]
         pulls = segment_sum(terms.ravel(), machine.edges.ravel(), machine.n_nodes)
@@ -103,7 +116,8 @@ def with_means(machine: Any, visible_means: np.ndarray) -> Any:
         for layer, matrix in enumerate(weights):
             network.split(pulls)[layer][:] += matrix @ layers[layer + 1]
             network.split(pulls)[layer + 1][:] += layers[layer] @ matrix
-    return network.with_parts(machine, weights, network.split(np.log(means / (1 - means)) - pulls))
+    total = np.concatenate(biases) + np.log(means / (1 - means)) - pulls
+    return network.with_parts(machine, weights, network.split(total))
 
 
 def _at_nodes(model: Ising, on_edges: np.ndarray) -> np.ndarray:

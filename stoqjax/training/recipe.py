@@ -38,20 +38,25 @@ STEPS_PER_CALL = 20
 _PATIENCE = 5
 # The weight decay, times the number of observations, where no trials choose it.
 PRIOR_STRENGTH = 2.0
-_TRAINED_RATE = 0.5
+_TRAINED_RATE, _STACKED_RATE = 0.5, 0.25
 _HIDDEN_NOISE = 3.0
 
 # Limits on exact sums, in node values: by default in each step, on request, and in each check.
 _STEP_WORK, _MOST_STEP_WORK, _CHECK_WORK = 1e5, 1e9, 6e7
 # Up to so many weights times rows, each step takes all the distinct rows.
 _FULL_BATCH_WORK = 5e5
+# Steps of at most this much work leave time for further trials. See `step_work`.
+_CHEAP_WORK, _NODE_PRICE = 1.5e6, 8
 # Sharing a step among devices pays from this many weights times rows.
 _PARALLEL_WORK = 3e7
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`rate` multiplies the optimiser's updates. `is_stacked` marks a start from pre-training."""
+    """`rate` multiplies the optimiser's updates. With `may_grow`, trials may raise `steps`.
+
+    `is_stacked` marks a start from pre-training.
+    """
 
     method: Method
     scorer: Scorer
@@ -63,6 +68,8 @@ class Recipe:
     decay: float
     schedule: bool
     n_devices: int
+    is_cheap: bool = field(repr=False)
+    may_grow: bool = field(repr=False)
     is_stacked: bool = field(default=False, repr=False)
 
 
@@ -141,6 +148,8 @@ def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Reci
         observations = len(rows) if rows.is_exact else rows.size
         steps = int(np.clip(EPOCHS * observations / batch_size, fewest, MOST_STEPS))
         steps = max(steps, math.ceil(4 * max(length or 0, len(rows)) / batch_size))
+    is_ours = not (wishes.steps or needs_loss or isinstance(negative, External))
+    is_cheap = step_work(machine, method, batch_size) <= _CHEAP_WORK
     return Recipe(
         method,
         Scorer(hidden, total) if is_scored else Scorer(None, None),
@@ -152,7 +161,17 @@ def choose(machine: Any, rows: Rows, length: int | None, wishes: Wishes) -> Reci
         PRIOR_STRENGTH / max(rows.size, length or 0),
         wishes.schedule,
         n_devices,
+        is_cheap,
+        is_cheap and is_ours,
     )
+
+
+def step_work(machine: Any, method: Method, batch_size: int) -> float:
+    """In weights times rows. A node value of an exact sum or of a chain costs several of those."""
+    draws = (method.negative.n_chains or batch_size) * getattr(method.negative, "sweeps", 0)
+    sums = ((method.total, 1), (method.hidden, batch_size))
+    values = draws * machine.n_nodes + sum(plan.work * count for plan, count in sums if plan)
+    return (count_weights(machine) + machine.n_nodes) * batch_size + _NODE_PRICE * values
 
 
 def is_default(optimizer: optax.GradientTransformation) -> bool:
@@ -171,10 +190,17 @@ def for_trained(recipe: Recipe, machine: Any, rows: Rows) -> Recipe:
     return replace(recipe, rate=recipe.rate * _TRAINED_RATE * min(recipe.steps / FEWEST_STEPS, 1))
 
 
-def _learning_rate(machine: Any, steps: int) -> float:
+def for_stacked(recipe: Recipe, machine: Any) -> Recipe:
+    """Smaller steps after pre-training, whose gains would otherwise be lost in their noise."""
+    if is_default(recipe.method.optimizer):
+        recipe = replace(recipe, rate=_learning_rate(machine, recipe.steps, _STACKED_RATE))
+    return replace(recipe, is_stacked=True)
+
+
+def _learning_rate(machine: Any, steps: int, share: float = 1.0) -> float:
     """Lower for nodes with many weights, which all move at once, and for runs that have time."""
     degree = max(2 * count_weights(machine) / machine.n_nodes, 1)
-    rate = 0.06 * (degree * max(steps / FEWEST_STEPS, 1)) ** -0.25
+    rate = 0.06 * share * (degree * max(steps / FEWEST_STEPS, 1)) ** -0.25
     # No data hold the weights between hidden nodes. Their noise must not freeze the chains.
     return min(rate, _HIDDEN_NOISE / max(_hidden_spread(machine), 1) ** 2)
 

@@ -48,6 +48,13 @@ class Rows:
         """The mean log-likelihood under a machine that knows only the mean of each column."""
         return float(self.means @ np.log(self.means) + (1 - self.means) @ np.log1p(-self.means))
 
+    @property
+    def has_correlated_pair(self) -> bool:
+        """Whether two columns covary by more than four times what chance gives."""
+        centred = self.bits - self.shares @ self.bits
+        covariances = np.triu((centred.T * self.shares) @ centred, 1)
+        return bool(np.abs(covariances).max() > 1e-4 + self.size**-0.5)
+
     def merged(self) -> "Rows":
         """The same data without repeated or weightless rows."""
         bits, counts = self.bits, self.counts

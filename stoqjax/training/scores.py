@@ -8,11 +8,11 @@ import numpy as np
 
 from stoqjax.arrays import Array
 from stoqjax.sampling.tiles import pad_rows
+from stoqjax.training.compiling import compiled
 from stoqjax.training.forms import count_weights, uncentred
 from stoqjax.training.network import softplus
 from stoqjax.training.noise import Noise
 from stoqjax.training.rows import Rows
-from stoqjax.training.step import compiled
 from stoqjax.training.sums import Sum
 
 SCORED_ROWS = 2048

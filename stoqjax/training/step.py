@@ -1,7 +1,5 @@
 """The compiled part of training: many gradient steps in one program."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +9,8 @@ import optax
 from jax import lax
 
 from stoqjax.arrays import Array
-from stoqjax.sampling.tiles import loop, on_cpu
+from stoqjax.sampling.tiles import loop
+from stoqjax.training.compiling import compiled
 from stoqjax.training.forms import family
 from stoqjax.training.negative import Context, Phase, Strategy
 from stoqjax.training.network import Network
@@ -62,21 +61,6 @@ class Chunk(NamedTuple):
     limit: Array
     bits: Array
     shares: Array
-
-
-def compiled(function: Callable) -> Callable:
-    """`jax.jit` with a static first argument, made on first use so that import starts no device."""
-
-    @cache
-    def jitted() -> Callable:
-        options = (
-            {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
-            if on_cpu()
-            else None
-        )
-        return jax.jit(function, static_argnums=0, compiler_options=options)
-
-    return lambda *arguments: jitted()(*arguments)
 
 
 def steps(method: Method, state: State, chunk: Chunk) -> tuple[State, Array]:

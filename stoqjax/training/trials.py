@@ -1,86 +1,179 @@
-"""Choosing the weight decay by short runs that hold out some of the rows."""
+"""Choosing the first weights, the decay and the length of a run, by short trial runs."""
 
 import math
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoqjax.errors import NotConverged
 from stoqjax.sampling.random import fork
-from stoqjax.training.forms import count_weights, with_means
+from stoqjax.training.forms import with_means
 from stoqjax.training.noise import generator
-from stoqjax.training.recipe import Recipe
+from stoqjax.training.recipe import Recipe, is_default, step_work
 from stoqjax.training.rows import Rows
 from stoqjax.training.run import Run
+from stoqjax.training.schedule import margin
 from stoqjax.training.session import Session
 
 # A trial that sees each row fewer times than this cannot show overfitting.
 _FEWEST_EPOCHS = 10
 _RATIO, _MOST_MOVES = 3.0, 4
 _HELD_SHARE, _MOST_FOLDS = 0.2, 5
-# Folds are added until this many observations are held out, or their steps cost this many weights
-# times rows. A node value of an exact sum costs several of those.
-_ENOUGH_HELD, _FOLD_WORK, _SUM_PRICE = 2000, 5e5, 8
+# Folds are added until this many observations are held out, or one step of each is this much work.
+_ENOUGH_HELD, _FOLD_WORK = 2000, 1.5e6
+# So many folds mean few rows, which are learnt in half the steps.
+_MANY_FOLDS = 3
+# Machines this narrow always try a bold start, and others if they learn nothing without.
+_FEW_BITS = 20
+# Above the first decay the search looks downwards first. A bold start is tried below the second.
+_STRONG_DECAY, _WEAK_DECAY = 0.005, 0.001
+# Runs grow by this factor if the last such growth was promising, and the next one gains clearly.
+_GROWTH, _PROMISING_GAIN, _CLEAR_GAIN = 4, 0.05, 0.02
 
 
-def can_try(recipe: Recipe, rows: Rows, validation: Rows | None) -> bool:
+class Choice(NamedTuple):
+    """`steps` is the least length of the last run. See `forms.emboldened` for `is_bold`."""
+
+    decay: float
+    steps: int = 0
+    is_bold: bool = False
+    table: Mapping[str, np.ndarray] = MappingProxyType({})
+
+
+def can_try(machine: Any, recipe: Recipe, rows: Rows, validation: Rows | None) -> bool:
+    if rows.is_exact:
+        # Without hidden nodes there is one optimum, and nothing to choose.
+        return recipe.is_cheap and machine.n_hidden > 0
     seen = recipe.trial_steps * recipe.batch_size
     is_short = recipe.is_full_batch or seen >= _FEWEST_EPOCHS * rows.size
-    return is_short and not rows.is_exact and (validation is not None or rows.size >= _MOST_FOLDS)
+    return is_short and (validation is not None or rows.size >= _MOST_FOLDS)
 
 
-def best_decay(
-    session: Session,
-    seed: np.ndarray,
-    machine: Any,
-    is_new: bool,
-    recipe: Recipe,
-    rows: Rows,
-    validation: Rows | None,
-) -> tuple[float, dict[str, np.ndarray]]:
-    """The best decay, and the table of trials.
+@dataclass
+class Trials:
+    """Scores by a run's length and its `place`, the power of the ratio that scales its decay.
 
-    It moves by a fixed ratio while the score improves, and then takes the top of a parabola.
+    `bold` is another start than the new `machine`, or None if that one is trained already.
     """
-    folds = [(rows, validation)] if validation else _folds(seed, machine, recipe, rows)
-    scores: dict[int, float] = {}
 
-    def one_fold(number: int, decay: float) -> float:
-        kept, held = folds[number]
-        start = with_means(machine, kept.means) if is_new else machine
+    session: Session
+    seed: np.ndarray
+    machine: Any
+    bold: Any
+    recipe: Recipe
+    rows: Rows
+    validation: Rows | None
+
+    def __post_init__(self) -> None:
+        self._scores: dict[tuple[int, int, int, bool], float] = {}
+        self._folds, self._is_bold = self._split(), False
+
+    def choose(self) -> Choice:
+        recipe, steps = self.recipe, self.recipe.trial_steps
+        if recipe.may_grow and (self.rows.is_exact or len(self._folds) >= _MANY_FOLDS):
+            steps //= 2
+        best = self._climb(
+            steps, self._choose_start(steps), -1 if recipe.decay > _STRONG_DECAY else 1
+        )
+        choice = self._choice(steps, best)
+        if not (recipe.may_grow and self._gain(steps, best) > _PROMISING_GAIN):
+            return choice
+        if not is_default(recipe.method.optimizer):
+            # These trials were long already, and ended too soon to show what decay is good for.
+            decay = max(choice.decay, recipe.decay)
+            return choice._replace(decay=decay, steps=recipe.trial_steps * _GROWTH)
+        self._folds, steps = self._folds[: -(-len(self._folds) // 2)], steps * _GROWTH
+        if self._gain(steps, best) > _CLEAR_GAIN:
+            return self._choice(steps, self._climb(steps, best, -1))._replace(steps=steps * _GROWTH)
+        return choice
+
+    def _choose_start(self, steps: int) -> int:
+        """Choose between the starts, and return the place at which the better one was tried.
+
+        Small weights feel only correlations of pairs, so they learn a parity by luck or never.
+        """
+        timid = self._score(steps, 0)
+        has_learnt = self._learnt(timid) > margin(timid)
+        may_be_bold = self.bold is not None and self.recipe.is_cheap and self.machine.n_hidden > 0
+        if has_learnt and not (may_be_bold and self.machine.n_visible <= _FEW_BITS):
+            return 0
+        # Strong decay takes any start to zero weights, where all decays score alike.
+        place = -sum(self.recipe.decay / _RATIO**n > _WEAK_DECAY for n in range(_MOST_MOVES))
+        is_luck = has_learnt and not self.rows.has_correlated_pair
+        self._is_bold = may_be_bold
+        if self._score(steps, place) > timid + margin(timid) * (-1 if is_luck else 1):
+            return place
+        self._is_bold = False
+        # Halfway there, few rows are not yet learnt by heart.
+        return 0 if has_learnt or self._score(steps, place // 2) <= timid else place // 2
+
+    def _learnt(self, score: float) -> float:
+        return score - float(np.mean([held.independent_score for _, held in self._folds]))
+
+    def _gain(self, steps: int, place: int) -> float:
+        """The share of a run's gain over independent bits that a shorter run lacks."""
+        score, shorter = self._score(steps, place), self._score(steps // _GROWTH, place)
+        is_better = score > shorter + margin(score) and self._learnt(score) > 0
+        return (score - shorter) / self._learnt(score) if is_better else 0.0
+
+    def _climb(self, steps: int, best: int, direction: int) -> int:
+        def improves(direction: int) -> bool:
+            here, there = self._score(steps, best), self._score(steps, best + direction)
+            # Each step down matters less than the last, so a slight gain ends the descent.
+            return there - here > (margin(there) / 20 if direction < 0 else 0)
+
+        if self.rows.is_exact:
+            return best
+        if abs(best + direction) > _MOST_MOVES or not improves(direction):
+            direction = -direction
+        while abs(best + direction) <= _MOST_MOVES and improves(direction):
+            best += direction
+        return best
+
+    def _choice(self, steps: int, best: int) -> Choice:
+        """The decay at the top of a parabola through the best three trials, and all trials."""
+        if self.rows.is_exact:
+            return Choice(0.0, is_bold=self._is_bold)
+        wanted = steps, self._is_bold
+        places = sorted({place for n, place, _, bold in self._scores if (n, bold) == wanted})
+        scores = {place: self._score(steps, place) for place in places}
+        below, top, above = (scores.get(best + shift, -np.inf) for shift in (-1, 0, 1))
+        curvature = below + above - 2 * top
+        is_peak = -np.inf < curvature < 0 and top >= max(below, above)
+        shift = (below - above) / (2 * curvature) if is_peak else 0.0
+        table = {
+            "decay": self.recipe.decay * _RATIO ** np.array(places),
+            f"validation_{self.recipe.scorer.name}": np.array(list(scores.values())),
+        }
+        return Choice(self.recipe.decay * _RATIO ** (best + shift), 0, self._is_bold, table)
+
+    def _score(self, steps: int, place: int) -> float:
+        trials = [(steps, place, fold, self._is_bold) for fold in range(len(self._folds))]
+        for trial in trials:
+            if trial not in self._scores:
+                self._scores[trial] = self._run(*trial)
+        return float(np.mean([self._scores[trial] for trial in trials]))
+
+    def _run(self, steps: int, place: int, fold: int, is_bold: bool) -> float:
+        (kept, held), decay = self._folds[fold], self.recipe.decay * _RATIO**place
+        start = self.bold if is_bold else self.machine
+        start = start if self.bold is None else with_means(start, kept.means)
         # The same prior weighs more against fewer rows.
-        trial = replace(recipe, steps=recipe.trial_steps, decay=decay * rows.size / kept.size)
-        run = Run(session, fork(seed, number), start, trial, kept, held)
+        more = self.rows.counts.sum() / kept.counts.sum()
+        recipe = replace(self.recipe, steps=steps, decay=float(decay * more))
+        run = Run(self.session, fork(self.seed, fold), start, recipe, kept, held)
         try:
             return float(run.finish(f"trying decay {decay:.1e}").ranked_scores[-1])
         except NotConverged:
             return -np.inf
 
-    def score(place: int) -> float:
-        if place not in scores:
-            decay = recipe.decay * _RATIO**place
-            scores[place] = float(np.mean([one_fold(n, decay) for n in range(len(folds))]))
-        return scores[place]
-
-    best, direction = 0, 1 if score(0) < score(1) else -1
-    while abs(best) < _MOST_MOVES and score(best + direction) > score(best):
-        best += direction
-    below, top, above = (scores.get(best + shift, -np.inf) for shift in (-1, 0, 1))
-    curvature = below + above - 2 * top
-    shift = (below - above) / (2 * curvature) if -np.inf < curvature < 0 else 0.0
-    places = np.array(sorted(scores))
-    table = {
-        "decay": recipe.decay * _RATIO**places,
-        f"validation_{recipe.scorer.name}": np.array([scores[place] for place in places]),
-    }
-    return recipe.decay * _RATIO ** (best + shift), table
-
-
-def _folds(seed: np.ndarray, machine: Any, recipe: Recipe, rows: Rows) -> list[tuple[Rows, Rows]]:
-    wanted = math.ceil(_ENOUGH_HELD / (_HELD_SHARE * rows.size))
-    total, hidden, size = recipe.method.total, recipe.method.hidden, recipe.batch_size
-    sums = (total.work if total else 0) + (size * hidden.work if hidden else 0)
-    affordable = _FOLD_WORK // ((count_weights(machine) + 1) * size + _SUM_PRICE * sums)
-    count = int(np.clip(min(wanted, affordable), 1, _MOST_FOLDS))
-    return rows.folds(generator(seed), _HELD_SHARE, count)
+    def _split(self) -> list[tuple[Rows, Rows]]:
+        if held := self.rows if self.rows.is_exact else self.validation:
+            return [(self.rows, held)]
+        wanted = math.ceil(_ENOUGH_HELD / (_HELD_SHARE * self.rows.size))
+        work = step_work(self.machine, self.recipe.method, self.recipe.batch_size)
+        count = int(np.clip(min(wanted, _FOLD_WORK // work), 1, _MOST_FOLDS))
+        return self.rows.folds(generator(self.seed), _HELD_SHARE, count)

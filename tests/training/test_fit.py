@@ -52,6 +52,26 @@ def test_validation_chooses_more_decay_for_noise_and_it_helps(default):
     assert divergence(uniform, chosen.model) < divergence(uniform, free.model) / 3
 
 
+@pytest.mark.parametrize("is_table", [True, False])
+def test_a_parity_is_learnt_although_no_two_bits_are_correlated(is_table):
+    is_even = STATES[:, :3].sum(axis=1) % 2 == 0
+    data = is_even / 32 if is_table else np.tile(STATES[is_even], (100, 1))
+    assert np.exp(log_table(sx.fit(KEY, NEW, data).model))[is_even].sum() > 0.97
+
+
+def test_a_cheap_run_that_still_improves_goes_on(monkeypatch):
+    monkeypatch.setattr(recipe, "FEWEST_STEPS", 48)
+    monkeypatch.setattr(recipe, "TRIAL_STEPS", 32)
+    grown, short = sx.fit(KEY, NEW, ROWS), sx.fit(KEY, NEW, ROWS, validation=False)
+    assert grown.settings["steps"] > short.settings["steps"] == 48
+    assert divergence(TABLE, grown.model) < divergence(TABLE, short.model) / 2
+
+
+def test_layered_machines_print_their_sizes():
+    assert repr(NEW) == "RBM(n_visible=6, n_hidden=4)"
+    assert repr(NEW.as_dbm()) == "DBM(sizes=(6, 4))"
+
+
 def test_a_trained_machine_keeps_what_it_knows():
     assert divergence(TABLE, sx.fit(KEY, TRUTH, ROWS, steps=5).model) < 1e-3
 
