@@ -39,7 +39,8 @@ def test_the_reference_lists_every_public_name():
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/hamiltonians.md", "docs/files.md", "docs/plots.md"]
+    "name",
+    ["README.md", "docs/hamiltonians.md", "docs/files.md", "docs/machines.md", "docs/plots.md"],
 )
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

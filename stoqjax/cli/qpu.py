@@ -9,7 +9,7 @@ import click
 import jax
 
 from stoqjax import storage
-from stoqjax.cli.files import FILE, POSITIVE, check_output, read_machine
+from stoqjax.cli.files import FILE, POSITIVE, SEED, check_output, read_machine
 
 _PICTURES = ".png", ".pdf", ".svg"
 
@@ -23,7 +23,7 @@ _PICTURES = ".png", ".pdf", ".svg"
 @click.option("-o", "--out", type=FILE, help="Keep the reads in this .stoq archive.")
 @click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
 @click.option("--plot", "picture", type=FILE, help="Draw it in a .png, .pdf or .svg file.")
-@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True)
+@SEED
 @click.option("--max-qpu-seconds", type=POSITIVE, help="Default: 60 with --solver, else no limit.")
 @click.option("--copies", type=click.IntRange(1), help="Embeddings to run side by side.")
 @click.option("--chain-strength", type=POSITIVE, help="Default: it follows the temperature.")
@@ -41,7 +41,10 @@ def qpu(
     seed: int,
     **options: Any,
 ) -> None:
-    """Read MODEL on a simulated QPU, or a real one, and judge the reads."""
+    """Judge a QPU's reads of MODEL.
+
+    The QPU is simulated unless --solver names a real one.
+    """
     from stoqjax import dwave
 
     if solver is not None and (simulate or effects):

@@ -7,11 +7,12 @@ import numpy as np
 
 from stoqjax import exact
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
-from stoqjax.machines import Machine, square, to_hbm
+from stoqjax.machines import HBM, Machine, square, to_hbm
 from stoqjax.quantum import Hamiltonian
 from stoqjax.sampling import sample
 
 _SAMPLES, _BITS_PER_CALL = 256, 1 << 22
+_WIDEST = 22
 
 
 def check_start(start: Machine | None, n_sites: int) -> None:
@@ -28,6 +29,21 @@ def start_vector(start: Machine | None) -> np.ndarray | None:
     with jax.enable_x64(True):
         amplitudes = np.asarray(exact.probabilities(start))
     return amplitudes / np.linalg.norm(amplitudes)
+
+
+def only_count(start: Machine) -> int | None:
+    """The number of ones in every state that the start allows, if that can be shown cheaply."""
+    hbm = to_hbm(start)
+    hard = [(nodes, np.isinf(tables)) for nodes, tables in hbm.groups]
+    groups = [(nodes[bans.any(1)], np.where(bans[bans.any(1)], np.inf, 0)) for nodes, bans in hard]
+    sites, counts = np.arange(hbm.n_visible)[:, None], set()
+    for sign in (1.0, -1.0):
+        pull = sites, np.tile([0, sign], (len(sites), 1))
+        bounded = HBM.from_groups(hbm.n_visible, hbm.n_hidden, [*groups, pull])
+        if exact.cost(bounded, max_width=_WIDEST).width > _WIDEST:
+            return None
+        counts.add(int(np.asarray(exact.most_likely(bounded))[: hbm.n_visible].sum()))
+    return counts.pop() if len(counts) == 1 else None
 
 
 def roughness(start: Machine, stoquastic: Hamiltonian) -> tuple[float, float]:

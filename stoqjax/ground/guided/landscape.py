@@ -25,10 +25,12 @@ _ORDER = 3.0, 0.05
 
 
 class Landscape:
-    """`scales` are in the units of `local` and `classical`."""
+    """`scales` are in the units of `local` and `classical`. `ones` fixes the conserved count."""
 
-    def __init__(self, local: LocalEnergy, classical: HBM, scales: Scales) -> None:
-        self.local, self.classical, self.scales = local, classical, scales
+    def __init__(
+        self, local: LocalEnergy, classical: HBM, scales: Scales, ones: int | None
+    ) -> None:
+        self.local, self.classical, self.scales, self.ones = local, classical, scales, ones
         self.ising = quadratic_part(classical.topology, classical.groups, 0.0)
         self.is_pairwise = all(len(terms.sites) <= 2 for terms in local.diagonal)
 
@@ -40,6 +42,17 @@ class Landscape:
             if terms.n_flipped == 1:
                 free[terms.sites[0, terms.tables.min(axis=0) > 0]] = True
         return bool(free.all())
+
+    @property
+    def needs_search(self) -> bool:
+        return not self.is_connected and self.ones is None
+
+    def in_sector(self, rng: np.random.Generator, spins: np.ndarray) -> np.ndarray:
+        """The states, with as few random flips as give them the fixed count."""
+        if self.ones is None:
+            return spins
+        ranks = (rng.random(spins.shape) - spins).argsort(axis=0).argsort(axis=0)
+        return np.where(ranks < self.ones, 1, -1).astype(np.int8)
 
     @cached_property
     def n_conserved(self) -> int:

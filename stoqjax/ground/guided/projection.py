@@ -13,6 +13,7 @@ from stoqjax.ground.guided.landscape import Landscape
 from stoqjax.ground.guided.population import Population, jump_cost, share_width
 from stoqjax.ground.guided.run import Run, expected_time
 from stoqjax.ground.observables import Tolerance
+from stoqjax.ground.starts import only_count
 from stoqjax.machines import BoltzmannMachine, Machine, to_hbm
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.quantum.scales import Scales, site_scales, symmetry_breaking
@@ -59,15 +60,25 @@ class Projection:
 
     @property
     def is_possible(self) -> bool:
-        """Walkers would ignore the zeros of a start, which can confine it to a sector."""
-        tables = () if self.machine is None else to_hbm(self.machine).tables
-        is_positive = all(np.isfinite(table).all() for table in tables)
-        return is_positive and bool(self.local.moves) and self.stoquastic.n_sites <= MAX_SITES
+        """Walkers would ignore the zeros of a start, unless those fix the one conserved number."""
+        if not self.local.moves or self.stoquastic.n_sites > MAX_SITES:
+            return False
+        landscape = self.landscape
+        return not self._has_zeros or (landscape.ones is not None and landscape.n_conserved == 1)
+
+    @cached_property
+    def _has_zeros(self) -> bool:
+        return self.machine is not None and any(
+            np.isinf(t).any() for t in to_hbm(self.machine).tables
+        )
 
     @cached_property
     def landscape(self) -> Landscape:
         scales = Scales(*(part / self.unit for part in site_scales(self.stoquastic)))
-        return Landscape(self.local, self.classical, scales)
+        ones = None
+        if self.machine is not None and self._has_zeros and keeps_count(self.stoquastic):
+            ones = only_count(self.machine)
+        return Landscape(self.local, self.classical, scales, ones)
 
     @cached_property
     def start(self) -> Amplitude | None:
@@ -104,7 +115,7 @@ class Projection:
         if not self.is_possible:
             raise InvalidInput(
                 f"guided walkers need an off-diagonal term, at most {MAX_SITES:,} sites, and a "
-                "start that forbids no state; leave guided unset"
+                "start that forbids no state or only fixes a count; leave guided unset"
             )
         family, beginnings = self._beginnings()
 
@@ -162,4 +173,4 @@ class Projection:
         if not landscape.has_one_basin:
             random = rng.choice(np.array([-1, 1], np.int8), ordered.shape)
             beginnings.append((random, flat))
-        return family, beginnings
+        return family, [(landscape.in_sector(rng, spins), guide) for spins, guide in beginnings]

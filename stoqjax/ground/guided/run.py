@@ -45,7 +45,7 @@ class Reading(NamedTuple):
 
 def expected_time(allowed: float, landscape: Landscape) -> float:
     """The imaginary time of a run whose noise gives no trouble."""
-    search = 0 if landscape.is_connected else _search_plan(allowed, landscape)[0]
+    search = _search_plan(allowed, landscape)[0] if landscape.needs_search else 0
     return 20 * _TRAINING_LEG + search + 3 * max(_SHORTEST_WARM_UP, _WARM_UP / allowed)
 
 
@@ -89,7 +89,7 @@ class Run:
             population.spins = ordered  # The first guides may have let domains form.
         if allowed_at(report.energy) < 2 * _SINGLE_PRECISION * abs(report.energy):
             raise NotConverged("rounding keeps guided walkers from that accuracy; loosen rtol")
-        if not landscape.is_connected:
+        if landscape.needs_search:
             report = self._search(report, landscape)
         allowed = allowed_at(report.energy)
         self.report, self.warm_up = report, max(_WARM_UP / allowed, _SHORTEST_WARM_UP)
