@@ -43,7 +43,7 @@ class Final:
         return fit
 
     def _attempt(self, run: Run, may_retry: bool) -> Fit | None:
-        run.check_now()
+        run.first_check()
         try:
             for is_new in run.checks(self.checks, "training"):
                 if may_retry and _has_collapsed(run, _COLLAPSED_CHECKS):

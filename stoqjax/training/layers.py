@@ -65,6 +65,8 @@ class Layers(Network):
                 layers[i] = source.at(i).bits(layers[i] + means[i]) - means[i]
             for i in even:
                 layers[i] = source.at(i).bits_with_odds(field(layers, i)) - means[i]
+                # Outside a loop, XLA would draw again for each use.
+                layers[i] = lax.optimization_barrier(layers[i]) if count == 1 else layers[i]
             for i in odd:
                 layers[i] = jax.nn.sigmoid(field(layers, i)) - means[i]
             return tuple(layers)

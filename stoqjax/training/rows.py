@@ -45,8 +45,11 @@ class Rows:
 
     @property
     def independent_score(self) -> float:
-        """The mean log-likelihood under a machine that knows only the mean of each column."""
-        return float(self.means @ np.log(self.means) + (1 - self.means) @ np.log1p(-self.means))
+        return self.score_of(self)
+
+    def score_of(self, other: "Rows") -> float:
+        """The mean log-likelihood of `other` for a machine that knows only our columns' means."""
+        return float(other.means @ np.log(self.means) + (1 - other.means) @ np.log1p(-self.means))
 
     @property
     def has_correlated_pair(self) -> bool:

@@ -17,7 +17,7 @@ from stoqjax.training.rows import Rows
 from stoqjax.training.schedule import Schedule
 from stoqjax.training.scores import SCORED_ROWS
 from stoqjax.training.session import Session
-from stoqjax.training.step import Chunk, State, advance
+from stoqjax.training.step import Chunk, State, advance, compile_ahead
 from stoqjax.training.streams import Mixed, Stream
 
 # A chunk has at most this many steps, and this many bits of data.
@@ -87,6 +87,13 @@ class Run:
 
     def scores(self, prefix: str = "") -> np.ndarray:
         return np.array([figures[prefix + self.recipe.scorer.name] for figures in self.history])
+
+    def first_check(self) -> None:
+        """Score the start, and meanwhile compile the steps if their shapes are known."""
+        if self._sampler or self.recipe.n_devices > 1:
+            return self.check_now()
+        with compile_ahead(self.recipe.method, self.state, self._chunk(0, 0)):
+            return self.check_now()
 
     def check_now(self) -> None:
         if not self.history or self.history[-1]["step"] < self.step:

@@ -8,7 +8,7 @@ import numpy as np
 
 from stoqjax.arrays import Array
 from stoqjax.sampling.tiles import pad_rows
-from stoqjax.training.compiling import compiled
+from stoqjax.training.compiling import Compiled
 from stoqjax.training.forms import count_weights, uncentred
 from stoqjax.training.network import softplus
 from stoqjax.training.noise import Noise
@@ -51,13 +51,13 @@ class Scorer:
         return np.concatenate(scores, dtype=float)[: len(bits)]
 
 
-@compiled
+@Compiled
 @jax.default_matmul_precision("highest")
 def _log_totals(plan: Sum, machine: Any, bits: Array) -> Array:
     return plan.log_totals(uncentred(machine), None if bits is None else bits.astype(float))
 
 
-@compiled
+@Compiled
 def _pseudo_likelihoods(
     width: int, machine: Any, seed: Array, bits: Array, columns: Array
 ) -> Array:

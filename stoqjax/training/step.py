@@ -10,7 +10,7 @@ from jax import lax
 
 from stoqjax.arrays import Array
 from stoqjax.sampling.tiles import loop
-from stoqjax.training.compiling import compiled
+from stoqjax.training.compiling import Compiled
 from stoqjax.training.forms import family
 from stoqjax.training.negative import Context, Phase, Strategy
 from stoqjax.training.network import Network
@@ -108,7 +108,8 @@ def steps(method: Method, state: State, chunk: Chunk) -> tuple[State, Array]:
     return State(machine, means, optimizer, chains if count else ()), jnp.stack(bounded).all()
 
 
-advance = compiled(steps)
+advance = Compiled(steps)
+compile_ahead = advance.ahead
 
 
 def phases(

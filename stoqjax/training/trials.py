@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from stoqjax.errors import NotConverged
 from stoqjax.sampling.random import fork
-from stoqjax.training.forms import with_means
+from stoqjax.training.forms import family, with_means
 from stoqjax.training.noise import generator
-from stoqjax.training.recipe import Recipe, is_default, step_work
+from stoqjax.training.recipe import TRIAL_STEPS, Recipe, is_default, step_work
 from stoqjax.training.rows import Rows
 from stoqjax.training.run import Run
 from stoqjax.training.schedule import margin
 from stoqjax.training.session import Session
+from stoqjax.training.step import Method
 
 # A trial that sees each row fewer times than this cannot show overfitting.
 _FEWEST_EPOCHS = 10
@@ -24,8 +26,8 @@ _RATIO, _MOST_MOVES = 3.0, 4
 _HELD_SHARE, _MOST_FOLDS = 0.2, 5
 # Folds are added until this many observations are held out, or one step of each is this much work.
 _ENOUGH_HELD, _FOLD_WORK = 2000, 1.5e6
-# So many folds mean few rows, which are learnt in half the steps.
-_MANY_FOLDS = 3
+# So many folds mean few rows, which are learnt in half the steps. The fewest rows always get them.
+_MANY_FOLDS, _FEW_ROWS = 3, 100
 # Machines this narrow always try a bold start, and others if they learn nothing without.
 _FEW_BITS = 20
 # Above the first decay the search looks downwards first. A bold start is tried below the second.
@@ -52,6 +54,16 @@ def can_try(machine: Any, recipe: Recipe, rows: Rows, validation: Rows | None) -
     return is_short and (validation is not None or rows.size >= _MOST_FOLDS)
 
 
+def _freezes_weights(method: Method, machine: Any) -> bool:
+    """Weights that a user's optimiser leaves alone must keep the values that they came with."""
+    if is_default(method.optimizer) or method.needs_loss:
+        return False
+    init, update = method.optimizer
+    ones = jax.tree.map(np.ones_like, machine)
+    updates = jax.jit(lambda ones: update(ones, init(ones), ones)[0])(ones)
+    return not all(np.asarray(part).all() for part in family(machine).parts(updates)[0])
+
+
 @dataclass
 class Trials:
     """Scores by a run's length and its `place`, the power of the ratio that scales its decay.
@@ -73,11 +85,10 @@ class Trials:
 
     def choose(self) -> Choice:
         recipe, steps = self.recipe, self.recipe.trial_steps
-        if recipe.may_grow and (self.rows.is_exact or len(self._folds) >= _MANY_FOLDS):
-            steps //= 2
-        best = self._climb(
-            steps, self._choose_start(steps), -1 if recipe.decay > _STRONG_DECAY else 1
-        )
+        if self.rows.is_exact or len(self._folds) >= _MANY_FOLDS:
+            steps = max(steps // 2, min(steps, TRIAL_STEPS // 2))
+        first = self._choose_start(steps)
+        best = self._climb(steps, first, -1 if recipe.decay > _STRONG_DECAY else 1)
         choice = self._choice(steps, best)
         if not (recipe.may_grow and self._gain(steps, best) > _PROMISING_GAIN):
             return choice
@@ -102,6 +113,8 @@ class Trials:
             return 0
         # Strong decay takes any start to zero weights, where all decays score alike.
         place = -sum(self.recipe.decay / _RATIO**n > _WEAK_DECAY for n in range(_MOST_MOVES))
+        if may_be_bold and _freezes_weights(self.recipe.method, self.machine):
+            return 0
         is_luck = has_learnt and not self.rows.has_correlated_pair
         self._is_bold = may_be_bold
         if self._score(steps, place) > timid + margin(timid) * (-1 if is_luck else 1):
@@ -111,7 +124,8 @@ class Trials:
         return 0 if has_learnt or self._score(steps, place // 2) <= timid else place // 2
 
     def _learnt(self, score: float) -> float:
-        return score - float(np.mean([held.independent_score for _, held in self._folds]))
+        """The gain over independent bits."""
+        return score - float(np.mean([kept.score_of(held) for kept, held in self._folds]))
 
     def _gain(self, steps: int, place: int) -> float:
         """The share of a run's gain over independent bits that a shorter run lacks."""
@@ -175,5 +189,6 @@ class Trials:
             return [(self.rows, held)]
         wanted = math.ceil(_ENOUGH_HELD / (_HELD_SHARE * self.rows.size))
         work = step_work(self.machine, self.recipe.method, self.recipe.batch_size)
-        count = int(np.clip(min(wanted, _FOLD_WORK // work), 1, _MOST_FOLDS))
+        fewest = _MANY_FOLDS if self.rows.size < _FEW_ROWS else 1
+        count = int(np.clip(min(wanted, _FOLD_WORK // work), fewest, _MOST_FOLDS))
         return self.rows.folds(generator(self.seed), _HELD_SHARE, count)

@@ -4,7 +4,9 @@ import optax
 import pytest
 
 import stoqjax as sx
-from stoqjax.training import External, recipe, step
+from stoqjax.sampling.random import seed_of
+from stoqjax.training import External, forms, recipe, step
+from stoqjax.training.noise import generator
 from stoqjax.training.schedule import Schedule
 from tests.training.cases import (
     KEY,
@@ -57,6 +59,18 @@ def test_a_parity_is_learnt_although_no_two_bits_are_correlated(is_table):
     is_even = STATES[:, :3].sum(axis=1) % 2 == 0
     data = is_even / 32 if is_table else np.tile(STATES[is_even], (100, 1))
     assert np.exp(log_table(sx.fit(KEY, NEW, data).model))[is_even].sum() > 0.97
+
+
+def test_trials_leave_frozen_weights_alone():
+    labels = jax.tree.map(lambda array: str(array.ndim == 2), NEW)
+    rules = {"True": optax.set_to_zero(), "False": optax.sgd(1.0)}
+    # The bold start's weights would fit this target better than those of NEW.
+    bold = forms.emboldened(NEW, generator(seed_of(KEY), 8)).weights
+    target = forms.with_means(NEW.replace(weights=2 * bold), np.full(6, 0.5))
+    model = sx.fit(
+        KEY, NEW, np.exp(log_table(target)), optax.partition(rules, labels), steps=200
+    ).model
+    np.testing.assert_allclose(model.weights, NEW.weights, rtol=1e-6)
 
 
 def test_a_cheap_run_that_still_improves_goes_on(monkeypatch):
