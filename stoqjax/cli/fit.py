@@ -7,7 +7,7 @@ import click
 import jax
 
 from stoqjax import io, storage, training
-from stoqjax.cli.files import FILE, check_output, read_machine
+from stoqjax.cli.files import FILE, SEED, check_output, read_machine
 from stoqjax.machines import DBM, RBM
 from stoqjax.training.recipe import STRATEGIES
 
@@ -29,12 +29,17 @@ def _columns(_: click.Context, __: click.Parameter, text: str | None) -> Any:
 @click.option("--start", type=FILE, help="A machine to train, in place of a new one.")
 @click.option("--validation", type=FILE, help="Rows to validate on. Default: some of DATA.")
 @click.option("--steps", type=_COUNT, help="Default: from the size of DATA.")
-@click.option("--batch-size", type=_COUNT)
+@click.option("--batch-size", type=_COUNT, help="Default: 100.")
 @click.option("--decay", type=click.FloatRange(0), help="Weight decay. Default: by validation.")
 @click.option("--negative", type=click.Choice(list(STRATEGIES)), help="Default: by its cost.")
-@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True)
+@SEED
 @click.option("--checkpoint", type=FILE, help="Default: OUT.checkpoint, deleted on success.")
-@click.option("--save-seconds", type=click.FloatRange(0), default=10.0, show_default=True)
+@click.option(
+    "--save-seconds",
+    type=click.FloatRange(0),
+    default=10.0,
+    help="Between checkpoints; default 10.",
+)
 @click.option("--header/--no-header", default=None, help="Whether a table's first row is names.")
 @click.option("--columns", callback=_columns, help="A table's columns of bits, with commas.")
 @click.option("--counts", callback=_columns, help="A table's column of counts.")
@@ -50,7 +55,7 @@ def fit(
     checkpoint: Path | None,
     **options: Any,
 ) -> None:
-    """Train a machine on the rows of bits in DATA, and save the fit.
+    """Train a machine on the bits in DATA.
 
     By default the machine is an RBM with as many hidden nodes as visible ones, up to 500.
     Repeating an interrupted command resumes it.

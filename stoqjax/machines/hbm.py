@@ -97,7 +97,9 @@ class HBM(NodeCounts):
 
     def energy(self, states: Array) -> jax.Array:
         """The energy of bits of shape (..., n_nodes), visible nodes first."""
-        return _energy(self.topology.factors, self.tables, self.offset, as_bits(states, self))
+        return _energy(
+            self.topology.factors, self.tables, self.offset, checked_states(states, self)
+        )
 
     def to_hbm(self) -> "HBM":
         return self
@@ -113,7 +115,7 @@ class Machine(Protocol):
     def to_hbm(self) -> HBM: ...
 
 
-def as_bits(states: Array, machine: Any) -> Array:
+def checked_states(states: Array, machine: Any) -> Array:
     """`states` as an array, checked to be bits of all the machine's nodes."""
     try:
         states = namespace(states).asarray(states)

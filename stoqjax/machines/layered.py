@@ -12,7 +12,7 @@ from flax import struct
 
 from stoqjax.arrays import Array, namespace, whole_number
 from stoqjax.errors import InvalidInput
-from stoqjax.machines.hbm import HBM, as_bits
+from stoqjax.machines.hbm import HBM, checked_states
 from stoqjax.machines.pairwise import BoltzmannMachine, finite_array
 from stoqjax.machines.sparse import SparseWeights, entries_of, weight_matrix
 from stoqjax.machines.topology import Topology, check_node_count
@@ -85,7 +85,7 @@ class DBM:
 
     def energy(self, states: Array) -> jax.Array:
         """The energy of bits of shape (..., n_nodes), visible nodes first."""
-        return _energy(self, as_bits(states, self))
+        return _energy(self, checked_states(states, self))
 
     def to_boltzmann_machine(self) -> BoltzmannMachine:
         """The same machine as a list of edges."""
@@ -161,7 +161,7 @@ class RBM:
 
 def as_visible_bits(states: Array, machine: Any) -> Array:
     """`states` as an array, checked to be bits of the machine's visible nodes."""
-    return as_bits(states, Topology(machine.n_visible, 0, ()))
+    return checked_states(states, Topology(machine.n_visible, 0, ()))
 
 
 @partial(jax.jit, static_argnums=1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from stoqjax.arrays import Array, positive_number, whole_number
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
-from stoqjax.machines.hbm import as_bits
+from stoqjax.machines.hbm import checked_states
 from stoqjax.machines.topology import Topology
 from stoqjax.quantum import Hamiltonian, frustration
 from stoqjax.quantum.projectors import GroundSpaces, ground_spaces
@@ -63,7 +63,7 @@ def walk(
     limit = math.inf if max_updates is None else positive_number(max_updates, "max_updates")
     if n * n_sites > MAX_SAMPLE_BYTES:
         raise TooLarge(f"the samples are past the limit of {MAX_SAMPLE_BYTES:.0e} bits; draw fewer")
-    if start is not None and (start := as_bits(start, Topology(n_sites, 0, ()))).ndim > 1:
+    if start is not None and (start := checked_states(start, Topology(n_sites, 0, ()))).ndim > 1:
         raise InvalidInput(f"start must be one string of {n_sites} bits")
     rng, shifts = generator(fork(seed, 0)), np.arange(n_sites)[::-1]
     count = (128 if n_sites < 1000 else 32) if on_cpu() else 1024

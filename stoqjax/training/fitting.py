@@ -13,12 +13,12 @@ import optax
 from stoqjax.arrays import Array, as_bits, real_array, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, RBM
-from stoqjax.sampling.random import fork, seed_of
+from stoqjax.sampling.random import fork, key_of, seed_of
 from stoqjax.training import forms, trials
 from stoqjax.training.data import read_target
 from stoqjax.training.final import Final
 from stoqjax.training.negative import External, Strategy
-from stoqjax.training.noise import generator, key_of
+from stoqjax.training.noise import generator
 from stoqjax.training.pretraining import pretrained
 from stoqjax.training.recipe import (
     Wishes,

@@ -13,9 +13,10 @@ from stoqjax.arrays import Array
 from stoqjax.machines import BoltzmannMachine
 from stoqjax.machines.topology import Topology
 from stoqjax.sampling.kernels import Plan, plan_kernel
+from stoqjax.sampling.random import key_of
 from stoqjax.sampling.raw import run_chains
 from stoqjax.training.network import Network, States, draw, log_mean_factor
-from stoqjax.training.noise import Noise, key_of
+from stoqjax.training.noise import Noise
 
 CLAMPED_SWEEPS = 20
 # A matrix product beats gathering the ends of edges until it has this many entries an edge.

@@ -8,7 +8,6 @@ step, numbers come from two keyed rounds of Wellons's 32-bit integer hash.
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -42,10 +41,6 @@ class Noise(NamedTuple):
 def generator(seed: np.ndarray, *purpose: int) -> np.random.Generator:
     """The host's random numbers for one purpose."""
     return np.random.default_rng([*seed.tolist(), *purpose])
-
-
-def key_of(seed: Array) -> Array:
-    return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
 def _mix(words: Array) -> Array:

@@ -13,6 +13,7 @@ from tests.oracles import dense_paulis
 
 @pytest.mark.skipif(not importlib.util.find_spec("netket"), reason="NetKet is not installed")
 def test_netket_operators_have_netkets_matrix():
+    pytest.importorskip("flax.nnx", reason="NetKet needs it", exc_type=ImportError)
     subprocess.run(
         [sys.executable, "-m", "tests.io.netket_check"], check=True, cwd=Path(__file__).parents[2]
     )

@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import numpy as np
 
 from stoqjax.arrays import Array, positive_number, whole_number
@@ -15,7 +14,7 @@ from stoqjax.sampling import sample
 from stoqjax.sampling.choice import Contraction, check_method
 from stoqjax.sampling.dense import dense_dbm
 from stoqjax.sampling.driver import Budget
-from stoqjax.sampling.random import fork, seed_of
+from stoqjax.sampling.random import fork, key_of, seed_of
 from stoqjax.sampling.starts import generator
 from stoqjax.sampling.targets import COMPILE_COST
 from stoqjax.training.inference.blocks import as_layers, as_rbm, padded_blocks
@@ -173,7 +172,7 @@ class _Filler:
             left = max(self.budget.limit - self.budget.spent, 1)
             try:
                 samples = sample(
-                    jax.random.wrap_key_data(self._seeds(), impl="threefry2x32"),
+                    key_of(self._seeds()),
                     self.pins.machine,
                     len(rows),
                     clamp=dict(
