@@ -3,9 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stoqjax import exact, io, training
+from stoqjax import exact, training
 from stoqjax.errors import InvalidInput, NotConverged, NotStoquastic, StoqjaxError, TooLarge
-from stoqjax.ground import GroundState, Measurement, ground_state, ground_state_size, measure
 from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, square, to_hbm
 from stoqjax.quantum import (
     Circuit,
@@ -44,11 +43,13 @@ from stoqjax.training.inference import (
     lower_bound,
     pseudo_likelihood,
 )
-from stoqjax.training.states import FittedState, fit_ground_state, tune_steps
 
 if TYPE_CHECKING:
     from stoqjax import dwave as dwave
+    from stoqjax import io
     from stoqjax import plot as plot
+    from stoqjax.ground import GroundState, Measurement, ground_state, ground_state_size, measure
+    from stoqjax.training.states import FittedState, fit_ground_state, tune_steps
 
 __all__ = [
     "DBM",
@@ -110,8 +111,19 @@ __all__ = [
 ]
 
 
+# These are slow to import, so they wait until they are used.
+_LATE_MODULES = ("dwave", "ground", "io", "plot")
+_LATE_EXPORTS = ("training.states", "ground")
+
+
 def __getattr__(name: str) -> Any:
-    # These load Ocean and matplotlib, so they wait until they are used.
-    if name in ("dwave", "plot"):
+    if name in _LATE_MODULES:
         return importlib.import_module(f"stoqjax.{name}")
+    for package in _LATE_EXPORTS if name in __all__ else ():
+        if name in (module := importlib.import_module(f"stoqjax.{package}")).__all__:
+            return getattr(module, name)
     raise AttributeError(f"module 'stoqjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_LATE_MODULES})

@@ -27,8 +27,8 @@ _MAX_HEADER = 2**14
 
 _Type = TypeVar("_Type", bound=type)
 _TYPES: dict[str, type] = {}
-# `import stoqjax` leaves this out, so its types are unknown until they are needed.
-_LATE_PACKAGE = "stoqjax.dwave"
+# `import stoqjax` leaves these out, so their types are unknown until they are needed.
+_LATE_PACKAGES = ("stoqjax.ground", "stoqjax.dwave")
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozenset}
 
 
@@ -150,8 +150,9 @@ def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
         return {_decode(key, archive): _decode(value, archive) for key, value in content}
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](_decode(item, archive) for item in content)
-    if tag not in _TYPES:
-        importlib.import_module(_LATE_PACKAGE)
+    for package in _LATE_PACKAGES:
+        if tag not in _TYPES:
+            importlib.import_module(package)
     if tag not in _TYPES:
         raise ValueError(f"it holds the unknown type {tag!r}, which a newer stoqjax may read")
     return _TYPES[tag](**{name: _decode(field, archive) for name, field in content.items()})

@@ -20,6 +20,8 @@ from jax._src import xla_bridge
 assert before.items() <= jax.config.values.items()
 assert not xla_bridge.backends_are_initialized()
 assert not {"dimod", "dwave", "matplotlib", "cotengra", "networkx"} & set(sys.modules)
+assert stoqjax.load("tests/data/version-1.stoq")
+assert all(hasattr(stoqjax, name) for name in stoqjax.__all__)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
 

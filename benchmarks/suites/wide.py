@@ -34,14 +34,10 @@ def time_call(name: str) -> dict[str, object]:
 
 
 def time_import() -> dict[str, float]:
-    def seconds(modules: str) -> float:
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", f"import {modules}"], check=True)
-        return time.perf_counter() - start
-
-    pairs = [(seconds("stoqjax"), seconds("jax, flax, optax")) for _ in range(5)]
-    ours, base = map(statistics.median, zip(*pairs, strict=True))
-    return {"seconds": ours, "more than JAX, flax and optax": ours - base}
+    """The median of five new processes that have already imported JAX, flax and optax."""
+    script = "import time, jax, flax, optax; start = time.time(); import stoqjax"
+    words = [sys.executable, "-c", f"{script}; print(time.time() - start)"]
+    return {"seconds": statistics.median(float(subprocess.check_output(words)) for _ in range(5))}
 
 
 RUNS = [Run("import", "stoqjax", "benchmarks.suites.wide:time_import")]

@@ -86,7 +86,9 @@ class Family:
         first_order = -couplings * np.minimum.outer(response, response)
         self.mean_field = Amplitude(-fields * response * (not is_flip_symmetric), first_order)
 
-        spreads = [_long_ranges(matrix) for matrix in (first_order, hopping) if matrix.any()]
+        # In an easy plane, a guide that orders along Z costs little variance but hides the truth.
+        ordering = 0 * first_order if keeps_count and landscape.is_easy_plane else first_order
+        spreads = [_long_ranges(matrix) for matrix in (ordering, hopping) if matrix.any()]
         self.matrices = [_scaled(m - np.diag(np.diag(m))) for found in spreads for m in found]
         self.vectors = np.zeros((0, n_sites))
         if not is_flip_symmetric:

@@ -27,10 +27,9 @@ _ORDER = 3.0, 0.05
 class Landscape:
     """`scales` are in the units of `local` and `classical`. `ones` fixes the conserved count."""
 
-    def __init__(
-        self, local: LocalEnergy, classical: HBM, scales: Scales, ones: int | None
-    ) -> None:
-        self.local, self.classical, self.scales, self.ones = local, classical, scales, ones
+    def __init__(self, local: LocalEnergy, classical: HBM, scales: Scales) -> None:
+        self.local, self.classical, self.scales = local, classical, scales
+        self.ones: int | None = None
         self.ising = quadratic_part(classical.topology, classical.groups, 0.0)
         self.is_pairwise = all(len(terms.sites) <= 2 for terms in local.diagonal)
 
@@ -46,6 +45,22 @@ class Landscape:
     @property
     def needs_search(self) -> bool:
         return not self.is_connected and self.ones is None
+
+    @property
+    def is_easy_plane(self) -> bool:
+        """Whether hopping makes an unfrustrated XXZ magnet with anisotropies from 0 to 1.
+
+        Without a field, its ground state is half filled.
+        """
+        ising = self.ising
+        if not self.is_tame or self.n_conserved > 1 or np.any(ising.J < 0):
+            return False
+        hops: dict[tuple, float] = {}
+        for terms in self.local.moves:
+            hops |= dict(zip(map(tuple, terms.flipped.T), terms.tables.max(axis=0), strict=True))
+        rates = np.array([hops.get(tuple(edge), 0) for edge in ising.edges])
+        is_pairs = all(terms.n_flipped == 2 for terms in self.local.moves)
+        return is_pairs and bool(self.scales.rate.all() and np.all(0.50001 * rates >= ising.J))
 
     def in_sector(self, rng: np.random.Generator, spins: np.ndarray) -> np.ndarray:
         """The states, with as few random flips as give them the fixed count."""

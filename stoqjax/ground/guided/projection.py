@@ -75,10 +75,13 @@ class Projection:
     @cached_property
     def landscape(self) -> Landscape:
         scales = Scales(*(part / self.unit for part in site_scales(self.stoquastic)))
-        ones = None
-        if self.machine is not None and self._has_zeros and keeps_count(self.stoquastic):
-            ones = only_count(self.machine)
-        return Landscape(self.local, self.classical, scales, ones)
+        landscape = Landscape(self.local, self.classical, scales)
+        if keeps_count(self.stoquastic):
+            if self.machine is not None and self._has_zeros:
+                landscape.ones = only_count(self.machine)
+            elif landscape.is_easy_plane and not symmetry_breaking(self.stoquastic):
+                landscape.ones = self.stoquastic.n_sites // 2
+        return landscape
 
     @cached_property
     def start(self) -> Amplitude | None:

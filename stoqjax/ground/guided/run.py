@@ -23,11 +23,14 @@ _TRAINING_LEG, _TRAINING_ROUNDS, _TRAINING_SAMPLES = 2.5, 12, (512, 4096)
 # times its length.
 _WARM_UP, _SEARCH = 0.3, 2.0
 _WARM_UP_ERROR, _SEARCH_ERROR = 0.1, 0.7
-_SHORTEST_WARM_UP = 25.0
+_SHORTEST_WARM_UP, _TOWER = 25.0, 0.8
 # The error over the rate at which clusters turn. Chains built to be slow reach twice this.
 _TURNING_ERROR = 0.3
 # Walkers, in units of their noise over the tolerance. A finite population's bias is then small.
-_WALKERS, _MOST_WALKER_BITS = 4.0, 1 << 27
+# Hopping has soft modes, whose noise adds up over more time than one leg shows.
+_WALKERS, _HOPPING_WALKERS, _MOST_WALKER_BITS = 4.0, 64.0, 1 << 27
+# Their bias that batches miss, in noise over walkers; measured on the 10x10 Heisenberg model.
+_HOPPING_BIAS = 30.0
 _LEG_VARIANCE, _LEG_JUMPS, _BATCHES = 0.5, 2000, 12
 # Runs stop when their scatter looks small enough, which favours understated scatters.
 _STOPPING, _LASTING = 1.1, 0.7
@@ -46,7 +49,14 @@ class Reading(NamedTuple):
 def expected_time(allowed: float, landscape: Landscape) -> float:
     """The imaginary time of a run whose noise gives no trouble."""
     search = _search_plan(allowed, landscape)[0] if landscape.needs_search else 0
-    return 20 * _TRAINING_LEG + search + 3 * max(_SHORTEST_WARM_UP, _WARM_UP / allowed)
+    return 20 * _TRAINING_LEG + search + 3 * _warm_up(allowed, landscape)
+
+
+def _warm_up(allowed: float, landscape: Landscape) -> float:
+    """Hopping has a tower of levels spaced by 1 / sites, and a search leaves mutants to drop."""
+    tower = 0 if landscape.is_connected else _TOWER * landscape.classical.n_nodes
+    mutants = _search_plan(allowed, landscape)[0] / 3 if landscape.needs_search else 0
+    return max(_SHORTEST_WARM_UP, _WARM_UP / allowed, tower, mutants)
 
 
 def _search_plan(allowed: float, landscape: Landscape) -> tuple[float, float]:
@@ -77,6 +87,8 @@ class Run:
     ):
         self.population, self.budget, self.family = population, population.budget, family
         self.allowed_at, self.is_alone = allowed_at, landscape.has_one_basin
+        self.hops = not landscape.is_connected
+        self.crowd = _HOPPING_WALKERS if self.hops else _WALKERS
         ordered, self.search_error = population.spins, 0.0
         report = self._train()
         if is_given and self._is_poor(report, landscape):
@@ -92,8 +104,8 @@ class Run:
         if landscape.needs_search:
             report = self._search(report, landscape)
         allowed = allowed_at(report.energy)
-        self.report, self.warm_up = report, max(_WARM_UP / allowed, _SHORTEST_WARM_UP)
-        self._resize(_WALKERS * report.noise / allowed)
+        self.report, self.warm_up = report, _warm_up(allowed, landscape)
+        self._resize(self.crowd * report.noise / allowed)
         self.leg = min(self._longest_leg(report), self.warm_up / _BATCHES)
         self.reports: list[Report] = []
         self._take(3 * self.warm_up)
@@ -139,7 +151,8 @@ class Run:
         # The mean of a logarithm lies below the logarithm of the mean by half its variance.
         finite = noise**2 * time / 2
         unsettled = _WARM_UP_ERROR / self.warm_up
-        bias = math.hypot(finite / 2, unsettled, slow, self.search_error, rounding)
+        unseen = self.hops * _HOPPING_BIAS * legs[:, 1].mean() / self.population.size
+        bias = math.hypot(finite / 2, unseen, unsettled, slow, self.search_error, rounding)
         return Reading(
             means.mean() - finite, noise, bias, summarise_draws(energies.reshape(2, -1).T)
         )
@@ -195,7 +208,7 @@ class Run:
         while True:
             report = self._train()
             time, self.search_error = _search_plan(self.allowed_at(report.energy), landscape)
-            self._resize(_WALKERS * report.noise / self.allowed_at(report.energy))
+            self._resize(self.crowd * report.noise / self.allowed_at(report.energy))
             early, late = (self._mutate(report, time * 3 / 8, flips / time) for _ in range(2))
             if early.energy - late.energy <= self.search_error:
                 return late._replace(energy=report.energy)
