@@ -67,6 +67,7 @@ def rows(count: int, n: int = 60) -> np.ndarray:
 def saved(name: str, value: object) -> str:
     writers = {
         ".stoq": sx.save,
+        ".evid": sx.io.write_uai_evidence,
         ".uai": sx.io.write_uai,
         ".csv": partial(np.savetxt, fmt="%d", delimiter=","),
         ".txt": lambda path, terms: Path(path).write_text(
@@ -92,8 +93,18 @@ def draw(name: str, value: object) -> None:
     plt.close()
 
 
+def simulator() -> object:
+    return sx.dwave.SimulatedQPU(seed=0)
+
+
+def schedule(n: int) -> str:
+    s = np.linspace(0, 1, n)
+    np.savetxt("s.csv", np.c_[s, 6 * (1 - s), 9 * s], delimiter=",", header="s,A,B", comments="")
+    return "s.csv"
+
+
 def on_simulator(name: str, n: int) -> Callable[[], object]:
-    return partial(getattr(sx.dwave, name), KEY, ising(n), sx.dwave.SimulatedQPU(seed=0), n=2000)
+    return partial(getattr(sx.dwave, name), KEY, ising(n), simulator(), n=2000)
 
 
 def add(sizes: tuple[int, ...], unit: str, **builders: Builder) -> None:
@@ -140,7 +151,7 @@ add_each((7, 22), "nodes", lambda n: [rbm(n)], "exact.probabilities")
 DISTANCES = "exact.total_variation exact.kl_divergence exact.fidelity"
 add_each((7, 22), "nodes", lambda n: [rbm(n), ising(n)], DISTANCES)
 add_each(ROWS, "rows", lambda n: [ising(60), rows(n)], "exact.log_prob exact.log_weight")
-add_each(NARROW, "visible", lambda n: [KEY, rbm(n)], "estimate_log_z")
+add_each(NARROW, "visible", lambda n: [KEY, rbm(n)], "estimate_log_z anneal_log_z")
 add(
     WIDE,
     "nodes",
@@ -166,6 +177,19 @@ add_each(
     ROWS, "reads", lambda n: [ising(60), sx.sample(KEY, ising(60), n).visible], "dwave.fit_ising"
 )
 
+QPUS = 11, 40, 400
+add_each(QPUS, "nodes", lambda n: [ising(n), simulator()], "dwave.find_embedding")
+add_each(QPUS, "nodes", lambda n: [ising(n), simulator(), 1000], "dwave.estimate_qpu_seconds")
+add_each(QPUS, "nodes", lambda n: [KEY, simulator(), n, n], "dwave.native_machine")
+add_each(QPUS, "nodes", lambda n: [KEY, ising(n), simulator(), "gauges", [2, 4]], "dwave.sweep")
+add_each((1,), "pause", lambda _: [0.4], "dwave.pause_schedule")
+add_each(WIDE, "rows", lambda n: [schedule(n)], "dwave.read_energy_scales")
+add_each(WIDE, "nodes", lambda n: [ising(n), schedule(1000), 0.4], "dwave.annealing_hamiltonian")
+
+add_each(WIDE, "nodes", lambda n: ["a.evid", dict.fromkeys(range(n), 1)], "io.write_uai_evidence")
+add_each(
+    WIDE, "nodes", lambda n: [saved("a.evid", dict.fromkeys(range(n), 1))], "io.read_uai_evidence"
+)
 add_each(WIDE, "sites", lambda n: ["a.stoq", sx.to_hbm(circuit(n))], "save")
 add_each(WIDE, "sites", lambda n: [saved("a.stoq", sx.to_hbm(circuit(n)))], "load")
 add_each(WIDE, "nodes", lambda n: ["a.uai", ising(n)], "io.write_uai")
@@ -180,6 +204,14 @@ for figure, sizes, unit, subject in [
     ("samples", ROWS, "rows", rows),
     ("trace", ROWS, "draws", rows),
     ("convergence", ROWS, "draws", rows),
+    ("learning_curve", ROWS, "steps", lambda n: {"step": np.arange(n), "energy": rows(n)[:, 0]}),
+    ("comparison", QPUS, "nodes", lambda n: on_simulator("compare", n)()),
+    (
+        "sweep",
+        QPUS,
+        "nodes",
+        lambda n: sx.dwave.sweep(KEY, ising(n), simulator(), "gauges", [2, 4]),
+    ),
 ]:
     CALLS[f"plot.{figure}"] = sizes, unit, lambda n, f=figure, s=subject: partial(draw, f, s(n))
 

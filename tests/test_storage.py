@@ -112,3 +112,16 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         sx.save(tmp_path / "kept.stoq", np.ones(3))
     assert [sx.load(path) for path in tmp_path.iterdir()] == [1]
+
+
+def test_fits_and_starts_saved_by_a_release_still_open():
+    saved = sx.load(Path(__file__).parent / "data" / "version-1-fits.stoq")
+    chain = sx.tfim(sx.lattice(3), 1.0).to_sparse().toarray()
+    energies, states = np.linalg.eigh(chain)
+    for machine in (saved["fit"].model, saved["state"].distribution, saved["started"].distribution):
+        np.testing.assert_allclose(sx.exact.probabilities(machine), states[:, 0] ** 2, atol=0.01)
+    found = saved["state"].energy.value, saved["tuned"].energy, saved["measured"]["energy"].value
+    np.testing.assert_allclose(found, energies[0], rtol=3e-3)
+    assert saved["measured"].guide.n_visible == 3
+    assert saved["reads"].diagnostics.simulated
+    assert saved["log_z"].forward is not None

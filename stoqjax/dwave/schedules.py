@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -72,13 +73,19 @@ class EnergyScales(NamedTuple):
         return self.at(s)[1] / (2 * thermal)
 
 
+# Whatever precedes this line is a title.
+_HEADING = re.compile(r'(?im)^[ "]*s[ "]*([,;\t])[ "]*A.*\1[ "]*B.*')
+
+
 def read_energy_scales(path: str | os.PathLike[str]) -> EnergyScales:
     """D-Wave's schedule sheet, saved as CSV: a heading, then columns that begin s, A and B."""
     try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
-            heading, *rows = (row[:3] for row in csv.reader(file) if "".join(row).strip())
-        if [name.strip()[:1].upper() for name in heading] != ["S", "A", "B"]:
-            raise ValueError("its first line must name s, A and B, with commas between them")
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read()
+        if not (heading := _HEADING.search(text)):
+            raise ValueError("no line names the columns s, A and B")
+        cells = csv.reader(text[heading.end() :].splitlines(), delimiter=heading[1])
+        rows = [[c.replace(",", ".") for c in row[:3]] for row in cells if "".join(row).strip()]
         s, a, b = table = np.array(rows, dtype=float).T
         if not np.isfinite(table).all() or np.any(np.diff(s) <= 0):
             raise ValueError("s must rise, and every number be finite")

@@ -161,8 +161,8 @@ def test_the_annealing_hamiltonian_is_equation_4(tmp_path):
     np.testing.assert_allclose(H.to_sparse().toarray(), expected, atol=1e-12)
     found = sx.exact.probabilities(sx.ground_state(H).distribution)
     np.testing.assert_allclose(found, np.linalg.eigh(expected)[1][:, 0] ** 2, atol=0.01)
-    path.write_text("s;A;B\n0;8,1;0\n")
-    with pytest.raises(sx.InvalidInput, match="commas"):
+    path.write_text("0,6,0\n1,0,9")
+    with pytest.raises(sx.InvalidInput, match="names the columns"):
         dwave.read_energy_scales(path)
 
 
@@ -194,3 +194,17 @@ def test_second_neighbours_couple_on_many_qubits_as_on_few():
     spins = found.samples(sorted_by=None)[:, [first, second]]
     expected = np.tanh(np.arctanh(np.tanh(1.0) ** 2) + 0.1)
     assert spins.prod(axis=1).mean() == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "s,A(s) (GHz),B(s) (GHz),C\n0,6.5,0.25,0\n1,0,9,1\n",
+        'Standard schedule;;\r\n\r\n"S";"a(s)";"b(s)"\r\n0;6,5;0,25\r\n;;\r\n1;0;9\r\n',
+        "\ufeffs\tA\tB\n0\t6.5\t0.25\n1\t0\t9",
+    ],
+)
+def test_a_schedule_reads_as_spreadsheets_save_it(text, tmp_path):
+    (tmp_path / "schedule.csv").write_bytes(text.encode())
+    scales = sx.dwave.read_energy_scales(tmp_path / "schedule.csv")
+    np.testing.assert_array_equal(scales, [[0, 1], [6.5, 0], [0.25, 9]])
