@@ -4,6 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+# Workers inherit this. They fill the cores already, so BLAS threads would only wait for each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
