@@ -150,7 +150,7 @@ def visible_table(
     # Clamped visible nodes stay in the table, with their other value forbidden.
     count = int(np.searchsorted(clamped, hbm.n_visible))
     xp = namespace(query.values)
-    wanted = xp.append(query.values[:count], -1)[_places(clamped[:count], hbm.n_nodes)]
+    wanted = xp.append(query.values[:count], np.int32(-1))[_places(clamped[:count], hbm.n_nodes)]
     node_tables = xp.where(wanted[:, None] == np.array([[1, 0]]), np.inf, 0.0)
     request = query.reposed(clamped[count:], hbm.n_visible)
     vector = energy_vector(hbm, node_tables)

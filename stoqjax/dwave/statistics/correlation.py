@@ -89,7 +89,7 @@ def autocorrelation_time(values: np.ndarray) -> float:
     # Pairs within the noise of independent reads would only add noise.
     if not len(pairs) or pairs[0] - 1 < 3 / np.sqrt(len(curve)):
         return 1.0
-    positive = pairs[: np.argmax(np.append(pairs, 0) <= 0)]
+    positive = pairs[: np.argmax(np.append(pairs, np.zeros(1)) <= 0)]
     return max(1.0, 2 * float(np.minimum.accumulate(positive).sum()) - 1)
 
 
