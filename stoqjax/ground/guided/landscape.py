@@ -46,7 +46,7 @@ class Landscape:
     def needs_search(self) -> bool:
         return not self.is_connected and self.ones is None
 
-    @property
+    @cached_property
     def is_easy_plane(self) -> bool:
         """Whether hopping makes an unfrustrated XXZ magnet with anisotropies from 0 to 1.
 
@@ -88,7 +88,7 @@ class Landscape:
         is_weak = np.all(bonds + np.abs(h - np.median(h)) <= _WEAK * self.scales.rate)
         return self._satisfying(with_fields=not is_weak) is not None
 
-    @property
+    @cached_property
     def has_one_basin(self) -> bool:
         return self.is_connected and self.is_tame and self._satisfying(True) is not None
 

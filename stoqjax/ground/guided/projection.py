@@ -98,19 +98,22 @@ class Projection:
             self.tolerance.at(np.array(self.constant + self.unit * energy)) / self.unit, 1e-30
         )
 
+    @cached_property
+    def jump_rate(self) -> float:
+        """Of a walker with no guide, which is also minus the kinetic energy of |+>."""
+        return sum(float(terms.tables.mean(axis=0).sum()) for terms in self.local.moves)
+
     @property
     def rough_energy(self) -> float:
-        kinetic = sum(float(terms.tables.mean(axis=0).sum()) for terms in self.local.moves)
         potential = sum(float(terms.tables.min(axis=0).sum()) for terms in self.local.diagonal)
-        return -max(kinetic, -potential)
+        return -max(self.jump_rate, -potential)
 
     def expected_updates(self) -> float:
         """What a run would cost if its guide turns out to be good."""
         n_units = 0 if self.start is None or self.start.weights is None else len(self.start.weights)
         cost = jump_cost(self.local, self.stoquastic.n_sites, n_units)
-        jump_rate = sum(float(terms.tables.mean(axis=0).sum()) for terms in self.local.moves)
         time = expected_time(self.allowed(self.rough_energy), self.landscape)
-        return (1 if self.landscape.has_one_basin else 2) * 256 * time * jump_rate * cost
+        return (1 if self.landscape.has_one_basin else 2) * 256 * time * self.jump_rate * cost
 
     @statevector.one_thread()
     def run(self) -> Projected:
