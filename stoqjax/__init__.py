@@ -3,8 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stoqjax import exact, training
-from stoqjax.errors import InvalidInput, NotConverged, NotStoquastic, StoqjaxError, TooLarge
+from stoqjax import exact, inference, training
+from stoqjax.errors import (
+    InvalidInput,
+    NotConverged,
+    NotSaved,
+    NotStoquastic,
+    StoqjaxError,
+    TooLarge,
+)
+from stoqjax.inference import features, fill_in, free_energy, lower_bound, pseudo_likelihood
 from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, square, to_hbm
 from stoqjax.quantum import (
     Circuit,
@@ -36,20 +44,13 @@ from stoqjax.sampling import (
 from stoqjax.stats import Estimate
 from stoqjax.storage import load, save
 from stoqjax.training import Fit, fit
-from stoqjax.training.inference import (
-    features,
-    fill_in,
-    free_energy,
-    lower_bound,
-    pseudo_likelihood,
-)
 
 if TYPE_CHECKING:
     from stoqjax import dwave as dwave
     from stoqjax import io
     from stoqjax import plot as plot
     from stoqjax.ground import GroundState, Measurement, ground_state, ground_state_size, measure
-    from stoqjax.training.states import FittedState, fit_ground_state, tune_steps
+    from stoqjax.variational import FittedState, fit_ground_state, tune_steps
 
 __all__ = [
     "DBM",
@@ -66,6 +67,7 @@ __all__ = [
     "Ising",
     "Measurement",
     "NotConverged",
+    "NotSaved",
     "NotStoquastic",
     "PositiveOperator",
     "Samples",
@@ -82,6 +84,7 @@ __all__ = [
     "free_energy",
     "ground_state",
     "ground_state_size",
+    "inference",
     "io",
     "is_frustration_free",
     "lattice",
@@ -113,7 +116,7 @@ __all__ = [
 
 # These are slow to import, so they wait until they are used.
 _LATE_MODULES = ("dwave", "ground", "io", "plot")
-_LATE_EXPORTS = ("training.states", "ground")
+_LATE_EXPORTS = ("variational", "ground")
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import numbers
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,11 @@ import numpy as np
 
 from stoqjax.errors import InvalidInput
 
-# A NumPy array, a JAX array or a tracer.
-Array = Any
+# Annotations add the kind of entry and the shape, as in `Int8[Array, "nodes chains"]`.
+Array: TypeAlias = np.ndarray | jax.Array
+Scalar: TypeAlias = Array | np.generic | float
+# One key, such as `jax.random.key(0)`.
+Key: TypeAlias = jax.Array
 
 # What stands for bit 0 and for bit 1 in bits, in spins and in a two-level image.
 CODINGS = ((0, 1), (-1, 1), (0, 255))

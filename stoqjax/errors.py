@@ -19,9 +19,17 @@ class TooLarge(StoqjaxError):
     """The input, or the work that it needs, is past a stated limit."""
 
 
-class NotConverged(StoqjaxError):
-    """The requested accuracy was not reached. `partial` holds the result so far, or None."""
+class Unfinished(StoqjaxError):
+    """A long computation has ended early. `partial` holds the result so far, or None."""
 
     def __init__(self, message: str, partial: Any = None) -> None:
         super().__init__(message)
         self.partial = partial
+
+
+class NotConverged(Unfinished):
+    """The requested accuracy was not reached."""
+
+
+class NotSaved(Unfinished, OSError):
+    """A checkpoint could not be written."""

@@ -94,20 +94,25 @@ def read_array(file: IO[bytes], size: int) -> np.ndarray:
 def load(path: str | os.PathLike) -> Any:
     """Read what `save` wrote. Arrays come back as NumPy arrays, in the precision that they had."""
     with open(path, "rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                # Uncompressed members cannot unpack to more than the size of the file.
-                if any(member.compress_type for member in archive.infolist()) or archive.testzip():
-                    raise ValueError("a member is compressed or fails its checksum")
-                manifest = json.loads(archive.read("manifest.json"))
-                if manifest["format"] != FORMAT:
-                    raise ValueError("its manifest names another format")
-                if manifest["version"] <= VERSION:
-                    return _decode(manifest["value"], archive)
-        except MemoryError:
-            raise
-        except Exception as error:  # Damage surfaces as almost any type, from zipfile or NumPy.
-            raise InvalidInput(f"{path} is damaged or is not a stoqjax file ({error})") from error
+        return read(file, path)
+
+
+def read(file: IO[bytes], path: str | os.PathLike) -> Any:
+    """`load` from an open file, which errors call `path`."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # Uncompressed members cannot unpack to more than the size of the file.
+            if any(member.compress_type for member in archive.infolist()) or archive.testzip():
+                raise ValueError("a member is compressed or fails its checksum")
+            manifest = json.loads(archive.read("manifest.json"))
+            if manifest["format"] != FORMAT:
+                raise ValueError("its manifest names another format")
+            if manifest["version"] <= VERSION:
+                return _decode(manifest["value"], archive)
+    except MemoryError:
+        raise
+    except Exception as error:  # Damage surfaces as almost any type, from zipfile or NumPy.
+        raise InvalidInput(f"{path} is damaged or is not a stoqjax file ({error})") from error
     raise InvalidInput(
         f"{path} has format version {manifest['version']}, newer than this stoqjax's {VERSION}; "
         "upgrade stoqjax"

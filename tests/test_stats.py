@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
-from stoqjax.stats import History, Moments
+from stoqjax.stats.chains import History, Moments
 
 
 def history_of(draws, size=50):

@@ -51,10 +51,11 @@ def log_z(name: str) -> dict[str, float]:
 
 def sweeps(name: str) -> dict[str, float]:
     """The rate of the annealing kernel alone."""
-    from stoqjax.sampling.annealing import SEGMENTS, Schedule
     from stoqjax.sampling.driver import Budget
+
+    from stoqjax.sampling.ais.annealing import SEGMENTS, Schedule
+    from stoqjax.sampling.ais.runs import Walks
     from stoqjax.sampling.targets import Target
-    from stoqjax.sampling.walks import Walks
 
     schedule = Schedule.of(np.linspace(0, 1, SEGMENTS + 1), 2048)
     with Budget(np.inf, False, "") as budget:
@@ -87,7 +88,7 @@ def calibration(name: str, keys: int) -> dict[str, float]:
 def using(name: str, task: str) -> dict[str, float]:
     import jax
 
-    from stoqjax.training import inference
+    from stoqjax import inference
 
     model, train, test = _trained(name)
     scattered = np.random.default_rng(0).random((1000, 784)) < 0.3

@@ -89,8 +89,8 @@ def annealed(model: Any, train: np.ndarray, test: np.ndarray) -> dict[str, float
     """The test log-likelihood of an RBM, or the mean-field bound of a DBM."""
     import jax
 
+    from stoqjax.inference import lower_bound
     from stoqjax.sampling import anneal_log_z
-    from stoqjax.training.inference import lower_bound
 
     key, start = jax.random.key(0), time.perf_counter()
     if hasattr(model, "free_energy"):

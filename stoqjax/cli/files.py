@@ -7,7 +7,7 @@ import click
 
 from stoqjax import io
 from stoqjax.errors import InvalidInput
-from stoqjax.training.states import FittedState
+from stoqjax.variational import FittedState
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 POSITIVE = click.FloatRange(min=0, min_open=True)

@@ -13,8 +13,8 @@ from stoqjax.cli.files import SEED
 from stoqjax.errors import InvalidInput
 from stoqjax.ground import Measurement, measure
 from stoqjax.ground.measurement import MAX_UPDATES
-from stoqjax.ground.observables import DEFAULT_RTOL
 from stoqjax.quantum import Hamiltonian, lattice, tfim, xxz
+from stoqjax.quantum.observables import DEFAULT_RTOL
 
 MODELS: dict[str, tuple[Any, dict[str, float]]] = {
     "tfim": (tfim, {"field": 1.0, "coupling": 1.0}),

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoqjax import io, sampling, storage
 from stoqjax.cli.files import FILE, SEED, check_output, read_machine
-from stoqjax.sampling.kernels import KERNELS
+from stoqjax.sampling.kernels.planning import KERNELS
 
 
 @click.command()

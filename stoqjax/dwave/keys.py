@@ -3,8 +3,7 @@
 import numpy as np
 
 from stoqjax.arrays import Array
-from stoqjax.sampling.random import fork, key_of, seed_of
-from stoqjax.sampling.starts import generator
+from stoqjax.runtime.random import fork, generator, key_of, seed_of
 
 
 def rng_of(key: Array, purpose: int = 0) -> np.random.Generator:

@@ -14,6 +14,7 @@ from stoqjax.exact.clamping import Clamping
 from stoqjax.exact.fusion import build_tree
 from stoqjax.exact.leaves import Leaves, tree_factors
 from stoqjax.exact.schedule import Schedule, make_schedule
+from stoqjax.exact.search import MAX_SEARCHED_NODES as MAX_SEARCHED_NODES
 from stoqjax.exact.search import best_tree
 from stoqjax.exact.tree import SUMMED_BITS, Nodes, Tree
 from stoqjax.machines.topology import Topology

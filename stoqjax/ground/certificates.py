@@ -7,8 +7,8 @@ import numpy as np
 
 from stoqjax.arrays import positive_number
 from stoqjax.errors import InvalidInput, TooLarge
-from stoqjax.ground.starts import start_vector
 from stoqjax.machines import Machine
+from stoqjax.qmc.trial_states import start_vector
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.quantum.imaginary_time import Schedule, Splitting, flips_site_of
 from stoqjax.quantum.projectors import GroundSpaces

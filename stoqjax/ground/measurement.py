@@ -10,21 +10,21 @@ import numpy as np
 
 from stoqjax.arrays import Array, positive_number
 from stoqjax.errors import InvalidInput, NotConverged
-from stoqjax.ground import reach
-from stoqjax.ground.contraction import is_narrow
-from stoqjax.ground.ensembles import Ensembles, Level
-from stoqjax.ground.extrapolation import Extrapolation
-from stoqjax.ground.guided.projection import Projection
-from stoqjax.ground.observables import DEFAULT_RTOL, ENERGY, Observables, Tolerance
-from stoqjax.ground.small import measure_exactly
-from stoqjax.ground.starts import check_start
+from stoqjax.ground.diagonalisation import measure_exactly
 from stoqjax.machines import Machine
+from stoqjax.qmc.projection.projection import Projection
+from stoqjax.qmc.trial_states import check_start
+from stoqjax.qmc.world_lines import ergodicity as reach
+from stoqjax.qmc.world_lines.contraction import is_narrow
+from stoqjax.qmc.world_lines.extrapolation import Extrapolation
+from stoqjax.qmc.world_lines.runs import Ensembles, Level
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.quantum.imaginary_time import split
+from stoqjax.quantum.observables import DEFAULT_RTOL, ENERGY, Observables, Tolerance
 from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.runtime.random import seed_of
+from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.choice import check_method
-from stoqjax.sampling.driver import Budget
-from stoqjax.sampling.random import seed_of
 from stoqjax.stats import Estimate
 from stoqjax.storage import storable
 
@@ -123,9 +123,9 @@ def measure(
         if can_fall_back:
             limit = min(limit, _UPDATES_PER_AMPLITUDE * 2.0**n_sites)
         try:
-            with Budget(limit, progress, "measure", checkpoint) as budget:
-                lines = partial(Ensembles, seed, stoquastic, wanted, budget, method is None, start)
-                walkers = Projection(stoquastic, tolerances[ENERGY], start, seed, budget)
+            with Runner(limit, progress, "measure", checkpoint) as runner:
+                lines = partial(Ensembles, seed, stoquastic, wanted, runner, method is None, start)
+                walkers = Projection(stoquastic, tolerances[ENERGY], start, seed, runner)
                 if guided or (guided is None and _is_quicker(walkers, wanted, method)):
                     return _guide(walkers, lines, wanted, tolerances, bool(guided))
                 return _sample(lines(), tolerances)
@@ -184,7 +184,7 @@ def _guide(
         rest.estimates | {ENERGY: energy},
         rest.method,
         rest.choices | {ENERGY: choice},
-        walkers.budget.spent,
+        walkers.runner.spent,
         found.guide,
     )
 
@@ -232,4 +232,4 @@ def _collect(ensembles: Ensembles, searches: dict[str, Extrapolation]) -> Measur
             )
             choices[name] = Choices(*map(float, figures))
     method = "contraction" if ensembles.contracts else "chains"
-    return Measurement(estimates, method, choices, ensembles.budget.spent)
+    return Measurement(estimates, method, choices, ensembles.runner.spent)

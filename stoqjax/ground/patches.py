@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoqjax.errors import NotConverged
-from stoqjax.ground.contraction import is_narrow, refine_by_overlaps
-from stoqjax.ground.starts import roughness
 from stoqjax.machines import Machine
+from stoqjax.qmc.trial_states import roughness
+from stoqjax.qmc.world_lines.contraction import is_narrow, refine_by_overlaps
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.quantum.imaginary_time import Schedule, Splitting, split
 from stoqjax.quantum.scales import bottlenecks, coupling_matrix, site_scales, symmetry_breaking

@@ -7,11 +7,12 @@ from flax import struct
 
 from stoqjax.arrays import positive_number
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
-from stoqjax.ground import patches, sweeps
+from stoqjax.ground import patches
+from stoqjax.ground import projector_count as sweeps
 from stoqjax.ground.certificates import Promise, certify_sweeps, certify_trotter
-from stoqjax.ground.search import Search
-from stoqjax.ground.starts import check_start, start_vector
+from stoqjax.ground.step_search import Search
 from stoqjax.machines import HBM, Machine, square
+from stoqjax.qmc.trial_states import check_start, start_vector
 from stoqjax.quantum import Circuit, Hamiltonian, statevector
 from stoqjax.quantum.frustration import (
     ENUMERATED_SITES,

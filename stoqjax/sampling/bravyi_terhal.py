@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from stoqjax.arrays import Array, positive_number, whole_number
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
@@ -13,15 +13,15 @@ from stoqjax.machines.topology import Topology
 from stoqjax.quantum import Hamiltonian, frustration
 from stoqjax.quantum.projectors import GroundSpaces, ground_spaces
 from stoqjax.quantum.signs import stoquastic_form
-from stoqjax.sampling.driver import Budget, Chunk, run_steps
-from stoqjax.sampling.mixing import DRAWS, Block, Tally, watched_pairs
-from stoqjax.sampling.race import MAX_SAMPLE_BYTES
-from stoqjax.sampling.random import Stream, fork, seed_of
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.random import fork, generator, random_bits, seed_of
+from stoqjax.runtime.runner import Runner
+from stoqjax.sampling.independent import MAX_SAMPLE_BYTES
+from stoqjax.sampling.kernels.protocol import Chains, Sweeping
+from stoqjax.sampling.kernels.term_moves import TermMoves, Trail, local_moves, rates
+from stoqjax.sampling.recorder import Ones, Recorder
 from stoqjax.sampling.samples import Diagnostics, Samples
-from stoqjax.sampling.shares import Program
-from stoqjax.sampling.starts import generator, random_bits
-from stoqjax.sampling.term_moves import TermMoves, Trail, local_moves, rates
-from stoqjax.sampling.tiles import loop, on_cpu, pad_rows, working_precision
+from stoqjax.stats.independence import DRAWS, Tally, watched_pairs
 
 # Correlations between successive draws that pass: on trial, and over the whole run.
 _TRIAL_LIMIT, _FINAL_LIMIT = 0.06, 0.15
@@ -66,7 +66,7 @@ def walk(
     if start is not None and (start := checked_states(start, Topology(n_sites, 0, ()))).ndim > 1:
         raise InvalidInput(f"start must be one string of {n_sites} bits")
     rng, shifts = generator(fork(seed, 0)), np.arange(n_sites)[::-1]
-    count = (128 if n_sites < 1000 else 32) if on_cpu() else 1024
+    count = hardware().chains(needed := 128 if n_sites < 1000 else 32, n_sites)
     if not spaces:
         bits = random_bits(rng, n, n_sites) if start is None else np.tile(start, (n, 1))
         return Samples(bits.astype(np.int8), Diagnostics("exact", float(n)))
@@ -92,8 +92,8 @@ def walk(
         spaces += _idle_flips(n_sites, spaces)
     else:
         bits = np.tile(start[:, None], count)
-    with Budget(limit, progress, "walk") as budget:
-        return _Walk(spaces, literal, bits, start is not None, seed, budget).samples(n)
+    with Runner(limit, progress, "walk") as runner:
+        return _Walk(spaces, literal, bits, needed, start is not None, seed, runner).samples(n)
 
 
 def walk_matrix(hamiltonian: Hamiltonian) -> WalkMatrix:
@@ -119,21 +119,6 @@ def walk_matrix(hamiltonian: Hamiltonian) -> WalkMatrix:
     return WalkMatrix(matrix, float(1 / (2 * total)))
 
 
-@Program
-def stroll(chunk: Chunk, share: Any) -> tuple[Any]:
-    """Walk, and after every `stride` steps shift one draw into each site's word."""
-    (kernel, stride), (chains, carry) = chunk.shared, share
-
-    def step(done: Array, carry: tuple[Trail, Array]) -> tuple[Trail, Array]:
-        state = kernel.step(Stream(chunk.seed, chains), chunk.first + done, carry[0])
-        is_due = ((chunk.first + done + 1) % stride == 0).astype(np.int32)
-        return state, loop(
-            is_due, lambda _, old: old << 1 | state.bits.astype(jnp.uint32), carry[1]
-        )
-
-    return ((chains, loop(chunk.count, step, carry)),)
-
-
 class _Walk:
     """Walkers that lengthen their stride until their draws are nearly independent."""
 
@@ -142,34 +127,41 @@ class _Walk:
         spaces: list[GroundSpaces],
         literal: bool,
         bits: np.ndarray,
+        billed: int,
         has_start: bool,
         seed: Array,
-        budget: Budget,
+        runner: Runner,
     ) -> None:
         (n_sites, self.count), rng = bits.shape, generator(fork(seed, 1))
-        self.kernel, self.seed, self.budget = TermMoves.plan(n_sites, spaces, literal), seed, budget
+        self.kernel, self.runner = TermMoves.plan(n_sites, spaces, literal), runner
         self.n_sites, self.has_start = n_sites, has_start
-        self.bits = pad_rows(bits.astype(np.int8), n_sites + 1)
-        self.pairs = watched_pairs(rng, Topology(n_sites, 0, tuple(b.sites for b in spaces)))
+        self.pairs = watched_pairs(rng, n_sites, [batch.sites for batch in spaces])
         self.keeps_charge = all(map(_keeps_charge, spaces))
-        self.stride, self.runs, self.step_cost = 1, 0, self.count * self.kernel.updates
+        self.stride, self.step_cost = 1, billed * self.kernel.updates
+        self.run = runner.start(
+            Sweeping(self.kernel),
+            Chains.of(self.kernel, bits.astype(np.int8)),
+            fork(seed, 2),
+            Recorder(self.kernel, (Ones(0, n_sites),), n_sites),
+            cost=self.step_cost,
+        )
 
     def samples(self, n: int) -> Samples:
-        allowance = self.budget.limit
+        allowance = self.runner.limit
         if allowance == math.inf:
             allowance = max(_SEARCH_UPDATES, _SEARCH_STEPS * self.step_cost)
         n_blocks, last = max(1, -(-n // (DRAWS * self.count))), None
-        while self.budget.spent + DRAWS * self.stride * self.step_cost <= allowance:
+        while self.runner.spent + DRAWS * self.stride * self.step_cost <= allowance:
             last = self._draw(1, n, _TRIAL_LIMIT)
             if last and last.diagnostics.converged:
-                self.budget.reserve(n_blocks * DRAWS * self.stride * self.step_cost, "the samples")
+                self.runner.reserve(n_blocks * DRAWS * self.stride * self.step_cost, "the samples")
                 last = self._draw(n_blocks, n, _FINAL_LIMIT)
                 if last and last.diagnostics.converged:
                     return last
             self.stride *= 2
         cause = (
             "the gap is small, or the ground space is degenerate and needs start="
-            if last or not self.runs
+            if last or not self.run.steps
             else "they still meet amplitudes of 0, so H may be frustrated, or need start="
         )
         raise NotConverged(
@@ -181,17 +173,18 @@ class _Walk:
         tally, size = Tally(self.pairs), DRAWS * self.count
         bits, climbs = np.empty((min(n, n_blocks * size), self.n_sites), np.int8), 0.0
         for number in range(n_blocks):
-            state, words = self._run()
-            if state.faults.any():
+            self.run.change(Partial(_restarted))
+            block = self.run.observe(DRAWS, self.stride)
+            faults, climbed = self.run.read(_tallies)
+            if faults.any():
                 if self.has_start:
                     raise InvalidInput(_BAD_START)
                 return None
-            drawn = Block(words, np.zeros(0)).bits(self.n_sites)
-            charges = drawn.sum(axis=1, dtype=float).reshape(DRAWS, 1, self.count)
-            tally.add(Block(words[:-1], charges))
+            tally.add(block)
             rows = bits[number * size : (number + 1) * size]
-            rows[:], climbs = drawn[size - len(rows) :], climbs + state.climbs.astype(float)
-        if self.keeps_charge and np.ptp(charges):
+            rows[:] = block.bits(self.n_sites)[size - len(rows) :]
+            climbs = climbs + climbed.astype(float)
+        if self.keeps_charge and np.ptp(block.totals):
             raise NotConverged(
                 "the walk keeps the number of ones, and several numbers hold a ground state; "
                 "choose one with start=, or sample ground_state(H).distribution"
@@ -202,7 +195,7 @@ class _Walk:
             self._check_drift(np.asarray(climbs), n_blocks * DRAWS * self.stride)
         figures = len(bits) * verdict.ess_per_draw, verdict.r_hat, converged
         details: dict[str, Any] = {"kernel": "walk", "chains": self.count, "stride": self.stride}
-        spent = float(self.budget.spent)
+        spent = float(self.runner.spent)
         return Samples(bits, Diagnostics("chains", *figures, updates=spent, **details))
 
     def _check_drift(self, climbs: np.ndarray, steps: int) -> None:
@@ -211,14 +204,14 @@ class _Walk:
         if climbs.mean() > noise + 1e-6 * steps * self.kernel.updates:
             raise InvalidInput(f"the terms' amplitude ratios disagree around loops: {_FRUSTRATED}")
 
-    def _run(self) -> tuple[Trail, np.ndarray]:
-        zeros = np.zeros(self.count, np.int32)
-        carry = Trail(self.bits, zeros, working_precision(zeros)), self.bits.astype(np.uint32)
-        shared, seed = (self.kernel, np.int32(self.stride)), fork(self.seed, 2, self.runs)
-        steps = DRAWS * self.stride
-        state, words = run_steps(stroll, shared, seed, carry, steps, self.step_cost, self.budget)
-        self.bits, self.runs = state.bits, self.runs + 1
-        return state, words
+
+def _restarted(chains: Chains) -> Chains:
+    bits, faults, climbs = chains.state
+    return chains._replace(state=Trail(bits, 0 * faults, 0 * climbs))
+
+
+def _tallies(chains: Chains) -> tuple[Array, Array]:
+    return chains.state.faults, chains.state.climbs
 
 
 def _idle_flips(n_sites: int, spaces: list[GroundSpaces]) -> list[GroundSpaces]:

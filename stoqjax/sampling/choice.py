@@ -5,10 +5,10 @@ from functools import cached_property
 
 from stoqjax import exact
 from stoqjax.errors import InvalidInput
-from stoqjax.exact.plan import MAX_MEMORY, MAX_WORK
+from stoqjax.exact.plan import MAX_MEMORY, MAX_SEARCHED_NODES, MAX_WORK
 from stoqjax.exact.queries import Clamp
-from stoqjax.exact.search import MAX_SEARCHED_NODES
 from stoqjax.machines import HBM
+from stoqjax.sampling.kernels.choosing import KernelChoice, check_choice
 
 METHODS = (None, "exact", "chains")
 
@@ -23,6 +23,16 @@ _WIDEST = 44
 def check_method(method: str | None) -> None:
     if method not in METHODS:
         raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
+
+
+def method_with(kernel: KernelChoice | None, method: str | None) -> str | None:
+    """A kernel implies chains."""
+    if kernel is None:
+        return method
+    check_choice(kernel)
+    if method == "exact":
+        raise InvalidInput("a kernel belongs to chains, not to method='exact'")
+    return method or "chains"
 
 
 class Contraction:

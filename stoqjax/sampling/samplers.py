@@ -1,140 +1,134 @@
 """The ways in which `sample` can run chains, each with its own state and its stride."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jax import lax
+from jax.tree_util import Partial
+from jaxtyping import Bool, Int8
 
 from stoqjax.arrays import Array
-from stoqjax.sampling import tempering
-from stoqjax.sampling.driver import Budget, Chunk, run_steps
-from stoqjax.sampling.kernels import Plan, State
-from stoqjax.sampling.mixing import DRAWS, Block
-from stoqjax.sampling.random import Stream, fork
-from stoqjax.sampling.shares import Program
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.ops import working_precision
+from stoqjax.runtime.random import Seed, fork
+from stoqjax.runtime.runner import Run, Runner
+from stoqjax.sampling.kernels import tempering
+from stoqjax.sampling.kernels.choosing import KernelChoice
+from stoqjax.sampling.kernels.planning import Plan
+from stoqjax.sampling.kernels.protocol import Chains, Kernel, Sweeping, chain_bits
+from stoqjax.sampling.kernels.tempering import Tempering
+from stoqjax.sampling.recorder import Ones, Recorder
 from stoqjax.sampling.starts import farthest_apart
-from stoqjax.sampling.targets import COMPILE_COST, MAX_HARDNESS, Target
-from stoqjax.sampling.tempering import Ladders, Tempering
-from stoqjax.sampling.tiles import loop, working_precision
+from stoqjax.sampling.targets import MAX_HARDNESS, Target
+from stoqjax.stats.independence import DRAWS, Block
 
 # Chains that start cold leave wide, shallow basins for deep ones.
 _COLDEST_QUENCH = 6.0
 _QUENCH_SWEEPS = 16
 _TUNING_TURNS, _PROBE_TURNS = (8, 16, 32), 8
-_N_TOTALS = 4
 
-
-class _Recorder(NamedTuple):
-    kernel: Any
-    energy: Any
-    violations: Any
-    masks: Array
-    stride: Array
-
-
-@Program
-def record(chunk: Chunk, share: Any) -> tuple[Any]:
-    """Run a kernel, and after every `stride` steps shift one draw into the block."""
-    (kernel, energy, violations, masks, stride), (chains, (state, block)) = chunk.shared, share
-
-    def observe(state: Any, block: Block) -> Block:
-        bits = kernel.coldest(state) if isinstance(kernel, Tempering) else state.bits
-        latest = jnp.stack([violations(bits), energy(bits), *(masks @ bits.astype(float))])
-        totals = jnp.concatenate([block.totals[1:], latest[None]])
-        return Block(block.words << 1 | bits.astype(jnp.uint32), totals)
-
-    stream, end = Stream(chunk.seed, chains), chunk.first + chunk.count
-
-    def draw(done: Array, carry: Any) -> Any:
-        # A chunk may begin and end between two draws.
-        due = (chunk.first // stride + done + 1) * stride
-        steps = jnp.maximum(due - stride, chunk.first), jnp.minimum(due, end)
-        state, scratch = lax.fori_loop(*steps, lambda i, at: kernel.step(stream, i, *at), carry[:2])
-        is_due = (due <= end).astype(np.int32)
-        return state, scratch, loop(is_due, lambda _, block: observe(state, block), carry[2])
-
-    draws = (end - 1) // stride - chunk.first // stride + 1
-    state, _, block = loop(draws, draw, (state, kernel.scratch(state), block))
-    return ((chains, (state, block)),)
+_Bits = Int8[np.ndarray, "nodes chains"]
 
 
 class Sampler:
-    """Plain chains of one kernel. Nothing is planned or compiled before `start`."""
+    """Plain chains of one kernel. Nothing is planned or compiled before `start`.
+
+    With `widen`, an accelerator runs more than the `needed` chains, and they are not billed.
+    """
 
     sweeps_per_step = 1
 
     def __init__(
-        self, target: Target, kernel: str | Plan, chains: int, seed: Array, budget: Budget
+        self,
+        target: Target,
+        kernel: KernelChoice,
+        needed: int,
+        seed: Seed,
+        runner: Runner,
+        widen: bool = True,
     ) -> None:
-        self.target, self.kernel, self.chains = target, kernel, chains
-        self.seed, self.budget = seed, budget
+        self.target, self.kernel, self.seed, self.runner = target, kernel, seed, runner
+        self._needed, values = needed, target.n_nodes * self.rungs
+        self.chains = hardware().chains(needed, values) if widen else needed
         self.stride, self.spent, self._runs = 1, 0.0, 0
-        self.state: Any = None
+        self._run: Run
+
+    @property
+    def is_started(self) -> bool:
+        return self._runs > 0
+
+    @property
+    def rungs(self) -> int:
+        return 1
 
     @property
     def replicas(self) -> int:
-        return self.chains
+        return self._needed * self.rungs
 
     @property
     def step_cost(self) -> float:
-        return self.chains * self.target.cost(self.kernel)
+        return self.replicas * self.target.cost(self.kernel)
 
     @property
     def start_cost(self) -> float:
-        return COMPILE_COST + 2 * _QUENCH_SWEEPS * self.step_cost
+        return hardware().compile_cost + 2 * _QUENCH_SWEEPS * self.step_cost
 
-    def start(self, bits: np.ndarray) -> None:
-        """Take first states (nodes, chains)."""
-        self.bound = self.target.bind(self.kernel)
+    def start(self, bits: _Bits) -> None:
+        self._bind()
         quench = np.maximum(np.geomspace(1 / _COLDEST_QUENCH, _COLDEST_QUENCH, self.chains), 1)
-        self.state = State(self.bound.in_slots(bits), None)
-        for beta in quench, np.ones(self.chains):
-            self.state = self.state._replace(beta=working_precision(beta))
-            self.run(_QUENCH_SWEEPS, _QUENCH_SWEEPS)
+        self._begin(Chains.of(self._moves(), bits, quench))
+        self.advance(_QUENCH_SWEEPS)
+        self._begin(Chains.of(self._moves(), self.bits()))
+        self.advance(_QUENCH_SWEEPS)
 
     def start_from(self, other: "Sampler") -> None:
         """Take the most varied of the states of other plain chains."""
-        bits = other.state.bits[other.bound.slots]
-        energies = np.lexsort(other.last_totals[1::-1]).argsort()
+        bits, energies = other.bits(), np.lexsort(other.last_totals[1::-1]).argsort()
         self._adopt(bits[:, farthest_apart(bits, energies, self.chains)])
 
-    def _adopt(self, bits: np.ndarray) -> None:
-        self.bound = self.target.bind(self.kernel)
-        self.state = State(self.bound.in_slots(bits), working_precision(np.ones(self.chains)))
+    def advance(self, steps: int) -> None:
+        self._run.advance(steps)
+        self.spent += steps * self.step_cost
 
-    def draw(self, discarded: int) -> tuple[Block, np.ndarray]:
+    def draw(self, discarded: int) -> tuple[Block, Bool[np.ndarray, " draws"]]:
         """A block after some draws that are not kept, and which of its draws are allowed."""
-        words, totals = self.run((discarded + DRAWS) * self.stride, self.stride)
-        return Block(words[self.bound.slots], totals[:, 1:]), totals[:, 0].ravel() == 0
+        self.advance(discarded * self.stride)
+        words, totals = self._run.observe(DRAWS, self.stride)
+        self.spent += DRAWS * self.stride * self.step_cost
+        self.last_totals = totals[-1]
+        return Block(words, totals[:, 1:]), totals[:, 0].ravel() == 0
+
+    def bits(self) -> _Bits:
+        return self._run.read(Partial(chain_bits, self._moves()))
 
     def adapt(self, growth: float, saw_forbidden: bool) -> None:
         """Respond to a failed trial."""
         self.stride = math.ceil(self.stride * growth)
 
     def details(self) -> dict[str, Any]:
-        name = self.kernel if isinstance(self.kernel, str) else "planned"
+        name = "planned" if isinstance(self.kernel, Plan) else type(self._bound.kernel).__name__
+        name = self.kernel if isinstance(self.kernel, str) else name
         return {"kernel": name, "chains": self.chains, "stride": self.stride * self.sweeps_per_step}
 
-    def _moves(self) -> Any:
-        return self.bound.kernel
+    def _adopt(self, bits: _Bits) -> None:
+        self._bind()
+        self._begin(Chains.of(self._moves(), bits))
 
-    def run(self, steps: int, stride: int) -> Block:
-        """The last 32 draws of so many steps, with the nodes in the kernel's order."""
-        bound, nodes = self.bound, np.arange(self.target.n_nodes)
-        counted = np.stack([nodes < self.target.hbm.n_visible, nodes >= self.target.hbm.n_visible])
-        masks = working_precision(bound.in_slots(counted.T).T)
-        recorder = _Recorder(self._moves(), bound.energy, bound.violations, masks, np.int32(stride))
-        words = np.zeros((bound.kernel.capacity, self.chains), np.uint32)
-        block = Block(words, working_precision(np.zeros((DRAWS, _N_TOTALS, self.chains))))
+    def _bind(self, hardness: float | None = None) -> None:
+        self._bound = jax.device_put(self.target.bind(self.kernel, hardness))
+
+    def _moves(self) -> Kernel:
+        return self._bound.kernel
+
+    def _begin(self, chains: Chains) -> None:
+        if self.is_started:
+            self._run.close()
+        n_visible, n_nodes, bound = self.target.hbm.n_visible, self.target.n_nodes, self._bound
+        totals = bound.violations, bound.energy, Ones(0, n_visible), Ones(n_visible, n_nodes)
+        step, recorder = Sweeping(self._moves()), Recorder(self._moves(), totals, n_nodes)
         seed, self._runs = fork(self.seed, self._runs), self._runs + 1
-        self.state, block = run_steps(
-            record, recorder, seed, (self.state, block), steps, self.step_cost, self.budget
-        )
-        self.spent += steps * self.step_cost
-        self.last_totals = block.totals[-1]
-        return block
+        self._run = self.runner.start(step, chains, seed, recorder, cost=self.step_cost)
 
 
 class TemperedSampler(Sampler):
@@ -142,14 +136,14 @@ class TemperedSampler(Sampler):
 
     sweeps_per_step = tempering.SWEEPS_PER_SWAP
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.betas = tempering.first_ladder(self.target.length)
-        self.hardness, self._turns, self._is_swapping = 1.0, 0, True
+    def __init__(self, target: Target, *arguments: Any, widen: bool = True) -> None:
+        self.betas = tempering.first_ladder(target.length)
+        self.hardness, self._is_swapping = 1.0, True
+        super().__init__(target, *arguments, widen=widen)  # type: ignore[misc]
 
     @property
-    def replicas(self) -> int:
-        return self.chains * len(self.betas)
+    def rungs(self) -> int:
+        return len(self.betas)
 
     @property
     def step_cost(self) -> float:
@@ -158,50 +152,67 @@ class TemperedSampler(Sampler):
 
     @property
     def start_cost(self) -> float:
-        return COMPILE_COST + (sum(_TUNING_TURNS) + _PROBE_TURNS) * self.step_cost
+        return hardware().compile_cost + (sum(_TUNING_TURNS) + _PROBE_TURNS) * self.step_cost
 
-    def start(self, bits: np.ndarray) -> None:
+    def start(self, bits: _Bits) -> None:
         self._adopt(bits)
 
-    def _adopt(self, bits: np.ndarray) -> None:
-        self.place(bits)
-        for turns in _TUNING_TURNS:
-            self.run(turns, turns)
-            self.retune(resize=False)
-        # Clusters flip whole modes, which would pass for forgetting.
-        if self.kernel in ("gibbs", "paths"):
-            before, self._is_swapping = self.state.by_rung()[self.bound.slots], False
-            self.run(_PROBE_TURNS, _PROBE_TURNS)
-            after, self._is_swapping = self.state.by_rung(), True
-            first = tempering.needless_rungs(before, after[self.bound.slots])
-            self.betas, self.state = self.betas[first:], Ladders.of(after[:, first:])
+    def place(self, bits: _Bits) -> None:
+        self._bind(self.hardness)
+        self._begin(Chains.of(self._moves(), bits))
 
-    def place(self, bits: np.ndarray) -> None:
-        """Start each ladder wholly in one state, so that ladders agree only once they forget it."""
-        self.bound = self.target.bind(self.kernel, self.hardness)
-        self.state = Ladders.of(np.repeat(self.bound.in_slots(bits)[:, None], len(self.betas), 1))
+    def by_rung(self) -> Int8[np.ndarray, "nodes rungs ladders"]:
+        return self._run.read(Partial(_by_rung, self._moves()))
 
     def adapt(self, growth: float, saw_forbidden: bool) -> None:
         super().adapt(growth, saw_forbidden)
-        self.retune(resize=True)
         if saw_forbidden and self.hardness < MAX_HARDNESS:
             self.hardness *= 2
-            self.bound = self.target.bind(self.kernel, self.hardness)
+            self._bind(self.hardness)
+        self.retune(resize=True)
 
     def details(self) -> dict[str, Any]:
-        return super().details() | {
-            "betas": self.betas,
-            "swap_rates": tempering.swap_rates(self.state, self._turns),
-            "round_trips": int(self.state.trips.sum()),
-        }
+        """Rates and trips are those since the ladder was last tuned."""
+        rejections, trips = self._run.read(_counts)
+        rates = 1 - rejections[:-1].mean(axis=1, dtype=float) / max(self._run.steps, 1)
+        seen = {"betas": self.betas, "swap_rates": rates, "round_trips": int(trips.sum())}
+        return super().details() | seen
 
     def retune(self, resize: bool) -> None:
-        self.betas, self.state = tempering.retuned(self.betas, self.state, self._turns, resize)
+        betas, bits = (
+            tempering.retuned(self.betas, self.details()["swap_rates"], resize),
+            self.by_rung(),
+        )
+        if len(betas) != len(self.betas):
+            bits = bits[:, np.searchsorted(self.betas, betas)]
+        self._move_to(betas, bits)
+
+    def _adopt(self, bits: _Bits) -> None:
+        self.place(bits)
+        for turns in _TUNING_TURNS:
+            self.advance(turns)
+            self.retune(resize=False)
+        # Clusters flip whole modes, which would pass for forgetting.
+        if isinstance(self.kernel, str) and self.kernel != "cluster":
+            before, self._is_swapping = self.by_rung(), False
+            self._run.switch(Sweeping(self._moves()))
+            self.advance(_PROBE_TURNS)
+            after, self._is_swapping = self.by_rung(), True
+            first = tempering.needless_rungs(before, after)
+            self._move_to(self.betas[first:], after[:, first:])
+
+    def _move_to(self, betas: np.ndarray, bits: Int8[np.ndarray, "nodes rungs ladders"]) -> None:
+        self.betas = betas
+        self._begin(Chains(self._moves().place(bits), working_precision(np.ones(self.chains))))
 
     def _moves(self) -> Tempering:
         betas, is_swapping = working_precision(self.betas), np.bool_(self._is_swapping)
-        return Tempering(self.bound.kernel, self.bound.energy, betas, is_swapping)
+        return Tempering(self._bound.kernel, self._bound.energy, betas, is_swapping)
 
-    def run(self, steps: int, stride: int) -> Block:
-        self.state, self._turns = self.state.restarted(), steps
-        return super().run(steps, stride)
+
+def _by_rung(kernel: Tempering, chains: Chains) -> Array:
+    return kernel.by_rung(chains.state)
+
+
+def _counts(chains: Chains) -> tuple[Array, Array]:
+    return chains.state.rejections, chains.state.trips

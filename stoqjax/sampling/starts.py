@@ -6,22 +6,16 @@ factors' own favourites, and states grown greedily from the most strongly couple
 
 import numpy as np
 
-from stoqjax.arrays import Array, bit_table
+from stoqjax.arrays import bit_table
 from stoqjax.machines import HBM
-from stoqjax.sampling.targets import Target, energies
+from stoqjax.runtime.random import random_bits
+from stoqjax.sampling.energies import energies
+from stoqjax.sampling.targets import Target
 
 # Table look-ups that one round of growth may take, over all candidates.
 _LOOK_UPS = 2e7
 _MAX_CANDIDATES = 512
 _ROUNDS = 6
-
-
-def generator(seed: Array) -> np.random.Generator:
-    return np.random.default_rng(np.asarray(seed))
-
-
-def random_bits(rng: np.random.Generator, n_nodes: int, count: int) -> np.ndarray:
-    return rng.integers(0, 2, (n_nodes, count), np.int8)
 
 
 def dispersed_starts(rng: np.random.Generator, target: Target, count: int) -> np.ndarray:

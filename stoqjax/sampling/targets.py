@@ -4,58 +4,40 @@ Costs are counted in node updates of block Gibbs on a lattice.
 """
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from flax import struct
 
-from stoqjax.arrays import Array, bit_table, is_traced
+from stoqjax.arrays import Array, bit_table, is_traced, positive_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.exact.queries import Clamp, checked_query
 from stoqjax.machines import DBM, HBM, Machine
-from stoqjax.sampling.dense import dense_dbm
-from stoqjax.sampling.kernels import Plan, plan_kernel
-from stoqjax.sampling.sums import FactorSum
-from stoqjax.sampling.tiles import FORBIDDEN, finite_tables, pad_rows, take, working_precision
+from stoqjax.machines.finite import FORBIDDEN, finite_tables
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.ops import working_precision
+from stoqjax.sampling.energies import FactorSum, LayerEnergy
+from stoqjax.sampling.kernels.choosing import KernelChoice, bind_kernel, refuse_fixed_weights
+from stoqjax.sampling.kernels.dense import SWEEP_OVERHEAD
+from stoqjax.sampling.kernels.dense_layout import dense_dbm
+from stoqjax.sampling.kernels.planning import Plan, plan_kernel, sweep_cost
+from stoqjax.sampling.kernels.protocol import Kernel, Total
 
-MAX_STATE_BYTES = 4e9
+# Chains may take this share of the device's memory for their bits.
+_STATE_SHARE = 1 / 4
 MAX_HARDNESS = 4096.0
-COMPILE_COST = 1e9
 NO_STATE = " No allowed state was found: the constraints may contradict each other."
-_SWEEP_OVERHEAD = 60
-_DENSE_WEIGHT_COST = 0.025
 # Paths pay for themselves when half of the nodes lie on ones this long.
 _LONG_PATH = 4
-
-
-@struct.dataclass
-class LayerEnergy:
-    """The energy of a dense machine, by matrix products."""
-
-    machine: DBM
-    slots: Array
-
-    def __call__(self, bits: Array) -> Array:
-        return self.machine.energy(take(bits, self.slots).T)
 
 
 class Bound(NamedTuple):
     """A kernel, and functions of its bits: the energy less `offset`, and the broken constraints."""
 
-    kernel: Any
-    energy: Any
-    violations: FactorSum
-    slots: np.ndarray
+    kernel: Kernel
+    energy: Total
+    violations: Total
     offset: float
-
-    def in_slots(self, bits: np.ndarray) -> np.ndarray:
-        """Rows in the order of nodes, put in the kernel's order."""
-        placed = pad_rows(bits[:0], self.kernel.capacity)
-        placed[self.slots] = bits
-        return placed
 
 
 class Target:
@@ -72,6 +54,7 @@ class Target:
         if not all(np.all(np.asarray(table) > -np.inf) for table in self.hbm.tables):
             raise InvalidInput("the machine has a weight that is NaN or infinite")
         self._plans: dict[str, Plan] = {}
+        self._costs: dict[int, tuple[KernelChoice, float]] = {}
 
     @classmethod
     def of(cls, machine: Machine, clamp: Clamp) -> "Target":
@@ -175,37 +158,40 @@ class Target:
             self._plans[kernel] = plan_kernel(self.machine, kernel, clamped=self.clamped)
         return self._plans[kernel]
 
-    def bind(self, kernel: str | Plan, hardness: float | None = None) -> Bound:
+    def bind(self, kernel: KernelChoice, hardness: float | None = None) -> Bound:
         """With a `hardness`, the kernel samples the softened machine."""
-        plan = kernel if isinstance(kernel, Plan) else self.plan(kernel)
-        if sorted(plan.clamped) != sorted(self.clamped):
-            raise InvalidInput("the kernel was planned with other clamped nodes")
-        slots, soft = plan.sweep.slots, self.softened(hardness or 1.0)
-        bound = plan.bind(soft if hardness and self.has_zeros else self.machine)
-        violations = _sum(slots, [(nodes, forbidden) for nodes, _, forbidden in self._groups])
+        soft, is_softened = self.softened(hardness or 1.0), bool(hardness) and self.has_zeros
+        if is_softened:
+            refuse_fixed_weights(kernel, "heating gives forbidden states a finite penalty")
+        choice = self.plan(kernel) if isinstance(kernel, str) else kernel
+        bound = bind_kernel(choice, soft if is_softened else self.machine, self.clamped.tolist())
+        violations = _sum([(nodes, forbidden) for nodes, _, forbidden in self._groups])
         if self.layers:
             machine = DBM(self.layers.weights, self.layers.biases, np.zeros(()))
-            return Bound(bound, LayerEnergy(machine, slots), violations, slots, self.layers.offset)
+            return Bound(bound, LayerEnergy(machine), violations, float(self.layers.offset))
         lowest = sum(np.asarray(tables, float).min(axis=1).sum() for tables in self.hbm.tables)
-        return Bound(bound, _sum(slots, soft.groups), violations, slots, self.hbm.offset + lowest)
+        return Bound(bound, _sum(soft.groups), violations, float(self.hbm.offset + lowest))
 
-    def cost(self, kernel: str | Plan) -> float:
+    def cost(self, kernel: KernelChoice) -> float:
         """Of one sweep of one chain."""
-        if isinstance(kernel, Plan):
-            kernel = "cluster" if kernel.clusters else "paths" if kernel.paths else "gibbs"
-        if self.layers and kernel == "gibbs":
-            return dense_sweep_cost(self.layers.sizes)
-        shapes = [nodes.shape for nodes in self.hbm.topology.factors if nodes.shape[1] > 1]
-        reads = sum(count * arity * min(2 ** (arity - 2), 16) for count, arity in shapes)
-        local = _SWEEP_OVERHEAD + (0.6 * self.n_nodes + 0.1 * reads) * (1 + (kernel != "gibbs"))
-        ties = sum(count * (arity - 1) for count, arity in shapes)
-        return local + (kernel == "cluster") * 4 * (_SWEEP_OVERHEAD + self.n_nodes + ties)
+        if isinstance(kernel, str | Plan):
+            name = kernel if isinstance(kernel, str) else kernel.name
+            return sweep_cost(self.layers or self.hbm, name)
+        if id(kernel) not in self._costs:
+            cost = bind_kernel(kernel, self.machine, self.clamped.tolist()).cost(hardware())
+            cost = max(positive_number(cost, "the kernel's cost"), SWEEP_OVERHEAD)
+            self._costs[id(kernel)] = kernel, cost
+        return self._costs[id(kernel)][1]
+
+    def fits(self, chains: int) -> bool:
+        return chains * self.n_nodes <= _STATE_SHARE * hardware().memory
 
     def check_room(self, chains: int) -> None:
-        if chains * self.n_nodes > MAX_STATE_BYTES:
+        if not self.fits(chains):
             raise TooLarge(
                 f"{chains:,} chains of {self.n_nodes:,} nodes are past the limit of "
-                f"{MAX_STATE_BYTES:.0e} bytes of state; run_chains takes any number of chains"
+                f"{_STATE_SHARE * hardware().memory:.0e} bytes of state; run_chains takes any "
+                "number of chains"
             )
 
     def with_clamps(self, bits: np.ndarray) -> np.ndarray:
@@ -215,24 +201,7 @@ class Target:
         return bits
 
 
-def dense_sweep_cost(sizes: Sequence[int]) -> float:
-    return _SWEEP_OVERHEAD + sum(sizes) + _DENSE_WEIGHT_COST * sum(map(math.prod, pairwise(sizes)))
-
-
-def energies(machine: HBM, bits: np.ndarray) -> np.ndarray:
-    """Of bits (nodes, count), on the host in float64 and with nothing to compile."""
-    total = np.full(bits.shape[1], float(machine.offset))
-    for nodes, tables in machine.groups:
-        for start in range(0, len(nodes), rows := 1 + (1 << 20) // bits.shape[1]):
-            part = nodes[start : start + rows]
-            index = start + np.arange(len(part))[:, None]
-            for members in part.T:
-                index = 2 * index + bits[members]
-            total += np.asarray(tables).ravel()[index].sum(axis=0, dtype=float)
-    return total
-
-
-def _sum(slots: np.ndarray, groups: list[tuple[np.ndarray, np.ndarray]]) -> FactorSum:
+def _sum(groups: list[tuple[np.ndarray, np.ndarray]]) -> FactorSum:
     used = [(nodes, tables, tables.any(axis=1)) for nodes, tables in groups]
     kept = [(nodes[rows], working_precision(t[rows])) for nodes, t, rows in used if rows.any()]
-    return FactorSum.bind(slots, kept)
+    return FactorSum.bind(kept)

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from stoqjax.sampling.tiles import on_cpu
+from stoqjax.runtime.hardware import hardware
 
 # A machine with up to so many parameters spends more time on compiling than on arithmetic.
 _SMALL_MACHINE = 30_000
@@ -45,7 +45,7 @@ class Compiled:
 
 
 def _options(is_small: bool) -> dict[str, Any] | None:
-    if not on_cpu():
+    if not hardware().is_cpu:
         return None
     if not is_small:
         return _CPU_OPTIONS | {"xla_disable_hlo_passes": "cse_barrier_expander"}

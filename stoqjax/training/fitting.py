@@ -13,7 +13,7 @@ import optax
 from stoqjax.arrays import Array, as_bits, real_array, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, RBM
-from stoqjax.sampling.random import fork, key_of, seed_of
+from stoqjax.runtime.random import fork, key_of, seed_of
 from stoqjax.training import forms, trials
 from stoqjax.training.data import read_target
 from stoqjax.training.final import Final
@@ -105,7 +105,12 @@ def fit(
     if pretrain is None:
         pretrain = is_deep and is_new and recipe.method.hidden is None
 
-    with Session(checkpoint, _not_negative(save_seconds, "save_seconds"), progress) as session:
+    with Session(
+        progress=progress,
+        checkpoint=checkpoint,
+        save_seconds=_not_negative(save_seconds, "save_seconds"),
+        unit="steps",
+    ) as session:
         # Pre-training sees every row, so its trials are those of the first RBM.
         tried = RBM._from_layers(machine) if pretrain else machine
         trial = choose(tried, rows, length, early_wishes) if pretrain or external else recipe

@@ -9,7 +9,7 @@ from stoqjax.arrays import is_traced, segment_sum
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, RBM, BoltzmannMachine, Ising, SparseWeights
 from stoqjax.machines.layered import INITIAL_WEIGHT_SCALE
-from stoqjax.sampling.dense import dense_dbm
+from stoqjax.sampling.kernels.dense_layout import dense_dbm
 from stoqjax.training.graph import Graph
 from stoqjax.training.layers import Layers
 from stoqjax.training.network import Network

@@ -12,9 +12,9 @@ from stoqjax import graphs
 from stoqjax.arrays import Array
 from stoqjax.machines import BoltzmannMachine
 from stoqjax.machines.topology import Topology
-from stoqjax.sampling.kernels import Plan, plan_kernel
-from stoqjax.sampling.random import key_of
-from stoqjax.sampling.raw import run_chains
+from stoqjax.runtime.random import key_of
+from stoqjax.sampling.chains import run_chains
+from stoqjax.sampling.kernels.planning import Plan, plan_kernel
 from stoqjax.training.network import Network, States, draw, log_mean_factor
 from stoqjax.training.noise import Noise
 

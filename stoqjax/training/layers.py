@@ -10,7 +10,7 @@ from flax import struct
 from jax import lax
 
 from stoqjax.arrays import Array
-from stoqjax.training.inference.mean_field import mean_field
+from stoqjax.inference.mean_field import mean_field
 from stoqjax.training.network import Network, States, log_mean_factor
 from stoqjax.training.noise import Noise
 

@@ -10,7 +10,7 @@ import optax
 
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import BoltzmannMachine
-from stoqjax.sampling import devices
+from stoqjax.runtime import devices
 from stoqjax.training.forms import count_weights, family
 from stoqjax.training.negative import Contrastive, Exact, External, Persistent, Strategy, Tempering
 from stoqjax.training.rows import Rows

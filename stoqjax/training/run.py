@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from stoqjax.errors import NotConverged
-from stoqjax.sampling import devices
-from stoqjax.sampling.tiles import pad_rows, working_precision
+from stoqjax.runtime import devices
+from stoqjax.runtime.checkpoints import plain, restored
+from stoqjax.runtime.ops import pad_rows, working_precision
 from stoqjax.training.forms import uncentred
 from stoqjax.training.noise import generator
 from stoqjax.training.recipe import Recipe, is_default
@@ -51,7 +52,7 @@ class Run:
         self.history: list[Figures] = []
         self.state = _first_state(jax.tree.map(working_precision, machine), recipe, rows)
         self.best = self.state.machine
-        self._seed, self._rows, self._sampler, self._chunks = seed, rows, sampler, 0
+        self._seed, self._rows, self._sampler = seed, rows, sampler
         self._schedule = Schedule(recipe.steps, recipe.schedule)
         self._feed = Mixed(stream, rows, self._rng(0)) if stream else rows.feed(self._rng(0))
         self._scored = {"": rows.sample(self._rng(1), SCORED_ROWS)}
@@ -63,7 +64,7 @@ class Run:
             self._capacity = int(np.clip(_CHUNK_BITS // bits, 1, _CHUNK_STEPS))
         largest = max(np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(machine))
         self._limit = _LARGEST_GROWTH + 10 * largest
-        self._number = session.journal.open_run(self._identity()) if session.journal else 0
+        self._log = session.log(self._identity() if session.checkpoint else None)
 
     @property
     def is_validated(self) -> bool:
@@ -101,7 +102,7 @@ class Run:
 
     def checks(self, count: int, label: str) -> Iterator[bool]:
         """Train, and at each of `count` checks yield whether it is new, and not a replay."""
-        self.session.announce(label, self.recipe.steps)
+        self.session.announce(self.recipe.steps, label)
         count = min(count, self.recipe.steps)
         for check in range(1, count + 1):
             end = min(check * self.recipe.steps // count, self._schedule.end)
@@ -130,10 +131,9 @@ class Run:
         ]
         if isinstance(self._feed, Mixed) and self.step + size == end:
             self._scored[""] = self._feed.sample(SCORED_ROWS)
-        kept = self.state, self.best
-        figures, kept = self.session.recall(self._number, self._chunks, size, kept)
-        (self.state, self.best), is_new = kept, figures is None
-        if is_new:
+        is_new = not self._log.is_replaying
+
+        def compute(_: int) -> tuple[Figures, Any]:
             samples, figures = None, {}
             if self._sampler:
                 seed = self._seeds(1, 3, self.step)[0]
@@ -142,9 +142,14 @@ class Run:
                 self._advance(chunk, samples)
             if self.step + size == end:
                 figures = figures | self._check(end)
-            self.session.record(self._number, size, figures, (self.state, self.best))
-        self.step, self._chunks = self.step + size, self._chunks + 1
-        self.session.bar.update(size)
+            kept = jax.tree.leaves((self.state, self.best))
+            return figures, [plain(leaf) for leaf in kept] if self._log else None
+
+        figures, leaves = self._log.replay(size, compute)
+        if leaves is not None and not is_new:
+            self.state, self.best = restored(leaves, (self.state, self.best))
+        self.step += size
+        self.session.spend(size)
         return figures, is_new
 
     def _chunk(self, first: int, count: int) -> Chunk:

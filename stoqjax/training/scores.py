@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from stoqjax.arrays import Array
-from stoqjax.sampling.tiles import pad_rows
+from stoqjax.runtime.ops import pad_rows
 from stoqjax.training.compiling import Compiled
 from stoqjax.training.forms import count_weights, uncentred
 from stoqjax.training.network import softplus

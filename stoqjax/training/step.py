@@ -9,7 +9,7 @@ import optax
 from jax import lax
 
 from stoqjax.arrays import Array
-from stoqjax.sampling.tiles import loop
+from stoqjax.runtime.loops import loop
 from stoqjax.training.compiling import Compiled
 from stoqjax.training.forms import family
 from stoqjax.training.negative import Context, Phase, Strategy

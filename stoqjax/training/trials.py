@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from stoqjax.errors import NotConverged
-from stoqjax.sampling.random import fork
+from stoqjax.runtime.random import fork
 from stoqjax.training.forms import family, with_means
 from stoqjax.training.noise import generator
 from stoqjax.training.recipe import TRIAL_STEPS, Recipe, is_default, step_work

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
-from stoqjax.ground.guided import population, walkers
+from stoqjax.qmc.projection import population, walkers
+from stoqjax.quantum.local_energy import Amplitude, scaled
 from stoqjax.quantum.signs import stoquastic_form
-from stoqjax.training.states.local_energy import Amplitude, scaled
 from tests.ground.covering import assert_covers
 from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import FreeFermions, all_bits, dense_terms, lowest_state, random_terms

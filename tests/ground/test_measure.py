@@ -8,10 +8,10 @@ import pytest
 from scipy.sparse.linalg import eigsh
 
 import stoqjax as sx
-from stoqjax.ground.ensembles import Ensembles, Level
-from stoqjax.ground.observables import Observables
+from stoqjax.qmc.world_lines.runs import Ensembles, Level
+from stoqjax.quantum.observables import Observables
+from stoqjax.runtime.random import seed_of
 from stoqjax.sampling import driver
-from stoqjax.sampling.random import seed_of
 from tests.ground.covering import assert_covers
 from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import (

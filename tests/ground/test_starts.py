@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
-from stoqjax.training.states.sectors import with_count
+from stoqjax.variational.sectors import with_count
 from tests.ground.covering import assert_covers
 from tests.oracles import log_output, lowest_state
 

@@ -10,7 +10,8 @@ from scipy import stats
 from scipy.special import expit, softmax
 
 import stoqjax as sx
-from stoqjax.sampling import plan_kernel, shares
+from stoqjax.runtime import sharding as shares
+from stoqjax.sampling import plan_kernel
 from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import all_bits
 from tests.sampling.test_kernels import KEY
@@ -64,7 +65,7 @@ def uses_products(machine, **options):
 
 @pytest.fixture(autouse=True)
 def thin_layers_count_as_dense(monkeypatch):
-    monkeypatch.setattr("stoqjax.sampling.dense._LEAST_DEGREE", 12)
+    monkeypatch.setattr("stoqjax.sampling.kernels.planning.dense._LEAST_DEGREE", 12)
 
 
 def test_a_deep_machine_matches_its_sum():

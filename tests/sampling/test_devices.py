@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
-from stoqjax.sampling.shares import Program, Spread
+from stoqjax.runtime.sharding import Program, Spread
 
 ROOT = Path(__file__).parents[2]
 # A network of the test's own holds nothing but loopback, whatever gloo makes of the host's name.

@@ -8,8 +8,8 @@ from scipy.special import softmax
 
 import stoqjax as sx
 from stoqjax.quantum.circuit import world_lines
+from stoqjax.runtime.random import threefry
 from stoqjax.sampling import plan_kernel
-from stoqjax.sampling.random import threefry
 from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import log_weights, random_terms
 

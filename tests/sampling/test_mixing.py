@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stoqjax.machines.topology import Topology
-from stoqjax.sampling.mixing import DRAWS, Block, Tally, watched_pairs
+from stoqjax.stats.independence import DRAWS, Block, Tally, watched_pairs
 
 NODES, CHAINS = 2000, 32
 CHAIN_OF_NODES = Topology(NODES, 0, (np.arange(NODES - 1)[:, None] + np.array([[0, 1]]),))

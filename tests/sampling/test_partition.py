@@ -4,16 +4,24 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import logsumexp
+from stoqjax.sampling.driver import Budget, Chunk, run_steps
+from stoqjax.sampling.kernels.layers import DenseLayers, narrowed
 
 import stoqjax as sx
-from stoqjax.sampling import anneal_log_z, scouts
-from stoqjax.sampling.annealer import Annealer
-from stoqjax.sampling.annealing import SEGMENTS, LayeredPath, ScaledPath, Schedule, Walkers, anneal
-from stoqjax.sampling.brackets import Runs, Scouts, bracket
+from stoqjax.runtime.random import seed_of
+from stoqjax.sampling import anneal_log_z
+from stoqjax.sampling.ais import mode_search as scouts
+from stoqjax.sampling.ais.annealer import Annealer
+from stoqjax.sampling.ais.annealing import (
+    SEGMENTS,
+    LayeredPath,
+    ScaledPath,
+    Schedule,
+    Walkers,
+    anneal,
+)
+from stoqjax.sampling.ais.bounds import Runs, Scouts, bracket
 from stoqjax.sampling.choice import Contraction
-from stoqjax.sampling.driver import Budget, Chunk, run_steps
-from stoqjax.sampling.layers import DenseLayers, narrowed
-from stoqjax.sampling.random import seed_of
 from stoqjax.sampling.targets import Target
 from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import all_bits, log_output, log_weights

@@ -10,9 +10,11 @@ from scipy import stats
 from scipy.special import expit
 
 import stoqjax as sx
-from stoqjax.sampling import kernels, plan_kernel, shares
-from stoqjax.sampling.draws import _blocks, _decide, _numbers
-from stoqjax.sampling.random import Stream
+from stoqjax.runtime import sharding as shares
+from stoqjax.runtime.random import Stream
+from stoqjax.sampling import plan_kernel
+from stoqjax.sampling.kernels import planning as kernels
+from stoqjax.sampling.kernels.draws import _blocks, _decide, _numbers
 from tests.lowering import assert_lowers_for_cuda
 from tests.sampling.test_kernels import KEY, MACHINES, fit_p_value, random_machine
 

@@ -5,7 +5,8 @@ import pytest
 from scipy import stats
 
 import stoqjax as sx
-from stoqjax.sampling import devices, samplers
+from stoqjax.runtime import devices
+from stoqjax.sampling import samplers
 from stoqjax.sampling.starts import dispersed_starts
 from stoqjax.sampling.targets import Target
 from tests.lowering import assert_lowers_for_cuda

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
+from stoqjax.runtime.random import Stream, seed_of
 from stoqjax.sampling import plan_kernel, temper
-from stoqjax.sampling.random import Stream, seed_of
+from stoqjax.sampling.kernels.tempering import Ladders, Tempering
 from stoqjax.sampling.targets import Target
-from stoqjax.sampling.tempering import Ladders, Tempering
 from tests.lowering import assert_lowers_for_cuda
 from tests.sampling.models import MeanField
 from tests.sampling.test_kernels import fit_p_value

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
+from stoqjax.sampling.driver import Chunk
 
 import stoqjax as sx
 from stoqjax.quantum.projectors import ground_spaces
+from stoqjax.runtime.random import Stream
 from stoqjax.sampling import walk_matrix
 from stoqjax.sampling.bravyi_terhal import stroll
-from stoqjax.sampling.driver import Chunk
-from stoqjax.sampling.random import Stream
-from stoqjax.sampling.term_moves import TermMoves, Trail
+from stoqjax.sampling.kernels.term_moves import TermMoves, Trail
 from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import PAULI, all_bits, dense_terms, log_weights
 from tests.quantum.frustration_free import kink_terms, planted_terms, projection_of_plus

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 import stoqjax as sx
-from stoqjax.sampling.random import seed_of
+from stoqjax.runtime.random import seed_of
 from stoqjax.training import External, forms, recipe, step
 from stoqjax.training.noise import generator
 from stoqjax.training.schedule import Schedule

@@ -1,1 +1,0 @@
-"""The energy from walkers that a fitted state guides."""

@@ -1,0 +1,64 @@
+"""Functions of each row of data, computed in blocks so that memory stays bounded."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from stoqjax.arrays import Array
+from stoqjax.machines import DBM, RBM, Machine, SparseWeights
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.sharding import ShareProgram, on_each_core
+
+# The numbers that a block may hold at once: what suits a CPU's cache, or enough to fill a GPU.
+_BLOCK_ENTRIES = {True: 1 << 18, False: 1 << 26}
+_FEWEST_ROWS = 16
+
+
+def rowwise(function: Callable[[Any, Array], Array]) -> Callable[..., np.ndarray]:
+    """Turn `function(shared, float bits)` into one of `(shared, int8 rows, numbers per row)`."""
+
+    @ShareProgram
+    @jax.default_matmul_precision("highest")
+    def program(shared: Any, block: Array) -> Array:
+        return function(shared, block.astype(float))
+
+    def mapped(shared: Any, rows: np.ndarray, width: int) -> np.ndarray:
+        shared, results = jax.device_put(shared), np.zeros(0)
+        most, done = _BLOCK_ENTRIES[hardware().is_cpu] // max(width, 1), 0
+        blocks = list(padded_blocks(rows, most)) or [np.zeros((1, rows.shape[1]), np.int8)]
+        for start in range(0, len(blocks), step := 8 * hardware().cores):
+            for block in on_each_core(program, shared, [*zip(blocks[start : start + step])]):
+                if not done:
+                    results = np.empty((len(blocks) * len(block), *block.shape[1:]), block.dtype)
+                results[done : (done := done + len(block))] = block
+        return results[: len(rows)]
+
+    mapped.function = function  # type: ignore[attr-defined]
+    return mapped
+
+
+def padded_blocks(rows: np.ndarray, most: int) -> Iterator[np.ndarray]:
+    """Blocks of one size, a power of two so that new data seldom compiles. The last one repeats."""
+    size = 1 << max(min(most, 2 * max(len(rows), _FEWEST_ROWS) - 1).bit_length() - 1, 0)
+    for start in range(0, len(rows), size):
+        yield np.take(rows[start : start + size], np.arange(size), axis=0, mode="wrap")
+
+
+def as_layers(machine: Machine) -> DBM | None:
+    """The machine as a DBM, if it is one with hidden layers or an RBM."""
+    dbm = machine.as_dbm() if isinstance(machine, RBM) else machine
+    return dbm if isinstance(dbm, DBM) and dbm.weights else None
+
+
+def as_rbm(machine: Machine) -> RBM | None:
+    dbm = as_layers(machine)
+    return RBM._from_layers(dbm) if dbm and len(dbm.weights) == 1 else None
+
+
+def row_width(dbm: DBM) -> int:
+    """The numbers that a pass through the layers holds for one row."""
+    sparse = [matrix for matrix in dbm.weights if isinstance(matrix, SparseWeights)]
+    # Dense products need some hundred rows to repay reading their weights.
+    return min(dbm.n_nodes, 2048) + sum(len(matrix.values) for matrix in sparse)

@@ -1,0 +1,187 @@
+"""`fill_in`: missing bits drawn from their distribution given the rest of their row."""
+
+import math
+
+import numpy as np
+
+from stoqjax.arrays import Array, positive_number, whole_number
+from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.exact.derivatives import possible
+from stoqjax.exact.engine import Task
+from stoqjax.exact.queries import checked_query
+from stoqjax.inference.blocks import as_layers, as_rbm, padded_blocks
+from stoqjax.inference.checks import n_visible_of, with_gaps
+from stoqjax.inference.enumeration import draw_cheap_rows
+from stoqjax.inference.forgetting import FIRST_SWEEPS, Ensemble
+from stoqjax.inference.pinned import LayeredChains, PinnedChains, Pins
+from stoqjax.machines import Machine
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.random import fork, generator, key_of, seed_of
+from stoqjax.runtime.runner import Runner
+from stoqjax.sampling import sample
+from stoqjax.sampling.choice import Contraction, check_method
+from stoqjax.sampling.kernels.dense_layout import dense_dbm
+
+# Rows are filled in batches of about this many nodes in all.
+_BATCH_NODES = 1 << 22
+_FEWEST_CHAINS = 32
+# Enumeration may be this much dearer than the chains are so far, since those may need far more.
+_PREFERENCE = 3.0
+# Chains that have not forgotten after this many sweeps leave their rows to `sample`.
+_MOST_SWEEPS = 1 << 16
+
+
+def fill_in(
+    key: Array,
+    machine: Machine,
+    data: Array,
+    missing: Array | None = None,
+    *,
+    method: str | None = None,
+    sweeps: int | None = None,
+    max_updates: float | None = None,
+    progress: bool | None = None,
+) -> np.ndarray:
+    """`data`, shape (..., n_visible), as int8 bits, each missing one drawn given its row.
+
+    A bit is missing if it is NaN, masked, or true in `missing`, which broadcasts against `data`.
+    Draws are exact where that is cheaper, unless `method` is "chains". Chains run until they have
+    forgotten their starts, or raise `NotConverged` with their latest bits as `.partial`. With
+    `sweeps`, one chain a row takes that many instead, and nothing is checked.
+    """
+    seed, n_visible = seed_of(key), n_visible_of(machine)
+    check_method(method)
+    if sweeps is not None and method == "exact":
+        raise InvalidInput("sweeps belongs to chains, not to method='exact'")
+    limit = math.inf if max_updates is None else positive_number(max_updates, "max_updates")
+    filled, mask = with_gaps(data, missing, n_visible)
+    bits, mask = (part.reshape(math.prod(part.shape[:-1]), n_visible) for part in (filled, mask))
+    pending = np.flatnonzero(mask.any(axis=1))
+    with Runner(limit, progress, "fill in") as runner:
+        filler = _Filler(seed, Pins(machine, mask[pending]), bits, mask, method, runner)
+        step = max(1, _BATCH_NODES // max(filler.pins.machine.n_nodes, 1))
+        try:
+            for start in range(0, len(pending), step):
+                if sweeps is None:
+                    filler.fill(pending[start : start + step], len(pending))
+                else:
+                    filler.sweep(pending[start : start + step], whole_number(sweeps, "sweeps", 1))
+        except NotConverged as error:
+            advice = "fill_in(..., sweeps=N) gives draws that are not checked"
+            partial = bits.reshape(filled.shape)
+            raise NotConverged(f"{str(error).rstrip('.')}. {advice}.", partial) from None
+    return bits.reshape(filled.shape)
+
+
+class _Filler:
+    """Writes draws into `bits`."""
+
+    def __init__(
+        self,
+        seed: Array,
+        pins: Pins,
+        bits: np.ndarray,
+        missing: np.ndarray,
+        method: str | None,
+        runner: Runner,
+    ) -> None:
+        self.pins, self.bits, self.missing = pins, bits, missing
+        self.method, self.runner, self.rng = method, runner, generator(fork(seed, 0))
+        dbm = dense_dbm(pins.machine) if as_layers(pins.machine) else None
+        self.chains = LayeredChains(pins, dbm) if dbm else PinnedChains(pins)
+        self.rbm = dbm and as_rbm(dbm)
+        self._contraction: Contraction | None = None
+
+    def sweep(self, rows: np.ndarray, sweeps: int) -> None:
+        ensemble = self._ensemble(rows, 1)
+        self.runner.reserve(len(rows) * sweeps * self.chains.sweep_cost, f"{sweeps:,} sweeps")
+        allowed = ensemble.advance(sweeps)[2]
+        self.bits[rows] = ensemble.visible
+        if not allowed.all():
+            raise NotConverged(f"row {rows[allowed.argmin()]} is still in a forbidden state")
+
+    def fill(self, rows: np.ndarray, n_all: int) -> None:
+        """Go on with chains for as long as no exact way is cheaper than they have become."""
+        copies = max(2, _FEWEST_CHAINS // len(rows))
+        work = copies * 6 * FIRST_SWEEPS * self.chains.sweep_cost + hardware().compile_cost / n_all
+        rows = rows[~self._draw_exactly(rows, math.inf if self.method == "exact" else work, n_all)]
+        ensemble = self._ensemble(rows, copies) if len(rows) else None
+        while ensemble and len(rows):
+            cases = self._cases(rows)
+            is_dear = work * len(rows) > len(cases) * self._cost_of_sample()
+            if ensemble.sweeps >= _MOST_SWEEPS or is_dear:
+                return self._sample_each(cases)
+            self.runner.reserve(cost := ensemble.round_cost(), f"mixing {len(rows):,} rows")
+            is_done, drawn = ensemble.run_round()
+            self.bits[rows] = ensemble.visible
+            self.bits[rows[is_done]], work = drawn, work + cost / len(rows)
+            is_done[~is_done] = self._draw_exactly(rows[~is_done], 2 * work, n_all)
+            rows = rows[~is_done]
+            ensemble.keep(~is_done)
+
+    def _ensemble(self, rows: np.ndarray, copies: int) -> Ensemble:
+        bits, missing = self.bits[rows], self.missing[rows]
+        return Ensemble(self.chains, self._seeds(), bits, missing, copies, self.runner)
+
+    def _seeds(self, *shape: int) -> Array:
+        return self.rng.integers(1 << 32, size=(*shape, 2), dtype=np.uint32)
+
+    def _draw_exactly(self, rows: np.ndarray, work: float, n_all: int) -> np.ndarray:
+        """Fill the rows for which that beats chains of so much work each, and mark them."""
+        is_done = np.zeros(len(rows), bool)
+        if self.method == "chains" or not len(rows):
+            return is_done
+        if self.rbm:
+            bits, allowed = self.bits[rows], min(_PREFERENCE * work, 1e300)
+            is_done = draw_cheap_rows(self.rng, self.rbm, bits, self.missing[rows], allowed)
+            self.bits[rows] = bits
+        if is_done.all():
+            return is_done
+        hbm, clamp = self.pins.target.hbm, self.pins.clamp
+        self._contraction = self._contraction or Contraction(
+            hbm, clamp, self.method, lambda cost: n_all * cost.sampling_work(1)
+        )
+        if not self._contraction.beats(n_all * work):
+            return is_done
+        query, rows = checked_query(hbm, clamp), rows[~is_done]
+        task, vector = Task("draw", 1, hbm.n_visible), query.inputs[0]
+        values = self.pins.values(self.bits[rows], self.missing[rows])
+        parts = [
+            possible(query.request, task, vector, block, self._seeds(len(block)))[1][:, 0]
+            for block in padded_blocks(values, _BATCH_NODES // hbm.n_nodes)
+        ]
+        self.bits[rows] = np.concatenate(parts)[: len(rows)]
+        return is_done | True
+
+    def _cases(self, rows: np.ndarray) -> list[list[int]]:
+        """The rows, grouped by what they show."""
+        cases: dict[bytes, list[int]] = {}
+        for row, shown in zip(rows, np.where(self.missing[rows], 2, self.bits[rows]), strict=True):
+            cases.setdefault(shown.tobytes(), []).append(row)
+        return list(cases.values())
+
+    def _cost_of_sample(self) -> float:
+        """A guess, for a row on which plain chains are slow."""
+        return 2 * hardware().compile_cost + 4 * _MOST_SWEEPS * self.chains.sweep_cost
+
+    def _sample_each(self, cases: list[list[int]]) -> None:
+        """With the clusters and tempering of `sample`, or a contraction planned for one mask."""
+        for rows in cases:
+            shown = np.flatnonzero(~self.missing[rows[0]])
+            left = max(self.runner.limit - self.runner.spent, 1)
+            try:
+                samples = sample(
+                    key_of(self._seeds()),
+                    self.pins.machine,
+                    len(rows),
+                    clamp=dict(
+                        zip(shown.tolist(), self.bits[rows[0], shown].tolist(), strict=True)
+                    ),
+                    method=self.method,
+                    max_updates=None if left == math.inf else left,
+                    progress=False,
+                )
+            except NotConverged as error:
+                raise NotConverged(f"row {rows[0]}: {error}") from None
+            self.bits[rows] = samples.visible
+            self.runner.spend(int(samples.diagnostics.updates))

@@ -1,0 +1,132 @@
+"""The RBM as flax.linen modules. Importing this does not load NetKet."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+
+from stoqjax.arrays import Array, namespace, real_array
+from stoqjax.errors import InvalidInput
+from stoqjax.inference.blocks import as_rbm
+from stoqjax.machines import RBM, SparseWeights
+from stoqjax.machines.layered import INITIAL_WEIGHT_SCALE, _free_energy
+
+_NAMES = "weights", "visible_bias", "hidden_bias"
+_SMALL = jax.nn.initializers.normal(INITIAL_WEIGHT_SCALE)
+
+
+class LinenRBM(linen.Module):
+    """Bits (..., n_visible) in, `log sum_h exp(-E(x, h))` out. The parameters are those of `RBM`.
+
+    Inputs are not checked, so means between 0 and 1 from an earlier layer work too.
+    """
+
+    n_hidden: int
+    offset: float = 0.0
+    param_dtype: Any = float
+    weights_init: Callable[..., Array] = _SMALL
+
+    def __call__(self, bits: Array) -> Array:
+        return log_weight(self.machine(bits.shape[-1]), bits)
+
+    def features(self, bits: Array) -> Array:
+        """P(hidden node = 1 | bits)."""
+        return hidden_means(self.machine(bits.shape[-1]), bits)
+
+    @linen.compact
+    def machine(self, n_visible: int) -> RBM:
+        weights, visible_bias, hidden_bias = _declare(self, n_visible)
+        return RBM(weights, visible_bias, hidden_bias, self.offset)
+
+    @classmethod
+    def from_rbm(cls, rbm: RBM) -> tuple["LinenRBM", dict[str, Any]]:
+        """A module and its variables."""
+        *arrays, offset = dense_arrays(rbm)
+        return cls(rbm.n_hidden, float(offset)), _variables(arrays)
+
+    def to_rbm(self, variables: Mapping[str, Any]) -> RBM:
+        """From the module's variables, or from their "params" alone."""
+        return RBM.from_arrays(*_parameters(variables), offset=self.offset)
+
+
+class SpinRBM(linen.Module):
+    """A NetKet model: spins z = +-1 in, `log psi = offset + a.z + sum log cosh(z.W + b)` out.
+
+    Spin +1 is bit 0, since `Z|0> = +|0>`. Without `amplitudes` the formula gives `log psi**2`, so
+    that the state is the root of an RBM's distribution. Conversions keep the constant.
+    """
+
+    n_hidden: int
+    amplitudes: bool = True
+    offset: float = 0.0
+    param_dtype: Any = float
+    weights_init: Callable[..., Array] = _SMALL
+
+    @linen.compact
+    def __call__(self, spins: Array) -> Array:
+        weights, visible_bias, hidden_bias = _declare(self, spins.shape[-1])
+        spins = jnp.asarray(spins, weights.dtype)
+        fields = _fields(spins, weights, hidden_bias)
+        log_cosh = jnp.logaddexp(fields, -fields) - math.log(2)
+        direct = jnp.matmul(spins, visible_bias, precision="highest")
+        return (self.offset + direct + log_cosh.sum(axis=-1)) * (1 if self.amplitudes else 0.5)
+
+    @classmethod
+    def from_rbm(cls, rbm: RBM, *, amplitudes: bool = False) -> tuple["SpinRBM", dict[str, Any]]:
+        """A module and its variables. The RBM's weight is `psi**2`, or `psi` with `amplitudes`."""
+        W, a, b, offset = dense_arrays(rbm)
+        constant = a.sum() / 2 + b.sum() / 2 + W.sum() / 4 + len(b) * math.log(2) - offset
+        arrays = W / 4, -a / 2 - W.sum(axis=1) / 4, -b / 2 - W.sum(axis=0) / 4
+        return cls(len(b), amplitudes, float(constant)), _variables(arrays)
+
+    def to_rbm(self, variables: Mapping[str, Any]) -> RBM:
+        """The RBM whose weight is `|psi|**2`, with each hidden node twice under `amplitudes`."""
+        W, a, b = _parameters(variables)
+        xp, constant = namespace(W, a, b), self.offset
+        if self.amplitudes:
+            W, a, b, constant = xp.tile(W, (1, 2)), 2 * a, xp.tile(b, 2), 2 * constant
+        offset = len(b) * math.log(2) - constant - a.sum() - b.sum() - W.sum()
+        return RBM.from_arrays(4 * W, -2 * (a + W.sum(axis=1)), -2 * (b + W.sum(axis=0)), offset)
+
+
+def _declare(module: LinenRBM | SpinRBM, n_visible: int) -> list[Array]:
+    dtype = jax.dtypes.canonicalize_dtype(module.param_dtype)
+    shapes = (n_visible, module.n_hidden), (n_visible,), (module.n_hidden,)
+    starts = module.weights_init, jax.nn.initializers.zeros, jax.nn.initializers.zeros
+    return [module.param(*each, dtype) for each in zip(_NAMES, starts, shapes, strict=True)]
+
+
+def _fields(inputs: Array, weights: Array, bias: Array) -> Array:
+    fields = jnp.matmul(jnp.asarray(inputs, weights.dtype), weights, precision="highest")
+    return fields + jnp.broadcast_to(bias, fields.shape)
+
+
+def log_weight(rbm: RBM, bits: Array) -> Array:
+    return -_free_energy(rbm, jnp.asarray(bits))
+
+
+def hidden_means(rbm: RBM, bits: Array) -> Array:
+    return jax.nn.sigmoid(_fields(bits, rbm.weights, rbm.hidden_bias))
+
+
+def dense_arrays(machine: Any) -> list[Array]:
+    if not (rbm := as_rbm(machine)):
+        raise InvalidInput(f"expected an RBM, not {type(machine).__name__}; see to_rbm and fit")
+    weights = rbm.weights.toarray() if isinstance(rbm.weights, SparseWeights) else rbm.weights
+    arrays = weights, rbm.visible_bias, rbm.hidden_bias, rbm.offset
+    return [namespace(rbm).asarray(array, float) for array in arrays]
+
+
+def _variables(arrays: Any) -> dict[str, Any]:
+    return {"params": dict(zip(_NAMES, map(jnp.asarray, arrays), strict=True))}
+
+
+def _parameters(variables: Mapping[str, Any]) -> tuple[Array, Array, Array]:
+    parameters = variables.get("params", variables)
+    if not set(_NAMES) <= set(parameters):
+        raise InvalidInput(f"expected the module's own parameters {_NAMES}, not {list(parameters)}")
+    W, a, b = (real_array(parameters[name], name) for name in _NAMES)
+    return W, a, b

@@ -1,0 +1,42 @@
+"""The RBM as a flax.nnx module, apart from the others because flax.nnx imports on fewer JAXes."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from stoqjax.arrays import Array
+from stoqjax.inference.modules import dense_arrays, hidden_means, log_weight
+from stoqjax.machines import RBM
+
+
+class NnxRBM(nnx.Module):
+    """`LinenRBM` for flax.nnx."""
+
+    def __init__(self, n_visible: int, n_hidden: int, *, rngs: nnx.Rngs) -> None:
+        self._take(RBM.init(rngs.params(), n_visible, n_hidden))
+        self.offset = 0.0
+
+    def __call__(self, bits: Array) -> Array:
+        return log_weight(self.to_rbm(), bits)
+
+    def features(self, bits: Array) -> Array:
+        return hidden_means(self.to_rbm(), bits)
+
+    @classmethod
+    def from_rbm(cls, rbm: RBM) -> "NnxRBM":
+        module = cls(1, 1, rngs=nnx.Rngs(0))
+        module._take(rbm)
+        module.offset = float(rbm.offset)
+        return module
+
+    def to_rbm(self) -> RBM:
+        return RBM(
+            self.weights[...],
+            self.visible_bias[...],
+            self.hidden_bias[...],
+            np.float64(self.offset),
+        )
+
+    def _take(self, rbm: RBM) -> None:
+        parameters = (nnx.Param(jnp.asarray(array)) for array in dense_arrays(rbm)[:3])
+        self.weights, self.visible_bias, self.hidden_bias = parameters

@@ -1,0 +1,173 @@
+"""Scores of single rows that need no log Z."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stoqjax import exact
+from stoqjax.arrays import Array, is_traced
+from stoqjax.errors import TooLarge
+from stoqjax.exact.engine import is_staging
+from stoqjax.inference.blocks import as_rbm, row_width, rowwise
+from stoqjax.inference.checks import n_visible_of
+from stoqjax.machines import HBM, RBM, Machine, SparseWeights
+from stoqjax.machines.sparse import entries_of
+from stoqjax.runtime.loops import loop
+from stoqjax.runtime.ops import get, pad_rows, unfused, working_precision
+from stoqjax.sampling.log_z import visible_rows
+
+# So many hidden nodes share a logarithm, if their product is sure to stay within e**+-80.
+_GROUP, _LARGEST_EXPONENT = 16, 80.0
+_ENTRIES_AT_ONCE = 1 << 22
+
+
+def free_energy(machine: Machine, data: Array) -> Array:
+    """`-log sum_h exp(-E(x, h))`, shape (...), for rows x of shape (..., n_visible).
+
+    It is exact, and raises `TooLarge` where the hidden nodes are too wide to contract. It can be
+    traced, and then takes only bits.
+    """
+    rbm = as_rbm(machine)
+    if is_traced(machine, data) or is_staging():
+        return -exact.log_weight(rbm or machine, data)
+    rows, shape = visible_rows(data, n_visible_of(machine))
+    if rbm:
+        return _rbm_free_energy(rbm, rows, row_width(rbm.as_dbm())).reshape(shape)
+    return working_precision(-_log_weights(machine.to_hbm(), rows)).reshape(shape)
+
+
+def pseudo_likelihood(machine: Machine, data: Array) -> np.ndarray:
+    """`sum_i log p(x_i | all other bits of x)`, shape (...), for rows x of shape (..., n_visible).
+
+    It is exact over all bits, and -inf for a forbidden row. It raises `TooLarge` where the hidden
+    nodes are too wide to contract.
+    """
+    rows, shape = visible_rows(data, n_visible_of(machine))
+    if not (rbm := as_rbm(machine)):
+        scores = _of_any_machine(machine.to_hbm(), rows)
+    elif (groups := _grouped(rbm)) is not None:
+        scores = _of_dense_rbm((rbm, groups), rows, 4 * rbm.n_nodes)
+    else:
+        entries = entries_of(rbm.weights)
+        if isinstance(rbm.weights, SparseWeights):
+            entries = _without_repeats(rbm.weights)
+        scores = _of_listed_rbm((rbm, entries), rows, rbm.n_nodes + len(entries[0]))
+    return working_precision(scores).reshape(shape)
+
+
+@rowwise
+def _rbm_free_energy(rbm: RBM, bits: Array) -> Array:
+    return rbm.free_energy(bits)
+
+
+def _log_weights(hbm: HBM, rows: np.ndarray) -> np.ndarray:
+    logs = np.empty(len(rows))
+    step = max(
+        1, _ENTRIES_AT_ONCE // (1 + hbm.n_visible + hbm.topology.n_factors * (not hbm.n_hidden))
+    )
+    with jax.enable_x64(True):
+        for start in range(0, len(rows), step):
+            part = rows[start : start + step]
+            try:
+                logs[start : start + step] = (
+                    exact.log_weight(hbm, part) if hbm.n_hidden else -np.asarray(hbm.energy(part))
+                )
+            except TooLarge as error:
+                raise TooLarge(
+                    f"the hidden nodes are too wide to sum exactly, so score this machine with "
+                    f"log_likelihood, or lower_bound if it is a DBM: {error}"
+                ) from None
+    return logs
+
+
+def _grouped(rbm: RBM) -> np.ndarray | None:
+    """exp(W) and exp(-W), shape (groups, 2, _GROUP, visible), for dense weights of usual size."""
+    if isinstance(rbm.weights, SparseWeights) or not rbm.weights.size:
+        return None
+    count = -(-rbm.n_hidden // _GROUP)
+    weights = pad_rows(np.asarray(rbm.weights, float).T, count * _GROUP).reshape(count, _GROUP, -1)
+    if np.abs(weights).sum(axis=1).max() > _LARGEST_EXPONENT:
+        return None
+    return np.exp(np.stack([weights, -weights], axis=1))
+
+
+def _without_repeats(weights: SparseWeights) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    from scipy import sparse
+
+    rows, columns, values = entries_of(weights)
+    matrix = sparse.csr_array((np.asarray(values), (rows, columns)), weights.shape).tocoo()
+    return matrix.row, matrix.col, matrix.data
+
+
+@rowwise
+def _of_dense_rbm(shared: tuple[RBM, Array], bits: Array) -> Array:
+    """A flip of bit i multiplies the weight by `1 - p + p exp(+-W_ij)` for each hidden node j."""
+    rbm, groups = shared
+    fields = pad_rows((bits @ rbm.weights + rbm.hidden_bias[None]).T, len(groups) * _GROUP)
+    chances = unfused(jax.nn.sigmoid(jnp.stack([-fields, fields])))
+
+    def add_group(group: Array, gains: Array) -> Array:
+        product: Array = 1.0
+        for node in range(_GROUP):
+            off, on = (get(part, group * _GROUP + node)[:, None] for part in chances)
+            up, down = (
+                get(groups.reshape(-1, bits.shape[1]), (2 * group + side) * _GROUP + node)[None]
+                for side in (0, 1)
+            )
+            product *= off + on * jnp.where(bits == 0, up, down)
+        return gains + jnp.log(product)
+
+    return _score(loop(len(groups), add_group, (1 - 2 * bits) * rbm.visible_bias[None]))
+
+
+@rowwise
+def _of_listed_rbm(shared: tuple[RBM, tuple[Array, Array, Array]], bits: Array) -> Array:
+    rbm, (rows, columns, values) = shared
+    signs, fields = 1 - 2 * bits, (bits @ rbm.weights + rbm.hidden_bias[None])[:, columns]
+    terms = jax.nn.softplus(fields + signs[:, rows] * values[None]) - jax.nn.softplus(fields)
+    return _score((signs * rbm.visible_bias[None]).at[:, rows].add(terms))
+
+
+def _score(gains: Array) -> Array:
+    """From the gain in log-weight of flipping each bit."""
+    return -unfused(jax.nn.softplus(gains)).sum(axis=1)
+
+
+def _of_any_machine(hbm: HBM, rows: np.ndarray) -> np.ndarray:
+    width, scores = hbm.n_visible, np.empty(len(rows))
+    entries = width * width if hbm.n_hidden else sum(nodes.size for nodes, _ in hbm.groups)
+    for start in range(0, len(rows), step := max(1, _ENTRIES_AT_ONCE // (1 + entries))):
+        part = rows[start : start + step]
+        with np.errstate(invalid="ignore"):
+            own, gains = (_by_contraction if hbm.n_hidden else _by_tables)(hbm, part)
+            logs = -np.logaddexp(0, gains).sum(axis=1)
+        scores[start : start + step] = np.where(own > -np.inf, logs, -np.inf)
+    return scores
+
+
+def _by_contraction(hbm: HBM, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The log-weight of each row, and what flipping each bit adds to it."""
+    width = hbm.n_visible
+    states = rows[:, None] ^ np.eye(width + 1, width, dtype=np.int8)
+    logs = _log_weights(hbm, states.reshape(len(rows) * (width + 1), width)).reshape(len(rows), -1)
+    return logs[:, -1], logs[:, :-1] - logs[:, -1:]
+
+
+def _by_tables(hbm: HBM, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    from scipy import sparse
+
+    bits = np.ascontiguousarray(rows.T)
+    own, gains = np.zeros(len(rows)), np.zeros(bits.shape)
+    for nodes, tables in hbm.groups:
+        factors, tables = np.arange(len(nodes)), np.asarray(tables, float).ravel()
+        index = factors[:, None]
+        for column in nodes.T:
+            index = 2 * index + bits[column]
+        energies = tables[index]
+        own -= energies.sum(axis=0)
+        for place, column in enumerate(nodes.T[::-1]):
+            owners = sparse.csr_array(
+                (np.ones(len(nodes)), (column, factors)), (len(bits), len(nodes))
+            )
+            gains += owners @ (energies - tables[index ^ (1 << place)])
+    return own, gains.T

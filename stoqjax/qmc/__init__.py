@@ -1,0 +1,1 @@
+"""Quantum Monte Carlo: path-integral world lines, and Green's-function walkers."""

@@ -1,0 +1,1 @@
+"""Green's-function Monte Carlo: the energy from walkers that a fitted state guides."""

@@ -1,0 +1,116 @@
+"""What a user asks `measure` for: operators, functions of the bits, and tolerances."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stoqjax.arrays import Array, positive_number
+from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.quantum.hamiltonian import Hamiltonian
+from stoqjax.quantum.signs import conjugate
+
+ENERGY = "energy"
+DEFAULT_RTOL = 1e-3
+MAX_COMPONENTS = 2**16
+
+
+class Tolerance(NamedTuple):
+    rtol: float
+    atol: float
+
+    def at(self, value: np.ndarray) -> float:
+        """The error allowed. An array is judged against its largest entry."""
+        return max(self.rtol * float(np.abs(value).max()), self.atol)
+
+
+class Observables(NamedTuple):
+    """Quantities are numbered: the energy, the operators, then each entry of each function."""
+
+    operators: dict[str, Hamiltonian]
+    functions: dict[str, Callable[[Array], Array]]
+    shapes: dict[str, tuple[int, ...]]
+
+    @classmethod
+    def read(cls, given: Any, n_sites: int, signs: np.ndarray) -> "Observables":
+        """Check the user's mapping, and move its operators to the basis with cured signs."""
+        if not isinstance(given, Mapping):
+            raise InvalidInput("observables must map names to Hamiltonians or to functions of bits")
+        if ENERGY in given:
+            raise InvalidInput("the name 'energy' is kept for the Hamiltonian; choose another")
+        operators, functions = {}, {}
+        for name, observable in given.items():
+            if isinstance(observable, Hamiltonian):
+                if observable.n_sites > n_sites:
+                    raise InvalidInput(
+                        f"observable {name!r} has {observable.n_sites} sites, but the "
+                        f"Hamiltonian has {n_sites}"
+                    )
+                batches = conjugate(observable, signs).batches()
+                operators[name] = Hamiltonian.from_batches(batches, n_sites)
+            elif callable(observable):
+                functions[name] = observable
+            else:
+                raise InvalidInput(f"observable {name!r} is neither a Hamiltonian nor a function")
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys([ENERGY, *operators], ())
+        shapes |= {name: _shape(name, function, n_sites) for name, function in functions.items()}
+        if (size := sum(map(math.prod, shapes.values()))) > MAX_COMPONENTS:
+            raise TooLarge(f"observables have {size:,} entries; the limit is {MAX_COMPONENTS:,}")
+        return cls(operators, functions, shapes)
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def entries(self, name: str) -> slice:
+        sizes = [math.prod(shape) for shape in self.shapes.values()]
+        position = list(self.shapes).index(name)
+        return slice(sum(sizes[:position]), sum(sizes[: position + 1]))
+
+    def tolerances(self, rtol: Any, atol: Any) -> dict[str, Tolerance]:
+        """Those that were asked for. The energy always has one."""
+        relative, absolute = self._by_name(rtol, "rtol"), self._by_name(atol, "atol")
+        relative.setdefault(ENERGY, DEFAULT_RTOL)
+        return {
+            name: Tolerance(relative.get(name, 0.0), absolute.get(name, 0.0))
+            for name in relative | absolute
+        }
+
+    def _by_name(self, given: Any, what: str) -> dict[str, float]:
+        named = given if isinstance(given, Mapping) else {} if given is None else {ENERGY: given}
+        for name in named:
+            if name not in self.shapes:
+                raise InvalidInput(f"{what} names {name!r}, which is not among {list(self.shapes)}")
+        return {name: positive_number(value, what) for name, value in named.items()}
+
+
+def evaluate(functions: tuple[Callable[[Array], Array], ...], bits: Array) -> Array:
+    """The entries of all functions, shape (entries, states), for bits (sites, states)."""
+    # Narrower integers would overflow in a user's sums and products.
+    bits = bits.astype(jnp.int32)
+    values = [
+        jax.vmap(lambda x, f=f: jnp.asarray(f(x), float).ravel(), 1, 1)(bits) for f in functions
+    ]
+    return jnp.concatenate([jnp.zeros((0, bits.shape[1])), *values])
+
+
+def _shape(name: str, function: Callable[[Array], Array], n_sites: int) -> tuple[int, ...]:
+    try:
+        result = jax.eval_shape(
+            lambda bits: jnp.asarray(function(bits)), jax.ShapeDtypeStruct((n_sites,), jnp.int32)
+        )
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise InvalidInput(
+            f"observable {name!r} cannot be traced by JAX: write it with jax.numpy, without "
+            "Python branches on the bits"
+        ) from error
+    except (TypeError, ValueError, IndexError) as error:
+        raise InvalidInput(
+            f"observable {name!r} must turn {n_sites} bits into a number or an array: {error}"
+        ) from error
+    if result.dtype.kind == "c" or not result.size:
+        raise InvalidInput(f"observable {name!r} must give one real number or more")
+    return result.shape

@@ -1,0 +1,1 @@
+"""Hardware, random numbers, compiled programs, and the runner of long computations."""

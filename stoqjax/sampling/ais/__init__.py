@@ -1,0 +1,1 @@
+"""Annealed importance sampling (Neal, 2001)."""

@@ -1,0 +1,162 @@
+"""Annealed importance sampling (Neal, 2001): paths from a simple distribution to the target.
+
+A step first weights the state, and then moves it at the new inverse temperature. A schedule is
+linear between its knots, and the log-weight of each piece is kept, to tune the next schedule.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Float
+
+from stoqjax.arrays import Array, Scalar
+from stoqjax.runtime.ops import get, put_rows, unfused, working_precision
+from stoqjax.runtime.random import Stream
+from stoqjax.sampling.kernels.dense import DenseGibbs, Layers, join_layers, split_layers
+from stoqjax.sampling.kernels.protocol import Bits, Kernel, Total
+from stoqjax.sampling.kernels.tempering import evenly_spaced
+
+# Each segment of a schedule is two equal pieces.
+SEGMENTS = 64
+
+
+class Particles(NamedTuple):
+    """`gains` holds log-weights, and `lost` what rounding dropped from the sum.
+
+    On a layered path the state is split into layers, and so is `base`, the log-odds at its start.
+    """
+
+    state: Any
+    base: tuple[Float[Array, "rows chains"], ...]
+    gains: Float[Array, "pieces chains"]
+    lost: Float[Array, " chains"]
+
+    @classmethod
+    def of(cls, state: Any, chains: int, base: tuple[Array, ...] = ()) -> "Particles":
+        gains = working_precision(np.zeros((2 * SEGMENTS, chains)))
+        return cls(state, base, gains, gains[0])
+
+
+@struct.dataclass
+class ScaledPath:
+    """From uniform bits, by scaling the energy, around any kernel."""
+
+    kernel: Kernel
+    energy: Total
+
+    def start(self, bits: Bits, base: Scalar) -> Particles:
+        return Particles.of(self.kernel.init(bits), bits.shape[1])
+
+    def step(self, stream: Stream, old: Array, new: Array, at: Particles) -> tuple[Array, Any]:
+        """The gain in log-weight from `old` to `new`, and the state after a move at `new`."""
+        gain = (old - new) * self.energy(self.kernel.bits(at.state))
+        return gain, self.kernel.step(stream, at.state, jnp.full(gain.shape, new))[0]
+
+    def bits(self, state: Any) -> Bits:
+        return self.kernel.bits(state)
+
+
+@struct.dataclass
+class LayeredPath:
+    """From independent bits, with every other layer summed out of the weights.
+
+    The fields that give the weight also give the next draw, so a step costs one Gibbs sweep.
+    """
+
+    kernel: DenseGibbs
+    sizes: tuple[int, ...] = struct.field(pytree_node=False)
+
+    def start(self, bits: Bits, base: Scalar) -> Particles:
+        bases = split_layers(working_precision(np.broadcast_to(base, bits.shape)), self.sizes)
+        return Particles.of(split_layers(bits, self.sizes), bits.shape[1], bases)
+
+    def step(self, stream: Stream, old: Array, new: Array, at: Particles) -> tuple[Array, Layers]:
+        bits, gain, summed = list(at.state), jnp.zeros_like(at.lost), summed_parity(self.sizes)
+        for parity in summed, 1 - summed:
+            for layer in range(parity, len(bits), 2):
+                base = at.base[layer]
+                bias = self.kernel.biases[layer] - base
+                slope = bias + self.kernel.pull(bits, layer)
+                after = base + new * slope
+                if parity == summed:
+                    terms, leaving = _softplus_change(base + old * slope, after), None
+                else:
+                    terms, leaving = (new - old) * bias * bits[layer], bits[layer]
+                gain += unfused(terms).sum(axis=0)
+                bits[layer] = self.kernel.draw(stream, layer, after, leaving)
+        return gain, tuple(bits)
+
+    def bits(self, state: Layers) -> Bits:
+        return join_layers(state, self.sizes)
+
+
+def _softplus_change(before: Array, after: Array) -> Array:
+    ratio = (1 + jnp.exp(-jnp.abs(after))) / (1 + jnp.exp(-jnp.abs(before)))
+    return jnp.maximum(after, 0) - jnp.maximum(before, 0) + jnp.log(ratio)
+
+
+def summed_parity(sizes: Sequence[int]) -> int:
+    """Whether the even or the odd layers are summed out: those with more nodes."""
+    return int(sum(sizes[1::2]) >= sum(sizes[::2]))
+
+
+class Schedule(NamedTuple):
+    """Inverse temperatures at the ends of the segments, and the steps in a piece."""
+
+    knots: Float[Array, " knots"]
+    steps_per_piece: Scalar
+
+    @classmethod
+    def of(cls, knots: np.ndarray, steps: float) -> "Schedule":
+        return cls(working_precision(knots), np.int32(math.ceil(steps / (2 * SEGMENTS))))
+
+    @property
+    def steps(self) -> int:
+        return 2 * SEGMENTS * int(self.steps_per_piece)
+
+    def reversed(self) -> "Schedule":
+        return self._replace(knots=self.knots[::-1].copy())
+
+    def beta(self, step: Array) -> Array:
+        segment, done = jnp.divmod(step, 2 * self.steps_per_piece)
+        start, end = get(self.knots, segment), get(self.knots, jnp.minimum(segment + 1, SEGMENTS))
+        return start + (end - start) * done / (2 * self.steps_per_piece)
+
+    def retuned(self, variances: np.ndarray, steps: float) -> "Schedule":
+        """The schedule of least variance: every segment then adds the same to it."""
+        return self.of(evenly_spaced(self.knots, np.sqrt(variances), SEGMENTS + 1), steps)
+
+
+def segment_variances(gains: np.ndarray) -> np.ndarray:
+    """What each segment adds to the log-weights' variance, as far as more steps would cut it.
+
+    Taking the difference of its two pieces removes the part that is due to frozen modes.
+    """
+    return (gains[0::2] - gains[1::2]).var(axis=-1)
+
+
+@struct.dataclass
+class Annealing:
+    """The runner's step along a path. It first weights each particle, and then moves it."""
+
+    path: ScaledPath | LayeredPath
+    schedule: Schedule
+
+    def __call__(self, stream: Stream, at: Particles) -> Particles:
+        schedule, step = self.schedule, jnp.int32(stream.step)
+        gain, state = self.path.step(stream, schedule.beta(step), schedule.beta(step + 1), at)
+        # Kahan's summation, since float32 would round a million like terms the same way.
+        piece, gain = step // schedule.steps_per_piece, gain + at.lost
+        before = get(at.gains, piece)
+        after = before + gain
+        gains = put_rows(at.gains, piece, after[None])
+        return Particles(state, at.base, gains, gain - (after - before))
+
+
+def ends(path: ScaledPath | LayeredPath, at: Particles) -> tuple[Bits, Array]:
+    """The particles' bits and their gains."""
+    return path.bits(at.state), at.gains

@@ -1,0 +1,115 @@
+"""A log normaliser and its error, from the log-weights of annealing runs.
+
+Reverse log-weights have their sign turned, so that all scatter around the same value: forward runs
+tend to lie below it, and reverse runs above (Grosse, Ghahramani and Adams, 2015).
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from flax import struct
+
+from stoqjax.stats import Estimate
+from stoqjax.storage import storable
+
+_BISECTIONS = 50
+
+
+@storable
+@struct.dataclass
+class AnnealedLogZ(Estimate):
+    """An estimate, with those of the `forward` runs alone and of the `reverse` runs alone."""
+
+    forward: float
+    reverse: float
+
+    def __str__(self) -> str:
+        both = f"forward {self.forward:.3f}, reverse {self.reverse:.3f}"
+        return f"{Estimate(self.value, self.error)} ({both})"
+
+
+class LogWeights(NamedTuple):
+    """Log-weights of shape (cases, batches, runs). A forward run that does not count has -inf.
+
+    A batch of reverse runs starts from the ends of that batch's forward runs, drawn by weight.
+    """
+
+    forward: np.ndarray
+    reverse: np.ndarray
+
+    def joined(self, other: "LogWeights") -> "LogWeights":
+        return LogWeights(*(np.concatenate(pair, axis=1) for pair in zip(self, other, strict=True)))
+
+    @property
+    def size(self) -> int:
+        return self.forward[0].size
+
+
+class Scouts(NamedTuple):
+    """Reverse runs from any modes at all, and a ceiling on what each may add to log Z."""
+
+    reverse: np.ndarray
+    ceilings: np.ndarray
+
+
+def bracket(runs: LogWeights, scouts: Scouts | None = None, known: float = -math.inf) -> Estimate:
+    """The mean over cases of log Z, where `known` is the logarithm of a part left out of the runs.
+
+    The forward estimate is one end of a bracket, and Bennett's two-way estimate is its middle. The
+    error joins half its width to the noise. A scout that outweighs every forward run shows a mode
+    that those miss, and widens the bracket as if it were one more of them.
+    """
+    forward = runs.forward.reshape(len(runs.forward), -1)
+    heaviest, below = forward.max(axis=1, keepdims=True), _log_mean(forward)
+    low = np.logaddexp(known, below)
+    if not np.isfinite(low).all():
+        return Estimate(-math.inf, math.inf)
+    middle = np.logaddexp(known, _bennett(runs)) if np.isfinite(below).all() else low
+    ends = [low.mean(), 2 * middle.mean() - low.mean()]
+    if scouts is not None:
+        excess = _log_difference(np.maximum(scouts.reverse, heaviest), heaviest)
+        missed = np.minimum(excess - math.log(runs.size), scouts.ceilings)
+        ends.append(np.logaddexp(low, missed.max(axis=1)).mean())
+    # Reverse runs inherit any error in the weights of modes, so they cannot cut the noise.
+    noise = np.exp(forward - low[:, None]).var(axis=1, ddof=1).mean() / forward.size
+    return Estimate(float(min(ends) + max(ends)) / 2, math.sqrt(noise + np.ptp(ends) ** 2 / 4))
+
+
+def one_way(runs: LogWeights, known: float = -math.inf) -> tuple[float, float]:
+    """The estimates of the forward runs alone and of the reverse runs alone, for a single case."""
+    forward, reverse = (part[0].ravel() for part in runs)
+    below = above = _log_mean(forward)
+    if np.isfinite(below):
+        shares = np.repeat(_log_mean(runs.forward[0]), runs.forward.shape[2]) - below
+        # Reverse runs start only where forward runs count, which that share of them reaches.
+        above = np.log(np.isfinite(forward).mean()) - _log_mean(shares - reverse)
+    return float(np.logaddexp(known, below)), float(np.logaddexp(known, above))
+
+
+def _bennett(runs: LogWeights) -> np.ndarray:
+    """The value at which forward and reverse runs overlap equally (Bennett, 1976)."""
+    forward, reverse = (part.reshape(len(part), -1) for part in runs)
+    # A reverse run counts in proportion to the weight of the batch that it came from.
+    shares = np.repeat(_log_mean(runs.forward), runs.forward.shape[2], axis=1)
+    low = _log_mean(forward)
+    shares -= low[:, None]
+    low, high = np.minimum(low, reverse.min(axis=1)) - 30, np.maximum(low, reverse.max(axis=1)) + 30
+    for _ in range(_BISECTIONS):
+        value = (low + high) / 2
+        from_below = _log_mean(-np.logaddexp(0, value[:, None] - forward))
+        from_above = _log_mean(shares - np.logaddexp(0, reverse - value[:, None]))
+        low, high = np.where(from_below > from_above, [value, high], [low, value])
+    # Runs that all agree leave nothing for bisection to round.
+    return np.where(np.ptp(np.hstack([forward, reverse]).clip(-1e300), axis=1), low, reverse[:, 0])
+
+
+def _log_mean(logs: np.ndarray) -> np.ndarray:
+    top = logs.max(axis=-1, keepdims=True).clip(-1e300)
+    with np.errstate(divide="ignore"):
+        return top[..., 0] + np.log(np.exp(logs - top).mean(axis=-1))
+
+
+def _log_difference(larger: np.ndarray, smaller: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return larger + np.log(-np.expm1(smaller - larger.clip(-1e300)))

@@ -1,0 +1,66 @@
+"""Energies of many chains, and other sums of table entries."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Float, Int8
+
+from stoqjax.arrays import Array
+from stoqjax.machines import DBM, HBM
+from stoqjax.runtime.ops import look_up, take, unfused, working_precision
+from stoqjax.runtime.tiles import Tiles, cut, tile_width
+
+
+@struct.dataclass
+class FactorSum:
+    """Called on bits (rows, chains), it gives one total per chain."""
+
+    groups: tuple[Tiles, ...]
+
+    @classmethod
+    def bind(
+        cls, groups: Iterable[tuple[np.ndarray, Array]], width: int | None = None
+    ) -> "FactorSum":
+        """`groups` pairs rows of the bits (factors, k) with finite tables (factors, 2**k)."""
+        tiled = []
+        for nodes, tables in groups:
+            rows = width or tile_width(len(nodes))
+            tiled.append(Tiles.of((cut(nodes, rows), cut(working_precision(tables), rows))))
+        return cls(tuple(tiled))
+
+    def __call__(self, bits: Int8[Array, "rows chains"]) -> Float[Array, " chains"]:
+        def add(_: Array, tile: Any, partial: Array) -> Array:
+            slots, tables = unfused(tile)
+            return partial + look_up(tables, list(take(bits, slots)))
+
+        total = jnp.zeros(bits.shape[1])
+        for tiles in self.groups:
+            lanes = jnp.zeros((tiles.arrays[0].shape[-1], bits.shape[1]))
+            total = total + tiles.fold(add, lanes).sum(axis=0)
+        return total
+
+
+@struct.dataclass
+class LayerEnergy:
+    """The energy of a dense machine, by matrix products."""
+
+    machine: DBM
+
+    def __call__(self, bits: Int8[Array, "nodes chains"]) -> Float[Array, " chains"]:
+        return self.machine.energy(bits.T)
+
+
+def energies(machine: HBM, bits: Int8[np.ndarray, "nodes count"]) -> Float[np.ndarray, " count"]:
+    """On the host in float64 and with nothing to compile."""
+    total = np.full(bits.shape[1], float(machine.offset))
+    for nodes, tables in machine.groups:
+        for start in range(0, len(nodes), rows := 1 + (1 << 20) // bits.shape[1]):
+            part = nodes[start : start + rows]
+            index = start + np.arange(len(part))[:, None]
+            for members in part.T:
+                index = 2 * index + bits[members]
+            total += np.asarray(tables).ravel()[index].sum(axis=0, dtype=float)
+    return total

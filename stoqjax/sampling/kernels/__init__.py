@@ -1,0 +1,1 @@
+"""Markov kernels, and what wraps them."""

@@ -1,0 +1,183 @@
+"""`estimate_log_z` and `log_likelihood`: by contraction, or by annealing to a stated accuracy."""
+
+import math
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from stoqjax import exact
+from stoqjax.arrays import Array, as_bits, positive_number, unique_rows
+from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.exact.queries import Clamp
+from stoqjax.machines import RBM, Machine
+from stoqjax.runtime.random import fork, seed_of
+from stoqjax.runtime.runner import Runner
+from stoqjax.sampling.ais.annealer import Annealer
+from stoqjax.sampling.ais.bounds import AnnealedLogZ
+from stoqjax.sampling.choice import Contraction, method_with
+from stoqjax.sampling.kernels.choosing import KernelChoice
+from stoqjax.sampling.targets import Target
+from stoqjax.stats import Estimate
+
+# The default limit on the work: this many sweeps of one chain, within these numbers of updates.
+_SWEEPS, _UPDATES = 1e8, (1e11, 2e12)
+_ROWS_AT_ONCE = 4096
+
+
+def estimate_log_z(
+    key: Array,
+    machine: Machine,
+    atol: float = 0.1,
+    *,
+    clamp: Clamp = None,
+    data: Array | None = None,
+    method: str | None = None,
+    kernel: KernelChoice | None = None,
+    max_updates: float | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool | None = None,
+) -> Estimate:
+    """log Z over the states that agree with `clamp`, with an error of at most `atol`.
+
+    It is exact where that is cheaper, unless `method` is "chains". If `max_updates` do not reach
+    `atol`, it raises `NotConverged`. A call that is stopped resumes from `checkpoint`. Rows of
+    `data` that the machine was trained on tell annealing where to start and which modes to check.
+    A `kernel` fixes the move, and implies annealing.
+    """
+    seed, target, atol = seed_of(key), Target.of(machine, clamp), _tolerance(atol)
+    rows = None if data is None else _some_rows(data, target)
+    method = method_with(kernel, method)
+    with Runner(_limit(target, max_updates), progress, "log Z", checkpoint) as runner:
+        return _log_z(seed, target, clamp, atol, method, runner, rows, kernel)
+
+
+def anneal_log_z(
+    key: Array,
+    machine: Machine,
+    atol: float = 0.1,
+    *,
+    clamp: Clamp = None,
+    data: Array | None = None,
+    kernel: KernelChoice | None = None,
+    max_updates: float | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool | None = None,
+) -> AnnealedLogZ:
+    """`estimate_log_z` with `method="chains"`, and with the `.forward` and `.reverse` estimates."""
+    seed, target, atol = seed_of(key), Target.of(machine, clamp), _tolerance(atol)
+    rows = None if data is None else _some_rows(data, target)
+    method_with(kernel, None)
+    with Runner(_limit(target, max_updates), progress, "log Z", checkpoint) as runner:
+        annealer = Annealer(target, seed, runner, rows, kernel)
+        estimate: Any = annealer.estimate(atol, _contraction(target, clamp, "chains"))
+        return AnnealedLogZ(estimate.value, estimate.error, *annealer.one_way)
+
+
+def log_likelihood(
+    key: Array,
+    machine: Machine,
+    data: Array,
+    atol: float = 0.1,
+    *,
+    method: str | None = None,
+    max_updates: float | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    progress: bool | None = None,
+) -> Estimate:
+    """The mean log-probability of the rows of `data`, bits of shape (..., n_visible).
+
+    The error is that of log Z, and of the sums over hidden nodes where those too need annealing.
+    The options are those of `estimate_log_z`.
+    """
+    seed, target, atol = seed_of(key), Target.of(machine, None), _tolerance(atol)
+    rows = _some_rows(data, target)
+    with Runner(_limit(target, max_updates), progress, "likelihood", checkpoint) as runner:
+        try:
+            weight = _mean_log_weight(fork(seed, 1), target, rows, atol / 2, method, runner)
+        except NotConverged as error:
+            raise NotConverged(f"summing over the hidden nodes of each row: {error}") from None
+
+        def less(log_z: Estimate) -> Estimate:
+            return Estimate(weight.value - log_z.value, math.hypot(weight.error, log_z.error))
+
+        left = math.sqrt(atol**2 - weight.error**2)
+        try:
+            return less(_log_z(fork(seed, 0), target, None, left, method, runner, rows))
+        except NotConverged as error:
+            raise NotConverged(str(error), error.partial and less(error.partial)) from None
+
+
+def visible_rows(data: Array, n_visible: int) -> tuple[np.ndarray, tuple[int, ...]]:
+    """A user's data as int8 bits (rows, n_visible), and the shape of its leading axes."""
+    bits = as_bits(data, "data")
+    if bits.shape[-1:] != (n_visible,):
+        raise InvalidInput(
+            f"data must have shape (..., {n_visible}), a column for each visible node, not "
+            f"{bits.shape}"
+        )
+    return bits.reshape(math.prod(bits.shape[:-1]), n_visible), bits.shape[:-1]
+
+
+def _some_rows(data: Array, target: Target) -> np.ndarray:
+    rows = visible_rows(data, target.hbm.n_visible)[0]
+    if not len(rows):
+        raise InvalidInput("data must have at least one row")
+    return rows
+
+
+def _contraction(target: Target, clamp: Clamp, method: str | None) -> Contraction:
+    return Contraction(target.hbm, clamp, method, lambda cost: cost.work)
+
+
+def _tolerance(atol: float) -> float:
+    """Kept to where its square neither overflows nor vanishes."""
+    return min(max(positive_number(atol, "atol"), 1e-50), 1e50)
+
+
+def _limit(target: Target, max_updates: float | None) -> float:
+    if max_updates is None:
+        return float(np.clip(_SWEEPS * target.cost("gibbs"), *_UPDATES))
+    return positive_number(max_updates, "max_updates")
+
+
+def _log_z(
+    seed: Array,
+    target: Target,
+    clamp: Clamp,
+    atol: float,
+    method: str | None,
+    runner: Runner,
+    rows: np.ndarray | None = None,
+    kernel: KernelChoice | None = None,
+) -> Estimate:
+    contraction = _contraction(target, clamp, method)
+    if estimate := Annealer(target, seed, runner, rows, kernel).estimate(atol, contraction):
+        return estimate
+    with jax.enable_x64(True):
+        return Estimate(float(exact.log_z(target.hbm, clamp=clamp)), 0.0)
+
+
+def _mean_log_weight(
+    seed: Array, target: Target, rows: np.ndarray, atol: float, method: str | None, runner: Runner
+) -> Estimate:
+    machine: Any = target.machine
+    if target.layers and len(target.layers.sizes) == 2:
+        machine = RBM._from_layers(target.layers)
+    if not isinstance(machine, RBM) and target.hbm.n_hidden:
+        visible, count = np.arange(target.hbm.n_visible), len(unique_rows(rows)[0])
+        clamp = dict.fromkeys(visible.tolist(), 0)
+        # `method` is about log Z: these sums are exact whenever that is cheaper.
+        forced = "exact" if method == "exact" else None
+        contraction = Contraction(target.hbm, clamp, forced, lambda cost: count * cost.work)
+        cases = Target(machine, target.hbm, visible, rows.T)
+        if estimate := Annealer(cases, seed, runner).estimate(atol, contraction):
+            return estimate
+    total = 0.0
+    with jax.enable_x64(True):
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            part = rows[start : start + _ROWS_AT_ONCE]
+            logs = exact.log_weight(machine, part) if machine.n_hidden else -machine.energy(part)
+            total += np.asarray(logs).sum()
+    return Estimate(float(total / len(rows)), 0.0)

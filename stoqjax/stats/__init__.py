@@ -1,0 +1,5 @@
+"""Estimates with error bars, and every diagnostic of convergence."""
+
+from stoqjax.stats.estimate import Estimate
+
+__all__ = ["Estimate"]

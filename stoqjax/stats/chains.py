@@ -1,0 +1,106 @@
+"""Split R-hat, effective sample sizes and errors of many chains, in constant memory."""
+
+import math
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+# Spreads below this share of the mean are float32 rounding, not fluctuation.
+_ROUNDING = 1e-6
+_MAX_BATCHES = 32
+
+
+class Moments(NamedTuple):
+    """Of `count` draws: the mean and the summed squared deviations, each (quantities, chains)."""
+
+    draws: int
+    mean: np.ndarray
+    squares: np.ndarray
+
+    def joined(self, other: "Moments") -> "Moments":
+        draws, shift = self.draws + other.draws, other.mean - self.mean
+        return Moments(
+            draws,
+            self.mean + shift * (other.draws / draws),
+            self.squares + other.squares + shift**2 * (self.draws * other.draws / draws),
+        )
+
+
+class Summary(NamedTuple):
+    """Per quantity: the mean, its standard error, split R-hat and the effective sample size."""
+
+    mean: np.ndarray
+    error: np.ndarray
+    r_hat: np.ndarray
+    ess: np.ndarray
+    draws: int
+    chains: int
+
+    @property
+    def autocorrelation(self) -> float:
+        """Draws of one chain per independent draw, for the slowest quantity."""
+        slowest = self.ess.min(initial=np.inf)
+        return self.draws * self.chains / slowest if slowest else math.inf
+
+
+class History:
+    """Consecutive batches of draws. Small neighbours are joined, so their number is bounded."""
+
+    def __init__(self) -> None:
+        self.batches: list[Moments] = []
+
+    @property
+    def draws(self) -> int:
+        return sum(batch.draws for batch in self.batches)
+
+    def append(self, batch: Moments) -> None:
+        self.batches.append(batch)
+        if len(self.batches) > _MAX_BATCHES:
+            sizes = np.array([batch.draws for batch in self.batches])
+            at = int(np.argmin(sizes[:-1] + sizes[1:]))
+            self.batches[at : at + 2] = [self.batches[at].joined(self.batches[at + 1])]
+
+    def summary(self, warm_up: int) -> Summary:
+        """Statistics after at least `warm_up` draws. Three batches or more are needed."""
+        starts = np.cumsum([0, *(batch.draws for batch in self.batches)])
+        first = min(int(np.searchsorted(starts, warm_up)), len(self.batches) - 2)
+        distances = np.abs(starts[first + 1 : -1] - (starts[first] + starts[-1]) / 2)
+        middle = first + 1 + int(distances.argmin())
+        halves = self.batches[first:middle], self.batches[middle:]
+        return summarise(*(reduce(Moments.joined, half) for half in halves))
+
+
+def summarise(early: Moments, late: Moments) -> Summary:
+    """Compare the two halves of many independent chains.
+
+    The error comes from the scatter of the chains' means, so it needs no model of autocorrelation.
+    R-hat is that of Gelman et al., Bayesian Data Analysis (3rd edition), section 11.4. Chains that
+    never move but disagree have an infinite R-hat and an effective sample size of 0.
+    """
+    whole = early.joined(late)
+    chains, mean = whole.mean.shape[1], whole.mean.mean(axis=1)
+    between = whole.mean.var(axis=1, ddof=1)
+    variance = whole.squares.mean(axis=1) / whole.draws + between
+    squares, rounding = (early.squares + late.squares).mean(axis=1), (_ROUNDING * mean) ** 2
+    within = squares / max(whole.draws - 2, 1)
+    scatter = np.concatenate([early.mean, late.mean], axis=1).var(axis=1, ddof=1)
+    constant = variance <= rounding
+    frozen = (within <= rounding) & ~constant
+    with np.errstate(divide="ignore", invalid="ignore"):
+        r_hat = np.sqrt((squares / whole.draws + scatter) / within)
+        ess = chains * np.minimum(variance / between, whole.draws)
+    return Summary(
+        mean,
+        np.sqrt(between / chains),
+        np.select([constant, frozen], [1.0, np.inf], r_hat),
+        np.select([constant, frozen], [chains * whole.draws, 0.0], ess),
+        whole.draws,
+        chains,
+    )
+
+
+def summarise_draws(draws: np.ndarray) -> Summary:
+    """Of one quantity, from an array (draws, chains)."""
+    halves = np.array_split(draws, 2)
+    return summarise(*(Moments(len(h), h.mean(0)[None], len(h) * h.var(0)[None]) for h in halves))
