@@ -167,7 +167,7 @@ class Extrapolation:
             return np.maximum(ideal - kept, 0)
 
         hopeful = tolerance.at(np.abs(reading.value) + 2 * reading.error)
-        self.ensembles.budget.reserve(
+        self.ensembles.runner.reserve(
             extra_draws(hopeful) @ costs,
             f"cutting the error from {reading.error[worst]:.2g} to {hopeful:.2g}",
         )
@@ -175,5 +175,5 @@ class Extrapolation:
         if extra @ costs < 0.1 * kept @ costs:
             extra = np.maximum(extra, 0.15 * kept)
         for ensemble, draws in zip(ensembles, np.ceil(extra), strict=True):
-            self.ensembles.budget.reserve(draws * ensemble.run.updates_per_draw, "the next draws")
+            self.ensembles.runner.reserve(draws * ensemble.run.updates_per_draw, "the next draws")
             ensemble.run.extend(int(draws))
