@@ -18,7 +18,7 @@ from stoqjax.errors import InvalidInput
 
 # Annotations add the kind of entry and the shape, as in `Int8[Array, "nodes chains"]`.
 Array: TypeAlias = np.ndarray | jax.Array
-Scalar: TypeAlias = Array | np.generic | float
+Scalar: TypeAlias = Array | np.number | np.bool_ | float
 # One key, such as `jax.random.key(0)`.
 Key: TypeAlias = jax.Array
 

@@ -35,12 +35,12 @@ _Value = TypeVar("_Value")
 
 
 class _Snapshot(NamedTuple):
-    """The state after `count` pieces of work, whose requests hash to `trail`.
+    """The state after so many `pieces` of work, whose requests hash to `trail`.
 
     `state` is a storable value, or a function that fetches it, or None once the run is over.
     """
 
-    count: int
+    pieces: int
     trail: str
     state: Any
 
@@ -59,7 +59,7 @@ class Log:
     @property
     def is_replaying(self) -> bool:
         """Whether the checkpoint covers the next piece of work."""
-        return self._count < self.snapshot.count
+        return self._count < self.snapshot.pieces
 
     def work(self, request: Any, do: Callable[[], Any], restore: Callable[[Any], None]) -> None:
         """Do the next piece of work unless the checkpoint covers it.
@@ -76,7 +76,7 @@ class Log:
             self._checkpoint.check(self.snapshot.state is not None or not self._count)
             # One assignment, so that Ctrl-C cannot part a state from its count.
             self.snapshot = _Snapshot(self._count + 1, trail, do())
-        elif self._count + 1 == self.snapshot.count:
+        elif self._count + 1 == self.snapshot.pieces:
             self._checkpoint.check(trail == self.snapshot.trail)
             if self.snapshot.state is not None:
                 restore(self.snapshot.state)
@@ -252,7 +252,7 @@ def restored(leaves: list[np.ndarray], like: Any) -> Any:
 
     def leaf(array: np.ndarray, like: Any) -> Any:
         if is_key(like):
-            return jax.random.wrap_key_data(array, dtype=like.dtype)
+            return jax.random.wrap_key_data(jax.device_put(array), dtype=like.dtype)
         return array if array.dtype.kind != "u" else array.view(like.dtype)
 
     return jax.tree.map(leaf, jax.tree.unflatten(jax.tree.structure(like), leaves), like)

@@ -5,7 +5,7 @@ load.
 """
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -46,20 +46,22 @@ def pad_rows(array: _Array, rows: int) -> _Array:
 
 def get(array: Shaped[Array, " rows *rest"], index: Scalar) -> Shaped[jax.Array, "*rest"]:
     return lax.dynamic_index_in_dim(
-        array, jnp.asarray(index), keepdims=False, allow_negative_indices=False
+        array, _index(index), keepdims=False, allow_negative_indices=False
     )
 
 
 def get_rows(
     array: Shaped[Array, " rows *rest"], start: Scalar, count: int
 ) -> Shaped[jax.Array, " count *rest"]:
-    return lax.dynamic_slice_in_dim(array, start, count, allow_negative_indices=False)
+    return lax.dynamic_slice_in_dim(array, _index(start), count, allow_negative_indices=False)
 
 
 def put_rows(
     array: Shaped[Array, " rows *rest"], start: Scalar, rows: Shaped[Array, " count *rest"]
 ) -> Shaped[jax.Array, " rows *rest"]:
-    return lax.dynamic_update_slice_in_dim(array, rows, start, 0, allow_negative_indices=False)
+    return lax.dynamic_update_slice_in_dim(
+        array, rows, _index(start), 0, allow_negative_indices=False
+    )
 
 
 def take(array: Shaped[Array, "rows ..."], indices: Int[Array, "..."]) -> jax.Array:
@@ -94,3 +96,7 @@ def select(entries: Sequence[Array], bits: Sequence[Int8[Array, "..."]]) -> Arra
         is_set = bit != 0
         entries = [jnp.where(is_set, entries[i + 1], entries[i]) for i in range(0, len(entries), 2)]
     return entries[0]
+
+
+def _index(number: Scalar) -> jax.Array:
+    return cast(jax.Array, number)

@@ -7,7 +7,7 @@ memory maps each. So each set of shapes gets a function of its own, and the olde
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -30,7 +30,7 @@ KERNEL_OPTIONS: Options = {
 }
 
 _Result = TypeVar("_Result")
-_programs: OrderedDict[Hashable, Any] = OrderedDict()
+_programs: OrderedDict[tuple, Any] = OrderedDict()
 _lock = threading.Lock()
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.tree_util import Partial
 
-from stoqjax.arrays import Array, positive_number, whole_number
+from stoqjax.arrays import Array, Key, positive_number, whole_number
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.machines.hbm import checked_states
 from stoqjax.machines.topology import Topology
@@ -14,7 +14,7 @@ from stoqjax.quantum import Hamiltonian, frustration
 from stoqjax.quantum.projectors import GroundSpaces, ground_spaces
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.runtime.hardware import hardware
-from stoqjax.runtime.random import fork, generator, random_bits, seed_of
+from stoqjax.runtime.random import Seed, fork, generator, random_bits, seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.independent import MAX_SAMPLE_BYTES
 from stoqjax.sampling.kernels.protocol import Chains, Sweeping
@@ -41,7 +41,7 @@ class WalkMatrix(NamedTuple):
 
 
 def walk(
-    key: Array,
+    key: Key,
     hamiltonian: Hamiltonian,
     n: int,
     *,
@@ -129,7 +129,7 @@ class _Walk:
         bits: np.ndarray,
         billed: int,
         has_start: bool,
-        seed: Array,
+        seed: Seed,
         runner: Runner,
     ) -> None:
         (n_sites, self.count), rng = bits.shape, generator(fork(seed, 1))

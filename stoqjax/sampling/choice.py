@@ -31,7 +31,7 @@ def method_with(kernel: KernelChoice | None, method: str | None) -> str | None:
         return method
     check_choice(kernel)
     if method == "exact":
-        raise InvalidInput("a kernel belongs to chains, not to method='exact'")
+        raise InvalidInput("kernels belong to chains, not to method='exact'")
     return method or "chains"
 
 

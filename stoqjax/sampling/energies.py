@@ -1,8 +1,8 @@
 """Energies of many chains, and other sums of table entries."""
 
 from collections.abc import Iterable
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -32,7 +32,7 @@ class FactorSum:
         return cls(tuple(tiled))
 
     def __call__(self, bits: Int8[Array, "rows chains"]) -> Float[Array, " chains"]:
-        def add(_: Array, tile: Any, partial: Array) -> Array:
+        def add(_: Array, tile: tuple[Array, Array], partial: jax.Array) -> jax.Array:
             slots, tables = unfused(tile)
             return partial + look_up(tables, list(take(bits, slots)))
 

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from stoqjax import exact
-from stoqjax.arrays import Array, is_traced, positive_number, whole_number
+from stoqjax.arrays import Array, Key, is_traced, positive_number, whole_number
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.exact.queries import Clamp
 from stoqjax.machines import Machine, without_units
 from stoqjax.runtime.hardware import hardware
-from stoqjax.runtime.random import fork, generator, seed_of
+from stoqjax.runtime.random import Seed, fork, generator, seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.choice import Contraction, method_with
 from stoqjax.sampling.kernels.choosing import KernelChoice
@@ -42,7 +42,7 @@ _NEGLIGIBLE = 3e8
 
 
 def sample(
-    key: Array,
+    key: Key,
     machine: Machine,
     n: int,
     *,
@@ -136,7 +136,7 @@ class _Race:
     def __init__(
         self,
         target: Target,
-        seed: Array,
+        seed: Seed,
         runner: Runner,
         n: int,
         n_shown: int,
@@ -262,7 +262,7 @@ class _Race:
 
 
 def _samplers(
-    target: Target, seed: Array, runner: Runner, kernel: KernelChoice | None, tempering: bool | None
+    target: Target, seed: Seed, runner: Runner, kernel: KernelChoice | None, tempering: bool | None
 ) -> list[Sampler]:
     kernels = [target.local_kernel, "cluster"] if kernel is None else [kernel]
     chains = min(max((1 << 17) >> target.n_nodes.bit_length(), _FEWEST_CHAINS), 128)

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from stoqjax import exact
-from stoqjax.arrays import Array, as_bits, positive_number, unique_rows
+from stoqjax.arrays import Array, Key, as_bits, positive_number, unique_rows
 from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.exact.queries import Clamp
 from stoqjax.machines import RBM, Machine
-from stoqjax.runtime.random import fork, seed_of
+from stoqjax.runtime.random import Seed, fork, seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.ais.annealer import Annealer
 from stoqjax.sampling.ais.bounds import AnnealedLogZ
@@ -27,7 +27,7 @@ _ROWS_AT_ONCE = 4096
 
 
 def estimate_log_z(
-    key: Array,
+    key: Key,
     machine: Machine,
     atol: float = 0.1,
     *,
@@ -54,7 +54,7 @@ def estimate_log_z(
 
 
 def anneal_log_z(
-    key: Array,
+    key: Key,
     machine: Machine,
     atol: float = 0.1,
     *,
@@ -76,7 +76,7 @@ def anneal_log_z(
 
 
 def log_likelihood(
-    key: Array,
+    key: Key,
     machine: Machine,
     data: Array,
     atol: float = 0.1,
@@ -143,7 +143,7 @@ def _limit(target: Target, max_updates: float | None) -> float:
 
 
 def _log_z(
-    seed: Array,
+    seed: Seed,
     target: Target,
     clamp: Clamp,
     atol: float,
@@ -160,7 +160,7 @@ def _log_z(
 
 
 def _mean_log_weight(
-    seed: Array, target: Target, rows: np.ndarray, atol: float, method: str | None, runner: Runner
+    seed: Seed, target: Target, rows: np.ndarray, atol: float, method: str | None, runner: Runner
 ) -> Estimate:
     machine: Any = target.machine
     if target.layers and len(target.layers.sizes) == 2:

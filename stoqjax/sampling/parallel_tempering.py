@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stoqjax.arrays import Array, real_array, whole_number
+from stoqjax.arrays import Key, real_array, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.exact.queries import Clamp
 from stoqjax.machines import Machine
@@ -19,7 +19,7 @@ _TUNING_ROUNDS = 5
 
 
 def temper(
-    key: Array,
+    key: Key,
     machine: Machine,
     *,
     ladders: int,

@@ -2,6 +2,7 @@
 
 import numpy as np
 from flax import struct
+from jaxtyping import Float, Int8
 
 from stoqjax.arrays import Array
 from stoqjax.storage import storable
@@ -25,8 +26,8 @@ class Diagnostics:
     chains: int = 0
     stride: int = 0
     updates: float = 0.0
-    betas: Array = struct.field(default_factory=lambda: np.zeros(0))
-    swap_rates: Array = struct.field(default_factory=lambda: np.zeros(0))
+    betas: Float[Array, " rungs"] = struct.field(default_factory=lambda: np.zeros(0))
+    swap_rates: Float[Array, " pairs"] = struct.field(default_factory=lambda: np.zeros(0))
     round_trips: int = 0
 
     @property
@@ -50,11 +51,11 @@ class Diagnostics:
 @storable
 @struct.dataclass
 class Samples:
-    """`visible` holds int8 bits (n, n_visible). `hidden` is None unless it was asked for."""
+    """`hidden` is None unless it was asked for."""
 
-    visible: Array
+    visible: Int8[Array, "n n_visible"]
     diagnostics: Diagnostics
-    hidden: Array | None = None
+    hidden: Int8[Array, "n n_hidden"] | None = None
 
     def __str__(self) -> str:
         n, n_visible = self.visible.shape
@@ -67,15 +68,15 @@ class Samples:
 @storable
 @struct.dataclass
 class Tempered:
-    """`bits` (rungs, ladders, nodes) is the last state at each of the inverse temperatures `betas`.
+    """`bits` is the last state at each of the inverse temperatures `betas`.
 
     `swap_rates` lie between neighbouring rungs. `round_trips` counts the replicas that came all the
     way from the hot end to the cold one, in all ladders and after the tuning.
     """
 
-    bits: Array
-    betas: Array
-    swap_rates: Array
+    bits: Int8[Array, "rungs ladders nodes"]
+    betas: Float[Array, " rungs"]
+    swap_rates: Float[Array, " pairs"]
     round_trips: int
 
     def __repr__(self) -> str:

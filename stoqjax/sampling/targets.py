@@ -4,6 +4,7 @@ Costs are counted in node updates of block Gibbs on a lattice.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -201,7 +202,7 @@ class Target:
         return bits
 
 
-def _sum(groups: list[tuple[np.ndarray, np.ndarray]]) -> FactorSum:
+def _sum(groups: Sequence[tuple[np.ndarray, Array]]) -> FactorSum:
     used = [(nodes, tables, tables.any(axis=1)) for nodes, tables in groups]
     kept = [(nodes[rows], working_precision(t[rows])) for nodes, t, rows in used if rows.any()]
     return FactorSum.bind(kept)

@@ -5,6 +5,7 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 # Spreads below this share of the mean are float32 rounding, not fluctuation.
 _ROUNDING = 1e-6
@@ -12,11 +13,11 @@ _MAX_BATCHES = 32
 
 
 class Moments(NamedTuple):
-    """Of `count` draws: the mean and the summed squared deviations, each (quantities, chains)."""
+    """Of `count` draws: the mean and the summed squared deviations."""
 
     draws: int
-    mean: np.ndarray
-    squares: np.ndarray
+    mean: Float[np.ndarray, "quantities chains"]
+    squares: Float[np.ndarray, "quantities chains"]
 
     def joined(self, other: "Moments") -> "Moments":
         draws, shift = self.draws + other.draws, other.mean - self.mean
@@ -30,10 +31,10 @@ class Moments(NamedTuple):
 class Summary(NamedTuple):
     """Per quantity: the mean, its standard error, split R-hat and the effective sample size."""
 
-    mean: np.ndarray
-    error: np.ndarray
-    r_hat: np.ndarray
-    ess: np.ndarray
+    mean: Float[np.ndarray, " quantities"]
+    error: Float[np.ndarray, " quantities"]
+    r_hat: Float[np.ndarray, " quantities"]
+    ess: Float[np.ndarray, " quantities"]
     draws: int
     chains: int
 

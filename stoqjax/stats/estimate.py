@@ -1,6 +1,7 @@
 """A number with its error bar."""
 
 import math
+from typing import Generic, TypeVar
 
 import numpy as np
 from flax import struct
@@ -11,14 +12,16 @@ from stoqjax.storage import storable
 # The longest array of estimates that prints in full.
 _SHOWN = 8
 
+_Value = TypeVar("_Value", bound=float | Array)
+
 
 @storable
 @struct.dataclass
-class Estimate:
+class Estimate(Generic[_Value]):
     """`error` is one standard deviation, systematic error included. Both may be arrays."""
 
-    value: Array
-    error: Array
+    value: _Value
+    error: _Value
 
     @classmethod
     def shaped(cls, value: np.ndarray, error: np.ndarray, shape: tuple[int, ...]) -> "Estimate":

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, UInt32
 
 from stoqjax.arrays import Array
 from stoqjax.stats.chains import Moments, summarise
@@ -22,10 +23,10 @@ _TOTAL_SIGMAS = 3.0
 
 
 class Block(NamedTuple):
-    """`words` is uint32 (nodes, chains), last draw lowest; `totals` is (draws, totals, chains)."""
+    """The last draw is the lowest bit of a word, and the last row of the totals."""
 
-    words: Array
-    totals: Array
+    words: UInt32[Array, "nodes chains"]
+    totals: Float[Array, "draws totals chains"]
 
     def bits(self, n_nodes: int) -> np.ndarray:
         """Shape (draws * chains, n_nodes), in order of time."""
@@ -74,7 +75,7 @@ class Tally:
         halves = np.stack([np.bitwise_count(words >> _HALF), np.bitwise_count(words << _HALF)])
         flips = np.bitwise_count((words ^ words >> 1) << 1).sum(axis=1, dtype=np.int64)
         self.ones, self.flips = np.add(self.ones, halves, dtype=np.int32), self.flips + flips
-        self.totals.append(block.totals.astype(float))
+        self.totals.append(np.asarray(block.totals, float))
 
     def verdict(self) -> Verdict:
         totals = np.stack(self.totals)

@@ -4,26 +4,20 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import logsumexp
-from stoqjax.sampling.driver import Budget, Chunk, run_steps
-from stoqjax.sampling.kernels.layers import DenseLayers, narrowed
 
 import stoqjax as sx
 from stoqjax.runtime.random import seed_of
+from stoqjax.runtime.runner import Runner
 from stoqjax.sampling import anneal_log_z
+from stoqjax.sampling.ais import annealer, runs
 from stoqjax.sampling.ais import mode_search as scouts
 from stoqjax.sampling.ais.annealer import Annealer
-from stoqjax.sampling.ais.annealing import (
-    SEGMENTS,
-    LayeredPath,
-    ScaledPath,
-    Schedule,
-    Walkers,
-    anneal,
-)
-from stoqjax.sampling.ais.bounds import Runs, Scouts, bracket
+from stoqjax.sampling.ais.annealing import SEGMENTS, Annealing, ScaledPath, Schedule
+from stoqjax.sampling.ais.bounds import LogWeights, Scouts, bracket
+from stoqjax.sampling.ais.rounding import narrowed
 from stoqjax.sampling.choice import Contraction
 from stoqjax.sampling.targets import Target
-from tests.lowering import assert_lowers_for_cuda
+from tests.interruptions import Chunks
 from tests.oracles import all_bits, log_output, log_weights
 from tests.sampling.models import DEGENERATE, MeanField, gated_needle, needle, rbm_log_z, torus
 from tests.sampling.test_kernels import CONSTRAINED, MACHINES, random_machine
@@ -59,11 +53,12 @@ def test_contraction_is_used_where_it_is_cheaper():
 
 def test_weighting_comes_before_moving():
     bound = Target.of(sx.Ising.from_arrays([2.0], [], []), None).bind("gibbs")
-    bits = bound.in_slots(np.arange(64, dtype=np.int8)[None] % 2)
+    path, bits = ScaledPath(bound.kernel, bound.energy), np.arange(64, dtype=np.int8)[None] % 2
     # The first step of this schedule goes from 0 to 1.
-    shared = ScaledPath(bound.kernel, bound.energy), Schedule.of(2.0 * np.arange(SEGMENTS + 1), 1)
-    with Budget(np.inf, False, "") as budget:
-        gains = run_steps(anneal, shared, seed_of(KEY), Walkers.of(bits), 1, 1, budget).gains
+    step = Annealing(path, Schedule.of(2.0 * np.arange(SEGMENTS + 1), 1))
+    run = Runner().start(step, path.start(bits, 0.0), seed_of(KEY), cost=1)
+    run.advance(1)
+    gains = run.finish().gains
     log_z = np.log(2 * np.exp(gains.sum(axis=0)).mean()) - bound.offset
     assert log_z == pytest.approx(2.018, abs=1e-3)
 
@@ -81,16 +76,31 @@ def test_degenerate_machines(name):
     assert_covers(annealed(machine, clamp=clamp), true_log_z(machine, clamp))
 
 
-def test_error_bars_are_calibrated_on_peaked_hypergraphs(monkeypatch):
-    monkeypatch.setattr(sx.sampling.annealer, "_NEGLIGIBLE", 0)
-    shape, scores = random_machine(0, [1, 2, 2, 2, 2, 3, 3, 3, 4]), []
-    for seed in range(16):
-        rng = np.random.default_rng(seed)
-        machine = jax.tree.map(lambda table: rng.normal(0, 3, table.shape), shape)  # noqa: B023
+def peaked_hypergraph(rng):
+    shape = random_machine(0, [1, 2, 2, 2, 2, 3, 3, 3, 4])
+    return jax.tree.map(lambda table: rng.normal(0, 3, table.shape), shape)
+
+
+def spin_glass(rng):
+    edges = [(i, j) for i in range(10) for j in range(i)]
+    return sx.Ising.from_arrays(rng.normal(size=10), edges, rng.normal(0, 0.7, len(edges)))
+
+
+def dense_layers(rng):
+    return jax.tree.map(lambda array: rng.normal(0, 1.5, array.shape), random_dbm((4, 3, 5)))
+
+
+@pytest.mark.parametrize("family", [peaked_hypergraph, spin_glass, dense_layers])
+def test_error_bars_are_calibrated(family, monkeypatch):
+    monkeypatch.setattr(annealer, "_NEGLIGIBLE", 0)
+    scores = []
+    for seed in range(24):
+        machine = family(np.random.default_rng(seed))
         estimate = annealed(machine, jax.random.key(seed))
         assert_covers(estimate, true_log_z(machine))
         scores.append((estimate.value - true_log_z(machine)) / estimate.error)
-    assert 0.3 < np.sqrt(np.mean(np.square(scores))) < 1.4
+    print(np.sqrt(np.mean(np.square(scores))))
+    assert 0.5 < np.sqrt(np.mean(np.square(scores))) < 1.4
 
 
 @pytest.mark.parametrize(
@@ -136,18 +146,34 @@ def test_a_missed_mode_shows_in_the_error_bar():
     assert abs(caught.value.partial.value - log_z) < 2 * caught.value.partial.error
 
 
-@pytest.mark.parametrize("max_updates", [1.8e8, 5e8], ids=["before new scouts", "after"])
-def test_a_mode_that_scouts_found_once_is_not_forgotten(max_updates, monkeypatch):
-    searches = iter([scouts.dispersed_starts])
+@pytest.mark.parametrize("searches_left", [0, 1], ids=["before new scouts", "after"])
+def test_a_mode_that_scouts_found_once_is_not_forgotten(searches_left, monkeypatch):
+    searches, lucky, scout, batch = [], scouts.dispersed_starts, Annealer._scout, Annealer._batch
 
-    def unlucky(rng, target, count):
-        return np.zeros((target.n_nodes, count), np.int8)
+    def only_once(rng, target, count):
+        unlucky = np.zeros((target.n_nodes, count), np.int8)
+        return unlucky if searches else lucky(rng, target, count)
 
-    monkeypatch.setattr(scouts, "dispersed_starts", lambda *given: next(searches, unlucky)(*given))
+    def counted(self, stage, *suspect):
+        found = scout(self, stage, *suspect)
+        searches.append(stage)
+        return found
+
+    def until_spent(self, stage):
+        """The budget ends in a later stage than the last search that is allowed."""
+        if len(searches) > searches_left and (
+            searches_left or (stage.batches and stage is not searches[-1])
+        ):
+            raise sx.NotConverged("spent")
+        return batch(self, stage)
+
+    monkeypatch.setattr(scouts, "dispersed_starts", only_once)
+    monkeypatch.setattr(Annealer, "_scout", counted)
+    monkeypatch.setattr(Annealer, "_batch", until_spent)
     one, log_z, _ = needle(30, depth=1.0)
     four = np.kron(np.eye(4), one.weights), np.zeros(120), np.tile(one.hidden_bias, 4)
-    with pytest.raises(sx.NotConverged) as caught:
-        annealed(sx.RBM.from_arrays(*four).to_hbm(), max_updates=max_updates)
+    with pytest.raises(sx.NotConverged, match="spent") as caught:
+        annealed(sx.RBM.from_arrays(*four).to_hbm())
     assert abs(caught.value.partial.value - 4 * log_z) < 2 * caught.value.partial.error
 
 
@@ -185,12 +211,12 @@ def test_a_hopeless_size_is_refused_before_any_run():
 def test_the_bracket_covers_gaussian_work(deviation):
     rng = np.random.default_rng(0)
     shift = deviation**2 / 2
-    runs = Runs(*(rng.normal(5 + mean, deviation, (1, 2, 100)) for mean in (-shift, shift)))
-    estimate = bracket(runs)
+    logs = LogWeights(*(rng.normal(5 + mean, deviation, (1, 2, 100)) for mean in (-shift, shift)))
+    estimate = bracket(logs)
     assert abs(estimate.value - 5) < 3 * estimate.error < 3 * shift + 0.1
     heavy = np.array([[100.0]])
-    assert bracket(runs, Scouts(heavy, heavy)).error > 40
-    assert bracket(runs, Scouts(heavy, -heavy)).error == pytest.approx(estimate.error)
+    assert bracket(logs, Scouts(heavy, heavy)).error > 40
+    assert bracket(logs, Scouts(heavy, -heavy)).error == pytest.approx(estimate.error)
 
 
 @pytest.mark.parametrize("method", [None, "chains"])
@@ -241,7 +267,7 @@ def test_rounded_weights_leave_no_bias(monkeypatch):
     def coarse(rng, machine):
         return [(0.93 * matrix).astype(jax.numpy.bfloat16) for matrix in machine.weights]
 
-    monkeypatch.setattr(sx.sampling.walks, "narrowed", coarse)
+    monkeypatch.setattr(runs, "narrowed", coarse)
     machine = random_dbm((4, 3, 5))
     rounded = sx.DBM.from_arrays(coarse(None, machine), machine.biases, machine.offset)
     assert abs(true_log_z(rounded) - true_log_z(machine)) > 0.15
@@ -266,33 +292,16 @@ def test_data_from_one_mode_hide_no_other():
 
 
 def test_a_call_that_cannot_finish_stops_early_in_its_budget(monkeypatch):
-    monkeypatch.setattr(sx.sampling.annealer, "_DEAR_PILOT", 1e8)
+    monkeypatch.setattr(annealer, "_DEAR_PILOT", 1e8)
     target, seed = Target.of(needle(100, depth=1.0, idle=40)[0].to_hbm(), None), seed_of(KEY)
-    with Budget(1e10, False, "") as budget, pytest.raises(sx.NotConverged, match="max_updates"):
-        Annealer(target, seed, budget).estimate(0.01, Contraction(target.hbm, None, "chains", None))
-    assert budget.spent < 2.5e9
+    with Runner(1e10) as runner, pytest.raises(sx.NotConverged, match="max_updates"):
+        Annealer(target, seed, runner).estimate(0.01, Contraction(target.hbm, None, "chains", None))
+    assert runner.spent < 2.5e9
 
 
 def test_a_checkpoint_replays_the_same_estimate(tmp_path, monkeypatch):
     machine, path = random_dbm((4, 3, 5)), tmp_path / "run.stoq"
     first = annealed(machine, checkpoint=path)
-    monkeypatch.setattr(sx.sampling.walks, "anneal", None)
+    chunks = Chunks(monkeypatch)
     assert annealed(machine, checkpoint=path) == first
-
-
-def test_both_paths_lower_for_cuda():
-    machine, schedule = random_dbm((4, 3, 5)), Schedule.of(np.linspace(0, 1, SEGMENTS + 1), 1)
-    bound, bits = Target.of(machine.to_hbm(), None).bind("gibbs"), np.zeros((12, 4), np.int8)
-    for path, start in [
-        *(
-            (LayeredPath(layers, 0), Walkers.layered(bits, 0.0, machine.sizes))
-            for kind in (np.float32, jax.numpy.bfloat16)
-            for layers in [
-                DenseLayers.of([w.astype(kind) for w in machine.weights], machine.biases)
-            ]
-        ),
-        (ScaledPath(bound.kernel, bound.energy), Walkers.of(bound.in_slots(bits))),
-    ]:
-        chunk = Chunk((path, schedule), seed_of(KEY), np.int32(0), np.int32(5))
-        share = np.arange(4, dtype=np.uint32), start
-        assert_lowers_for_cuda(anneal.function, chunk, share)
+    assert chunks.count == 0

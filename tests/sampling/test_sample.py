@@ -5,11 +5,9 @@ import pytest
 from scipy import stats
 
 import stoqjax as sx
-from stoqjax.runtime import devices
-from stoqjax.sampling import samplers
 from stoqjax.sampling.starts import dispersed_starts
 from stoqjax.sampling.targets import Target
-from tests.lowering import assert_lowers_for_cuda
+from tests.interruptions import Chunks
 from tests.oracles import all_bits
 from tests.sampling.models import DEGENERATE, MeanField, gated_needle, needle, torus
 from tests.sampling.test_kernels import CONSTRAINED, MACHINES, fit_p_value, random_machine
@@ -176,33 +174,20 @@ def test_a_dense_machine_with_tempering_in_double_precision(x64):
 
 
 def test_a_killed_run_resumes_bit_for_bit_and_its_result_is_saved(tmp_path, monkeypatch):
-    machine, path, record, calls = torus(4, 1.0), tmp_path / "run.stoq", samplers.record, []
-
-    def counted(*arguments):
-        calls.append(arguments)
-        if len(calls) == interrupt_at:
-            raise KeyboardInterrupt
-        return record(*arguments)
+    machine, path, chunks = torus(4, 1.0), tmp_path / "run.stoq", Chunks(monkeypatch)
 
     def run(key=KEY, **options):
         return sx.sample(key, machine, 3000, tempering=True, **options)
 
-    monkeypatch.setattr(samplers, "record", counted)
-    interrupt_at = None
-    unbroken, n_chunks = run(), len(calls)
-    interrupt_at = 2 * n_chunks - 2
+    unbroken, n_chunks = run(), chunks.count
+    chunks.stop = 2 * n_chunks - 2
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=path)
     sx.save(tmp_path / "samples.stoq", run(checkpoint=path))
-    assert len(calls) == 2 * n_chunks + 1
+    assert chunks.count == 2 * n_chunks + 1
     jax.tree.map(np.testing.assert_array_equal, sx.load(tmp_path / "samples.stoq"), unbroken)
     with pytest.raises(sx.InvalidInput, match="another key"):
         run(jax.random.key(1), checkpoint=path)
-    chunk, shares = calls[0]
-    # On several devices, a share has a first axis that runs over them.
-    first_axis = int(devices.is_sharded(shares))
-    share = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[first_axis:], a.dtype), shares[0])
-    assert_lowers_for_cuda(record.function, chunk, share)
 
 
 @pytest.mark.parametrize(

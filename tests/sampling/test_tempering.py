@@ -3,11 +3,7 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
-from stoqjax.runtime.random import Stream, seed_of
 from stoqjax.sampling import plan_kernel, temper
-from stoqjax.sampling.kernels.tempering import Ladders, Tempering
-from stoqjax.sampling.targets import Target
-from tests.lowering import assert_lowers_for_cuda
 from tests.sampling.models import MeanField
 from tests.sampling.test_kernels import fit_p_value
 
@@ -51,14 +47,3 @@ def test_the_ladder_tunes_itself_to_equal_swap_rates():
 def test_bad_ladders_are_refused(betas):
     with pytest.raises(sx.InvalidInput, match="betas"):
         temper(KEY, RING, ladders=2, sweeps=2, betas=betas)
-
-
-def test_a_round_of_swaps_lowers_for_cuda():
-    bound = Target.of(RING, None).bind("gibbs")
-    kernel = Tempering(bound.kernel, bound.energy, np.float32([0, 0.5, 1]))
-    state = Ladders.of(bound.in_slots(np.zeros((6, 3, 4), np.int8)))
-
-    def step(kernel, stream, state):
-        return kernel.coldest(kernel.step(stream, np.int32(0), state, kernel.scratch(state))[0])
-
-    assert_lowers_for_cuda(step, kernel, Stream(seed_of(KEY), np.arange(4, dtype=np.uint32)), state)

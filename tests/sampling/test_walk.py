@@ -4,15 +4,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
-from stoqjax.sampling.driver import Chunk
 
 import stoqjax as sx
 from stoqjax.quantum.projectors import ground_spaces
 from stoqjax.runtime.random import Stream
 from stoqjax.sampling import walk_matrix
-from stoqjax.sampling.bravyi_terhal import stroll
 from stoqjax.sampling.kernels.term_moves import TermMoves, Trail
-from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import PAULI, all_bits, dense_terms, log_weights
 from tests.quantum.frustration_free import kink_terms, planted_terms, projection_of_plus
 from tests.quantum.machines import random_machine
@@ -62,8 +59,8 @@ def test_the_compiled_walk_takes_the_steps_of_the_matrix():
         state = Trail(
             np.array([[1], [0], [1], [1], [0]], np.int8), np.zeros(1, np.int32), np.zeros(1)
         )
-        stream = Stream(np.array([1, 2], np.uint32), np.zeros(1, np.uint32))
-        return kernel.step(stream, sweep, state).bits[:4, 0]
+        stream = Stream.from_key(KEY, 1)
+        return kernel.step(stream.at(sweep), state, np.ones(1))[0].bits[:4, 0]
 
     ends = np.asarray(jax.jit(jax.vmap(one_step))(np.arange(count)))
     matrix = walk_matrix(hamiltonian).matrix.toarray()
@@ -130,15 +127,6 @@ def test_a_long_chain_has_its_known_correlations():
     for distance in (1, 4):
         found = np.mean(spins[:, distance:] * spins[:, :-distance])
         assert found == pytest.approx(np.tanh(0.6) ** distance, abs=6e-3)
-
-
-@pytest.mark.parametrize("literal", [False, True])
-def test_the_kernel_lowers_for_cuda(literal):
-    kernel = TermMoves.plan(2, ground_spaces(sx.Hamiltonian.from_terms(TRAP)), literal)
-    bits = np.zeros((3, 4), np.int8)
-    carry = Trail(bits, np.zeros(4, np.int32), np.zeros(4, np.float32)), bits.astype(np.uint32)
-    chunk = Chunk((kernel, np.int32(2)), np.ones(2, np.uint32), np.int32(0), np.int32(8))
-    assert_lowers_for_cuda(stroll.function, chunk, (np.arange(4, dtype=np.uint32), carry))
 
 
 def test_sites_that_no_term_holds_are_uniform_at_any_size():

@@ -107,8 +107,8 @@ def summed_parity(sizes: Sequence[int]) -> int:
 class Schedule(NamedTuple):
     """Inverse temperatures at the ends of the segments, and the steps in a piece."""
 
-    knots: Float[Array, " knots"]
-    steps_per_piece: Scalar
+    knots: Float[np.ndarray, " knots"]
+    steps_per_piece: np.int32
 
     @classmethod
     def of(cls, knots: np.ndarray, steps: float) -> "Schedule":
@@ -131,7 +131,9 @@ class Schedule(NamedTuple):
         return self.of(evenly_spaced(self.knots, np.sqrt(variances), SEGMENTS + 1), steps)
 
 
-def segment_variances(gains: np.ndarray) -> np.ndarray:
+def segment_variances(
+    gains: Float[np.ndarray, "pieces ... chains"],
+) -> Float[np.ndarray, "segments ..."]:
     """What each segment adds to the log-weights' variance, as far as more steps would cut it.
 
     Taking the difference of its two pieces removes the part that is due to frozen modes.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from flax import struct
+from jaxtyping import Float
 
 from stoqjax.stats import Estimate
 from stoqjax.storage import storable
@@ -18,7 +19,7 @@ _BISECTIONS = 50
 
 @storable
 @struct.dataclass
-class AnnealedLogZ(Estimate):
+class AnnealedLogZ(Estimate[float]):
     """An estimate, with those of the `forward` runs alone and of the `reverse` runs alone."""
 
     forward: float
@@ -30,13 +31,13 @@ class AnnealedLogZ(Estimate):
 
 
 class LogWeights(NamedTuple):
-    """Log-weights of shape (cases, batches, runs). A forward run that does not count has -inf.
+    """A forward run that does not count has -inf.
 
     A batch of reverse runs starts from the ends of that batch's forward runs, drawn by weight.
     """
 
-    forward: np.ndarray
-    reverse: np.ndarray
+    forward: Float[np.ndarray, "cases batches runs"]
+    reverse: Float[np.ndarray, "cases batches runs"]
 
     def joined(self, other: "LogWeights") -> "LogWeights":
         return LogWeights(*(np.concatenate(pair, axis=1) for pair in zip(self, other, strict=True)))
@@ -49,8 +50,8 @@ class LogWeights(NamedTuple):
 class Scouts(NamedTuple):
     """Reverse runs from any modes at all, and a ceiling on what each may add to log Z."""
 
-    reverse: np.ndarray
-    ceilings: np.ndarray
+    reverse: Float[np.ndarray, "cases runs"]
+    ceilings: Float[np.ndarray, "cases runs"]
 
 
 def bracket(runs: LogWeights, scouts: Scouts | None = None, known: float = -math.inf) -> Estimate:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Float, Int8
 
 from stoqjax.machines.finite import FORBIDDEN
 from stoqjax.runtime.hardware import hardware
@@ -31,11 +32,11 @@ _NARROW_COST = 0.6
 
 
 class Batch(NamedTuple):
-    """States (nodes, chains) at the target, gains (pieces, chains), and estimates (cases, runs)."""
+    """States at the target, the gains in log-weight, and each run's estimate."""
 
-    bits: np.ndarray
-    gains: np.ndarray
-    log_z: np.ndarray
+    bits: Int8[np.ndarray, "nodes chains"]
+    gains: Float[np.ndarray, "pieces chains"]
+    log_z: Float[np.ndarray, "cases runs"]
 
 
 class Batches:
@@ -71,7 +72,8 @@ class Batches:
         self._path: LayeredPath | ScaledPath
         if self.layers:
             machine, self._offset = self.layers, float(self.layers.offset)
-            layers = DenseGibbs.stacked(self._rounded or machine.weights, machine.biases)
+            weights = self._rounded or [np.asarray(matrix) for matrix in machine.weights]
+            layers = DenseGibbs.stacked(weights, machine.biases)
             self._path = LayeredPath(layers, tuple(machine.sizes))
         else:
             bound = self.target.bind(kernel, hardness)
@@ -93,7 +95,8 @@ class Batches:
 
     def forward(self, schedule: Schedule, bases: np.ndarray | None = None) -> Batch:
         """Run from fresh draws of the sectors' bases, or of the given one for each chain."""
-        shape, scale = (self.target.n_nodes, self.chains), 0.0
+        shape = self.target.n_nodes, self.chains
+        scale: np.ndarray | float = 0.0
         if bases is None:
             bases, scale = self._bases_of(self.sectors)
         if bases.any():

@@ -56,6 +56,15 @@ def holds_weights(choice: KernelChoice) -> bool:
     return _is_bound(choice)
 
 
+def takes_clamped(choice: KernelChoice) -> bool:
+    """Whether it can be told which nodes are clamped."""
+    if isinstance(choice, _Composition):
+        return all(map(takes_clamped, choice.choices))
+    if _is_bound(choice) or not callable(choice):
+        return isinstance(choice, str)
+    return "clamped" in inspect.signature(choice).parameters
+
+
 def refuse_fixed_weights(choice: KernelChoice, reason: str) -> None:
     if holds_weights(choice):
         raise InvalidInput(f"{reason}, which a finished kernel cannot follow; {_PASS_A_FUNCTION}")
@@ -74,7 +83,7 @@ def bind_kernel(choice: KernelChoice, machine: Machine, clamped: Sequence[int] =
     if _is_bound(choice) or not callable(choice):
         kernel, may_clamp = choice, False
     else:
-        may_clamp = bool(nodes) and _takes_clamped(choice)
+        may_clamp = bool(nodes) and takes_clamped(choice)
         kernel = choice(machine, clamped=nodes) if may_clamp else choice(machine)
     if nodes and not may_clamp:
         raise InvalidInput(
@@ -86,10 +95,6 @@ def bind_kernel(choice: KernelChoice, machine: Machine, clamped: Sequence[int] =
 
 def _is_bound(choice: object) -> bool:
     return isinstance(choice, Kernel) and not isinstance(choice, type)
-
-
-def _takes_clamped(make: Callable[..., Kernel]) -> bool:
-    return "clamped" in inspect.signature(make).parameters
 
 
 def _checked(kernel: object) -> Kernel:

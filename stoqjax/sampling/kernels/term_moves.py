@@ -1,10 +1,12 @@
 """The kernel of the Bravyi-Terhal walk: each term moves walkers by its own amplitude ratios."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Float, Int, Int8
 
 from stoqjax import graphs
 from stoqjax.arrays import Array
@@ -24,15 +26,15 @@ _DETOUR = 0.05
 
 
 class Trail(NamedTuple):
-    """`bits` is int8 (sites + 1, walkers); the last row is spare.
+    """`bits` has a row for each site, and a spare one.
 
     `faults` is 1 for a walker that has met an amplitude of 0. `climbs` adds up the
     logarithms of the amplitude ratios along its way.
     """
 
-    bits: Array
-    faults: Array
-    climbs: Array
+    bits: Int8[Array, "rows chains"]
+    faults: Int[Array, " chains"]
+    climbs: Float[Array, " chains"]
 
 
 def rates(batch: GroundSpaces) -> np.ndarray:
@@ -95,6 +97,7 @@ class TermMoves:
             sites[:, :width], places[:, :width] = batch.sites, 1 << np.arange(width)[::-1]
             terms.append((sites, places, (start + (batch.which << width)).astype(np.int32)))
         arrays = [np.concatenate(part) for part in zip(*terms, strict=True)]
+        tiled: Sequence[Array]
         if literal:
             weights = np.cumsum(np.concatenate([rates(batch)[batch.which] for batch in spaces]))
             picks, tiled = working_precision(weights / weights[-1]), [cut(a, 1) for a in arrays]
@@ -143,8 +146,9 @@ class TermMoves:
             entries += passed.astype(jnp.int32) << level
         flips = take(self.flips, entries)
         moved = held ^ (flips[None] & places[:, :, None] != 0).astype(jnp.int8)
+        places_of = jnp.asarray(state.bits).at[sites]
         return Trail(
-            state.bits.at[sites].set(moved, mode="promise_in_bounds", wrap_negative_indices=False),
+            places_of.set(moved, mode="promise_in_bounds", wrap_negative_indices=False),
             jnp.maximum(state.faults, flips.max(axis=0) >> MAX_LOCALITY),
             state.climbs + take(self.climbs, entries).sum(axis=0),
         )

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
 
-from stoqjax.machines.topology import Topology
 from stoqjax.stats.independence import DRAWS, Block, Tally, watched_pairs
 
 NODES, CHAINS = 2000, 32
-CHAIN_OF_NODES = Topology(NODES, 0, (np.arange(NODES - 1)[:, None] + np.array([[0, 1]]),))
+CHAIN_OF_NODES = [np.arange(NODES - 1)[:, None] + np.array([[0, 1]])]
 
 
 def independent(rng, rates=0.5):
@@ -18,7 +17,7 @@ def as_block(bits):
 
 
 def judge(*blocks):
-    tally = Tally(watched_pairs(np.random.default_rng(0), CHAIN_OF_NODES))
+    tally = Tally(watched_pairs(np.random.default_rng(0), NODES, CHAIN_OF_NODES))
     for bits in blocks:
         tally.add(as_block(bits))
     return tally.verdict()
