@@ -65,7 +65,7 @@ def uses_products(machine, **options):
 
 @pytest.fixture(autouse=True)
 def thin_layers_count_as_dense(monkeypatch):
-    monkeypatch.setattr("stoqjax.sampling.kernels.planning.dense._LEAST_DEGREE", 12)
+    monkeypatch.setattr("stoqjax.sampling.kernels.dense_layout._LEAST_DEGREE", 12)
 
 
 def test_a_deep_machine_matches_its_sum():

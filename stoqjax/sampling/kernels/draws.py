@@ -1,9 +1,12 @@
-"""Drawing rows of nodes from their log-odds, four nodes to a block of the generator.
+"""Drawing rows of nodes from their log-odds.
 
-A draw compares a uniform number with the chance of the rarer outcome. The number's top 16 bits are
-the draw's own quarter of a block, and settle all but one draw in 65,536. The 47 bits below them
-come from a spare block that a row shares. So every number is uniform on 63 bits, chains are
-independent, and two draws of a chain are independent except with chance 2**-32.
+A draw compares a uniform number with the chance of the rarer outcome. On an accelerator each draw
+has a block of the generator to itself, so that the number never leaves its register.
+
+A CPU takes four draws from a block. A number's top 16 bits are the draw's own quarter of it, and
+settle all but one draw in 65,536. The 47 bits below them come from a spare block that a row shares.
+So every number is uniform on 63 bits, chains are independent, and two draws of a chain are
+independent except with chance 2**-32.
 """
 
 import math
@@ -13,8 +16,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Float, Int8
 
 from stoqjax.arrays import Array
+from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.loops import loop
 from stoqjax.runtime.ops import column, get_rows, put_rows, unfused
 from stoqjax.runtime.random import Stream
@@ -89,22 +94,31 @@ def draw_rows(
     return flat.reshape(bits.shape)
 
 
-def draw_layer(stream: Stream, first: int, log_odds: Array, leaving: Array = None) -> Array:
-    """Bits for the slots from `first`, given log-odds (slots, chains) in whole blocks of slots.
+def draw_layer(
+    stream: Stream,
+    first: int,
+    log_odds: Float[Array, "slots chains"],
+    leaving: Int8[Array, "slots chains"] | None = None,
+) -> Int8[Array, "slots chains"]:
+    """Bits for the slots from `first`, which fill whole blocks of draws.
 
     With the present bits as `leaving`, the result is not a fresh draw but a move that keeps the
     same distribution and flips more often, which mixes sooner (Peskun, 1973).
     """
-    width = len(log_odds) // DRAWS_PER_BLOCK
-    blocks = _blocks(stream, np.uint32((1 + DRAWS_PER_BLOCK) * first), width + DRAWS_PER_BLOCK)
-    rows = lax.broadcasted_iota(np.int32, (DRAWS_PER_BLOCK, 1, 1), 0)
-    numbers = _uniform(blocks[None, :width], blocks[width:, None], rows)
-    shape, log_odds = log_odds.shape, log_odds.reshape(numbers.shape)
+    shape, exp = log_odds.shape, _exp if hardware().is_cpu else jnp.exp
+    if hardware().is_cpu:
+        width, counter = shape[0] // DRAWS_PER_BLOCK, np.uint32((1 + DRAWS_PER_BLOCK) * first)
+        blocks = _blocks(stream, counter, width + DRAWS_PER_BLOCK)
+        rows = lax.broadcasted_iota(np.int32, (DRAWS_PER_BLOCK, 1, 1), 0)
+        numbers = _uniform(blocks[None, :width], blocks[width:, None], rows)
+    else:
+        numbers = 2.0**32 * stream.uniform(column(first, shape[0]))
+    log_odds = log_odds.reshape(numbers.shape)
     if leaving is None:
-        return _decide(numbers, log_odds).reshape(shape)
+        return _decide(numbers, log_odds, exp).reshape(shape)
     likely = log_odds > 0
     limit = jnp.where((leaving.reshape(numbers.shape) != 0) == likely, 2.0**32, _STAYING * 2.0**32)
-    rare = numbers * (_exp(jnp.abs(log_odds)) + _STAYING) < limit
+    rare = numbers * (exp(jnp.abs(log_odds)) + _STAYING) < limit
     return (rare ^ likely).astype(np.int8).reshape(shape)
 
 
@@ -135,11 +149,6 @@ def _words(blocks: Array) -> list[Array]:
     return [lax.bitcast_convert_type(half, np.uint32) for half in (blocks.real, blocks.imag)]
 
 
-def _decide(numbers: Array, log_odds: Array) -> Array:
-    rare = numbers * _exp(jnp.abs(log_odds)) + numbers < 2.0**32
-    return (rare ^ (log_odds > 0)).astype(np.int8)
-
-
 def _exp(x: Array) -> Array:
     """`exp(x)` for x >= 0, capped at 2**80, in half the operations of the general function."""
     if x.dtype != np.float32:
@@ -154,3 +163,8 @@ def _exp(x: Array) -> Array:
     # Adding 2**23 leaves the whole number in the lowest bits, whence it moves to the exponent.
     exponent = lax.bitcast_convert_type(whole + (2.0**23 + 127), np.int32) << 23
     return mantissa * lax.bitcast_convert_type(exponent, np.float32)
+
+
+def _decide(numbers: Array, log_odds: Array, exp: Callable[[Array], Array] = _exp) -> Array:
+    rare = numbers * exp(jnp.abs(log_odds)) + numbers < 2.0**32
+    return (rare ^ (log_odds > 0)).astype(np.int8)
