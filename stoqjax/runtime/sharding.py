@@ -135,7 +135,8 @@ def copied(tree: Any) -> Any:
 
     def copy(leaf: Any) -> jax.Array:
         if isinstance(leaf, jax.Array):
-            return jax.device_put(leaf, may_alias=False)
+            place = leaf.sharding if devices.is_sharded(leaf) else None
+            return jax.device_put(leaf, place, may_alias=False)
         return jax.device_put(np.array(leaf))
 
     return jax.tree.map(copy, tree)

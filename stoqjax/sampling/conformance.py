@@ -79,7 +79,7 @@ class _Trial:
         self.kernel, self.clamp = kernel, clamp
         self.states = bit_table(hbm.n_nodes).T.astype(np.int8)
         self.energies = energies(hbm, self.states)
-        self._agrees = (list(clamp.values()) == self.states[list(clamp)].T).all(axis=1)
+        self._agrees = np.equal(self.states[list(clamp)].T, list(clamp.values())).all(axis=1)
         drawn = [rng.choice(len(self.energies), chains, p=self._chances(beta)) for beta in _BETAS]
         self.bits, self.betas = self.states[:, np.ravel(drawn, "F")], np.tile(_BETAS, chains)
         self.stream = Stream.of(seed, len(self.betas))
@@ -110,8 +110,8 @@ class _Trial:
                     raise InvalidInput(
                         f"the kernel does not keep exp(-beta * energy) at beta={beta}"
                         f"{' given clamped nodes' * bool(self.clamp)}: after {steps} steps from "
-                        f"exact samples, p = {p_value:.0e}. Check the acceptance rule, each chain's "
-                        "own beta, and that every draw has its own fork of the stream"
+                        f"exact samples, p = {p_value:.0e}. Check the acceptance rule, each "
+                        "chain's own beta, and that every draw has its own fork of the stream"
                     )
 
     def check_independence(self) -> None:

@@ -26,7 +26,8 @@ class Estimate(Generic[_Value]):
     @classmethod
     def shaped(cls, value: np.ndarray, error: np.ndarray, shape: tuple[int, ...]) -> "Estimate":
         """From flat arrays. An empty shape gives plain floats."""
-        return cls(*(part.reshape(shape) if shape else part.item() for part in (value, error)))
+        parts: list = [part.reshape(shape) if shape else part.item() for part in (value, error)]
+        return cls(*parts)
 
     def __float__(self) -> float:
         return float(self.value)

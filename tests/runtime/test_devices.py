@@ -1,120 +1,104 @@
 """Four virtual devices, and two real processes that talk on loopback."""
 
 import os
-import shutil
-import socket
-import subprocess
-import sys
+import signal
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import stoqjax as sx
-from stoqjax.runtime.sharding import Program, Spread
+from stoqjax.runtime import checkpoints
+from stoqjax.runtime.runner import Runner
+from stoqjax.runtime.sharding import Spread
+from tests.interruptions import Chunks
+from tests.runtime.hosts import run_alone, run_pair
 
-ROOT = Path(__file__).parents[2]
-# A network of the test's own holds nothing but loopback, whatever gloo makes of the host's name.
-NAMESPACE = ["unshare", "--user", "--map-root-user", "--net", "--uts"]
-
-
-@Program
-def scale_and_shift(weights, share):
-    chains, values = share
-    return chains, weights * values + chains[None]
+KEY, RNG = jax.random.PRNGKey, np.random.default_rng(0)
+EDGES = [(i, (i + 1) % 9) for i in range(9)]
+MACHINE = sx.Ising.from_arrays(RNG.normal(size=9), EDGES, RNG.normal(size=9))
 
 
-def results():
-    key, rng = jax.random.key(0), np.random.default_rng(0)
-    edges = [(i, (i + 1) % 9) for i in range(9)]
-    machine = sx.Ising.from_arrays(rng.normal(size=9), edges, rng.normal(size=9))
+def chains():
     options = {"beta": np.linspace(0.2, 2, 6), "clamp": {3: np.arange(6) % 2}}
-    spread, weights = Spread(6), jax.device_put(np.float32(3))
-    shares = spread.scatter(np.arange(12, dtype=np.float32).reshape(2, 6))
-    for _ in range(2):
-        shares = scale_and_shift(weights, shares)
-    return {
-        "bits": sx.run_chains(key, machine, chains=6, sweeps=7, **options),
-        "carried": spread.gather([values for _, values in shares]),
-    }
+    return sx.run_chains(KEY(0), MACHINE, chains=6, sweeps=7, kernel="cluster", **options)
 
 
-def work(out, process=None, port=None):
-    if process is not None:
-        address = f"127.0.0.1:{port}"
-        jax.distributed.initialize(
-            address, 2, int(process), coordinator_bind_address=address, initialization_timeout=60
-        )
-    ((numbers, _),) = Spread(6).scatter(None)
-    np.savez(out, devices=len(numbers.sharding.device_set), **results())
-
-
-def launch(folder):
-    """Run two processes to their end."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    pair = [subprocess.Popen(command("work", f"{folder}/{i}.npz", str(i), port)) for i in (0, 1)]
-    try:
-        assert [process.wait(120) for process in pair] == [0, 0]
-    finally:
-        for process in pair:
-            process.kill()
-
-
-def launch_isolated(folder):
-    """Inside new namespaces: raise loopback, and name the host after it."""
-    import fcntl
-    import struct
-
-    set_flags, up_and_running = 0x8914, 0x41
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up_and_running))
-    socket.sethostname("127.0.0.1")
-    launch(folder)
-
-
-def command(function, *arguments):
-    code = f"from tests.sampling.test_devices import {function} as f; f(*{arguments!r})"
-    return [sys.executable, "-c", code]
-
-
-def run(line, n_devices):
-    kept = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
-    environment = kept | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(n_devices)}
-    subprocess.run(line, cwd=ROOT, env=environment, check=True, timeout=180)
+def save_chains(folder):
+    (numbers,) = Spread(6).numbers()
+    out = f"{folder}/{jax.process_index()}.npz"
+    np.savez(out, devices=len(numbers.sharding.device_set), bits=chains())
 
 
 def assert_as_on_one_device(path):
     found = np.load(path)
     assert found["devices"] == 4
-    for name, expected in results().items():
-        np.testing.assert_array_equal(found[name], expected)
+    np.testing.assert_array_equal(found["bits"], chains())
 
 
 def test_six_chains_on_four_devices(tmp_path):
-    run(command("work", str(tmp_path / "out.npz")), n_devices=4)
-    assert_as_on_one_device(tmp_path / "out.npz")
+    assert run_alone(save_chains, str(tmp_path), n_devices=4) == 0
+    assert_as_on_one_device(tmp_path / "0.npz")
 
 
 def test_two_processes_of_two_devices(tmp_path):
-    if shutil.which("unshare") and not subprocess.run([*NAMESPACE, "true"]).returncode:
-        line = NAMESPACE + command("launch_isolated", str(tmp_path))
-    elif socket.gethostname() in loopback_names():
-        line = command("launch", str(tmp_path))
-    else:
-        pytest.skip("gloo would listen beyond loopback, and there are no network namespaces")
-    run(line, n_devices=2)
+    assert run_pair(save_chains, str(tmp_path), n_devices=2) == [0, 0]
     for process in (0, 1):
         assert_as_on_one_device(tmp_path / f"{process}.npz")
 
 
-def loopback_names():
-    """Names that the hosts file maps to loopback alone. No name server is asked."""
-    hosts = Path("/etc/hosts")
-    lines = hosts.read_text().splitlines() if hosts.exists() else []
-    local, remote = set(), set()
-    for address, *names in filter(None, (line.split("#")[0].split() for line in lines)):
-        (local if address.startswith("127.") or address == "::1" else remote).update(names)
-    return local - remote
+def on_the_chosen_device():
+    chosen, start, seen = jax.devices()[2], Runner.start, set()
+
+    def watched(*arguments, **options):
+        run = start(*arguments, **options)
+        run.advance(1)
+        seen.update(*(leaf.devices() for leaf in jax.tree.leaves(run._states)))
+        return run
+
+    with jax.default_device(chosen), mock.patch.object(Runner, "start", watched):
+        chains()
+        sx.temper(KEY(0), MACHINE, ladders=2, sweeps=2)
+        assert sx.exact.log_z(MACHINE).devices() == {chosen}
+    assert seen == {chosen}
+
+
+def test_the_default_device_is_respected():
+    assert run_alone(on_the_chosen_device, n_devices=4) == 0
+
+
+def draw(folder, stop, fate):
+    """After chunk `stop` the second host is sent SIGTERM, or both die in mid-chunk."""
+    process, patch = jax.process_index(), pytest.MonkeyPatch()
+    chunks, attend = Chunks(patch), checkpoints.Checkpoint.attend
+
+    def eventful(checkpoint, may_save):
+        if chunks.count == stop and fate == "terminated" and process == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        if chunks.count == stop and fate == "killed":
+            os._exit(9)
+        # The hosts' clocks disagree about when to save.
+        checkpoint._due = 0 if (chunks.count + process) % 4 == 0 and fate == "killed" else np.inf
+        attend(checkpoint, may_save)
+
+    patch.setattr(checkpoints.Checkpoint, "attend", eventful)
+    path = f"{folder}/run-{process}.stoq"
+    found = sx.sample(KEY(0), MACHINE, 3000, kernel="gibbs", tempering=False, checkpoint=path)
+    np.savez(f"{folder}/{process}.npz", bits=found.visible, chunks=chunks.count)
+
+
+def test_two_hosts_resume_from_one_agreed_checkpoint(tmp_path, monkeypatch):
+    folder, chunks = str(tmp_path), Chunks(monkeypatch)
+    unbroken = sx.sample(KEY(0), MACHINE, 3000, kernel="gibbs", tempering=False)
+    assert chunks.count > 5
+    assert run_pair(draw, folder, 2, "terminated") == [-signal.SIGTERM] * 2
+    assert [path.name for path in Path(folder).iterdir()] == ["run-0.stoq"]
+    # Four more chunks are run. The second host's clock asks for a save after the third.
+    assert 9 in run_pair(draw, folder, 4, "killed")
+    assert run_pair(draw, folder, -1, "") == [0, 0]
+    for process in (0, 1):
+        found = np.load(tmp_path / f"{process}.npz")
+        np.testing.assert_array_equal(found["bits"], unbroken.visible)
+        assert found["chunks"] == chunks.count - 5

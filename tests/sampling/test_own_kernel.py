@@ -113,8 +113,15 @@ def test_in_sample_and_annealing_with_a_clamp():
 
 def test_annealing_uses_the_move_on_a_dense_machine_and_under_constraints():
     rbm = sx.RBM.from_arrays(np.ones((3, 2)), np.zeros(3), -np.ones(2))
-    with pytest.raises(sx.NotConverged):
-        sx.anneal_log_z(KEY, rbm, 0.003, kernel=NeverMoves.of, max_updates=1e8)
+    steps = []
+
+    class Watched(Metropolis):
+        def step(self, *arguments):
+            steps.append(arguments)
+            return super().step(*arguments)
+
+    assert_covers(sx.anneal_log_z(KEY, rbm, kernel=Watched.of), true_log_z(rbm))
+    assert steps
     machine = CONSTRAINED["equalities"]
     assert_covers(sx.anneal_log_z(KEY, machine, kernel=Metropolis.of), true_log_z(machine))
 

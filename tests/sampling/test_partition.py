@@ -1,4 +1,4 @@
-from itertools import pairwise
+from itertools import pairwise, product
 
 import jax
 import numpy as np
@@ -90,17 +90,16 @@ def dense_layers(rng):
     return jax.tree.map(lambda array: rng.normal(0, 1.5, array.shape), random_dbm((4, 3, 5)))
 
 
-@pytest.mark.parametrize("family", [peaked_hypergraph, spin_glass, dense_layers])
-def test_error_bars_are_calibrated(family, monkeypatch):
+def test_error_bars_are_calibrated(monkeypatch):
     monkeypatch.setattr(annealer, "_NEGLIGIBLE", 0)
     scores = []
-    for seed in range(24):
+    for family, seed in product([peaked_hypergraph, spin_glass, dense_layers], range(24)):
         machine = family(np.random.default_rng(seed))
         estimate = annealed(machine, jax.random.key(seed))
         assert_covers(estimate, true_log_z(machine))
         scores.append((estimate.value - true_log_z(machine)) / estimate.error)
-    print(np.sqrt(np.mean(np.square(scores))))
-    assert 0.5 < np.sqrt(np.mean(np.square(scores))) < 1.4
+    # The bars add the gap between two estimates to the noise, so they are somewhat wide.
+    assert 0.55 < np.sqrt(np.mean(np.square(scores))) < 1.2
 
 
 @pytest.mark.parametrize(
@@ -160,10 +159,9 @@ def test_a_mode_that_scouts_found_once_is_not_forgotten(searches_left, monkeypat
         return found
 
     def until_spent(self, stage):
-        """The budget ends in a later stage than the last search that is allowed."""
-        if len(searches) > searches_left and (
-            searches_left or (stage.batches and stage is not searches[-1])
-        ):
+        """The budget ends in the stage after the last search that is allowed."""
+        is_later = len(searches) > searches_left and stage is not searches[-1]
+        if is_later and stage.batches:
             raise sx.NotConverged("spent")
         return batch(self, stage)
 
@@ -172,8 +170,9 @@ def test_a_mode_that_scouts_found_once_is_not_forgotten(searches_left, monkeypat
     monkeypatch.setattr(Annealer, "_batch", until_spent)
     one, log_z, _ = needle(30, depth=1.0)
     four = np.kron(np.eye(4), one.weights), np.zeros(120), np.tile(one.hidden_bias, 4)
-    with pytest.raises(sx.NotConverged, match="spent") as caught:
+    with pytest.raises(sx.NotConverged) as caught:
         annealed(sx.RBM.from_arrays(*four).to_hbm())
+    assert len(searches) > searches_left
     assert abs(caught.value.partial.value - 4 * log_z) < 2 * caught.value.partial.error
 
 

@@ -88,7 +88,7 @@ class Tempering:
         chances = jnp.exp(
             jnp.minimum(jnp.diff(self.betas)[:, None] * jnp.diff(energies, axis=0), 0)
         )
-        is_offered = (pairs % 2 == jnp.int32(stream.step % 2)) & self.is_swapping
+        is_offered = (pairs % 2 == jnp.int32(jnp.uint32(stream.step) % 2)) & self.is_swapping
         swaps = (is_offered & (stream.fork(0).uniform(pairs) < chances)).astype(jnp.int32)
         moves = jnp.diff(jnp.pad(swaps, ((1, 1), (0, 0))), axis=0)
         rung = state.rung + moves[state.rung, lanes]
