@@ -4,15 +4,19 @@ A file is an uncompressed ZIP archive of `manifest.json` and one `.npy` member p
 """
 
 import dataclasses
+import glob
 import importlib
 import io
 import json
 import math
 import os
+import stat
+import sys
 import uuid
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -20,6 +24,9 @@ import jax
 import numpy as np
 
 from stoqjax.errors import InvalidInput
+
+if sys.platform != "win32":
+    import fcntl
 
 FORMAT = "stoqjax"
 VERSION = 1
@@ -33,7 +40,7 @@ _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": froze
 
 
 def storable(cls: _Type) -> _Type:
-    """Let a dataclass or named tuple be saved. Its name and fields become part of the format."""
+    """Let a dataclass, or a class with `_fields`, be saved. Its name and fields join the format."""
     if _TYPES.setdefault(cls.__name__, cls).__module__ != cls.__module__:
         raise TypeError(f"two storable types are called {cls.__name__}")
     return cls
@@ -42,7 +49,8 @@ def storable(cls: _Type) -> _Type:
 def save(path: str | os.PathLike, value: Any) -> None:
     """Write a machine, Hamiltonian, circuit or result, or lists and dicts of those and of arrays.
 
-    The file appears whole or not at all, and a failure leaves an earlier one untouched.
+    The file appears whole or not at all, and a failure leaves an earlier one untouched. An earlier
+    file's mode is kept, and a write-protected one raises `PermissionError`.
     """
     arrays: list[np.ndarray] = []
     manifest = {"format": FORMAT, "version": VERSION, "value": _encode(value, arrays)}
@@ -55,23 +63,67 @@ def save(path: str | os.PathLike, value: Any) -> None:
 
 @contextmanager
 def replacing(path: str | os.PathLike) -> Iterator[IO[bytes]]:
-    """A binary file that takes the place of `path` only once it is complete."""
+    """A binary file that takes the place of `path`, and its mode, only once it is complete."""
+    check_writable(path)
     if Path(path).exists() and not Path(path).is_file():  # A pipe or a device must stay one.
         with open(path, "wb") as stream:
             yield stream
         return
     target = Path(path).resolve()
-    if not target.parent.is_dir():
+    earlier = target.stat() if target.exists() else None
+    _remove_abandoned_drafts(target)
+    with _draft(target, 0o600 if earlier else 0o666) as file:
+        if earlier and sys.platform != "win32":
+            for owner in (-1, earlier.st_uid):  # Only root may give a file away.
+                with suppress(OSError):
+                    os.fchown(file.fileno(), owner, earlier.st_gid)
+            with suppress(OSError):  # Some file systems have no modes.
+                os.fchmod(file.fileno(), stat.S_IMODE(earlier.st_mode))
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        if sys.platform == "win32":  # It cannot rename an open file.
+            file.close()
+        os.replace(file.name, target)
+
+
+def check_writable(path: str | os.PathLike) -> None:
+    """A rename would ignore the file's own mode, and so would root."""
+    if os.path.exists(path):
+        if not (os.stat(path).st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
+            raise PermissionError(
+                f"cannot save {path}: it is write-protected; change its mode or choose another path"
+            )
+    elif not Path(path).resolve().parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: its folder does not exist")
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _draft(target: Path, mode: int) -> Iterator[IO[bytes]]:
+    """A hidden file beside `target`. A lock, which dies with the process, marks it as live."""
+    while True:
+        draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+        try:
+            with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+                if sys.platform != "win32":
+                    with suppress(OSError):  # Without locks, no draft is ever judged abandoned.
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # Another writer may have removed it before it was locked.
+                    yield file
+                    return
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(target: Path) -> None:
+    for draft in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 32}"):
+        with suppress(OSError):
+            if sys.platform == "win32":  # It refuses to remove an open file.
+                draft.unlink()
+                continue
+            with draft.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                draft.unlink()
 
 
 def array_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
@@ -123,16 +175,18 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
+    if _TYPES.get(kind.__name__) is kind:
+        is_listed = hasattr(value, "_fields")
+        names = value._fields if is_listed else [field.name for field in dataclasses.fields(value)]
+        return {kind.__name__: {name: _encode(getattr(value, name), arrays) for name in names}}
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         array = np.asarray(value)
         if array.dtype.kind not in "biufcU":
             raise InvalidInput(f"cannot save an array of type {array.dtype}")
         arrays.append(array)
         return {"scalar" if isinstance(value, np.generic) else "array": len(arrays) - 1}
-    if _TYPES.get(kind.__name__) is kind:
-        is_tuple = isinstance(value, tuple)
-        names = value._fields if is_tuple else [field.name for field in dataclasses.fields(value)]
-        return {kind.__name__: {name: _encode(getattr(value, name), arrays) for name in names}}
+    if kind is range:
+        return {"range": [value.start, value.stop, value.step]}
     if kind is dict:
         return {"dict": [[_encode(part, arrays) for part in item] for item in value.items()]}
     if kind in _COLLECTIONS.values():
@@ -151,6 +205,8 @@ def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
         with archive.open(f"{content}.npy") as member:
             array = read_array(member, archive.getinfo(member.name).file_size)
         return array[()] if tag == "scalar" else array
+    if tag == "range":
+        return range(*content)
     if tag == "dict":
         return {_decode(key, archive): _decode(value, archive) for key, value in content}
     if tag in _COLLECTIONS:

@@ -1,6 +1,10 @@
 import dataclasses
 import json
+import subprocess
+import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -125,3 +129,57 @@ def test_fits_and_starts_saved_by_a_release_still_open():
     assert saved["measured"].guide.n_visible == 3
     assert saved["reads"].diagnostics.simulated
     assert saved["log_z"].forward is not None
+
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="modes and signals are those of POSIX")
+
+
+@posix
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, 0o755])
+def test_saving_keeps_the_mode_even_through_a_link(tmp_path, mode):
+    path, link = tmp_path / "kept.stoq", tmp_path / "link"
+    (tmp_path / "usual").touch()
+    sx.save(path, 1)
+    assert path.stat().st_mode == (tmp_path / "usual").stat().st_mode
+    path.chmod(mode)
+    link.symlink_to(path)
+    sx.save(link, 2)
+    assert (sx.load(path), path.stat().st_mode & 0o777, link.is_symlink()) == (2, mode, True)
+
+
+def test_a_write_protected_file_is_refused(tmp_path):
+    sx.save(tmp_path / "kept.stoq", 1)
+    (tmp_path / "kept.stoq").chmod(0o444)
+    with pytest.raises(PermissionError, match=r"kept\.stoq.*write-protected"):
+        sx.save(tmp_path / "kept.stoq", 2)
+    assert [sx.load(path) for path in tmp_path.iterdir()] == [1]
+
+
+WRITER = """
+import sys
+from stoqjax.storage import replacing
+with replacing(sys.argv[1]):
+    print("writing", flush=True)
+    input()
+"""
+
+
+@posix
+def test_a_draft_stays_while_its_writer_lives_and_goes_after_a_kill(tmp_path):
+    path, own = tmp_path / "run [1].stoq", tmp_path / ".run [1].stoq.notes"
+    own.touch()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", WRITER, path], **pipes) as writer:
+        assert writer.stdout.readline() == b"writing\n"
+        (draft,) = set(tmp_path.iterdir()) - {own}
+        sx.save(path, 1)
+        writer.kill()
+    assert draft.exists()
+    sx.save(path, 2)
+    assert set(tmp_path.iterdir()) == {path, own}
+
+
+def test_writers_in_one_process_leave_each_others_drafts(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(partial(sx.save, tmp_path / "shared.stoq"), [7] * 40))
+    assert [sx.load(path) for path in tmp_path.iterdir()] == [7]
