@@ -1,0 +1,254 @@
+"""Matching the columns of data, and the keys of a clamp, to a machine's nodes by their labels.
+
+Data frames and `SampleSet`s are known by their attributes, so neither library is imported.
+"""
+
+import numbers
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from jaxtyping import Int8, Shaped
+from numpy.typing import ArrayLike
+
+from stoqjax.arrays import as_bits
+from stoqjax.errors import InvalidInput
+from stoqjax.machines.hbm import Machine, to_hbm
+from stoqjax.storage import storable
+
+Labels = Sequence[Hashable]
+
+_Data = TypeVar("_Data")
+_Bit = TypeVar("_Bit")
+# A file holds labels as text, perhaps retyped. The strictest spelling that fits is taken.
+_SPELLINGS: tuple[Callable[[Hashable], Hashable], ...] = (
+    lambda label: label,
+    str,
+    lambda label: "".join(str(label).casefold().split()),
+)
+
+
+class Unmatched(InvalidInput):
+    """Labels do not fit, or fit in two ways. The arguments are the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
+
+
+@storable
+class LabelledRows(np.ndarray):
+    """An array whose last axis has `labels`. A `range` stands for columns that are only numbered.
+
+    Indexing, copying and elementwise arithmetic keep the labels. `np.asarray` drops them.
+
+    >>> LabelledRows([[0, 1, 1]], "abc")[:, ::-1].labels
+    ('c', 'b', 'a')
+    """
+
+    _fields = ("rows", "labels")
+    labels: Labels | None = None
+
+    def __new__(cls, rows: ArrayLike, labels: Iterable[Hashable] | None) -> "LabelledRows":
+        array = np.asarray(rows).view(cls)
+        if labels is not None:
+            array.labels = labels if isinstance(labels, range) else tuple(labels)
+            if array.shape[-1:] != (len(array.labels),):
+                raise InvalidInput(f"{len(array.labels)} labels do not fit shape {array.shape}")
+        return array
+
+    @property
+    def rows(self) -> Shaped[np.ndarray, "*rows columns"]:
+        return np.asarray(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        part = self.rows[index]
+        if self.labels is None or not np.ndim(part) or not part.size:
+            return part
+        if self.ndim > 1 and not isinstance(index, tuple) and np.ndim(index) < 2:
+            return LabelledRows(part, self.labels)
+        columns = np.broadcast_to(np.arange(len(self.labels), dtype=np.int32), self.shape)[index]
+        first = columns[(0,) * (columns.ndim - 1)].tolist()
+        if first == list(range(len(self.labels))):
+            labels = self.labels
+        elif isinstance(self.labels, range) or len(set(first)) < len(first):
+            return part
+        else:
+            labels = [self.labels[column] for column in first]
+        is_aligned = not any(columns.strides[:-1]) or (columns == first).all()
+        return LabelledRows(part, labels) if is_aligned else part
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        if context and context[0].signature is None and array.shape == self.shape:
+            return LabelledRows(array, self.labels)
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def astype(self, *args: Any, **options: Any) -> Any:
+        return LabelledRows(self.rows.astype(*args, **options), self.labels)
+
+    def copy(self, order: Any = "C") -> "LabelledRows":
+        return LabelledRows(self.rows.copy(order), self.labels)
+
+    def __copy__(self) -> "LabelledRows":
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> "LabelledRows":
+        return self.copy()
+
+    def __reduce__(self) -> tuple[type, tuple[np.ndarray, Labels | None]]:
+        return LabelledRows, (self.rows, self.labels)
+
+
+def labels_of(data: Any) -> Labels | None:
+    """Of the columns of `LabelledRows`, a data frame, one row of it, or a `SampleSet`."""
+    if isinstance(data, LabelledRows):
+        return data.labels
+    if _is_sample_set(data):
+        return tuple(data.variables)
+    if not hasattr(data, "to_numpy"):
+        return None
+    labels = data.columns if np.ndim(data) == 2 and hasattr(data, "columns") else None
+    labels = getattr(data, "index", None) if labels is None else labels
+    if labels is None:
+        return None
+    is_default = getattr(labels, "start", None) == 0 and labels.step == 1  # pandas' RangeIndex
+    return range(len(labels)) if is_default else tuple(labels)
+
+
+def in_node_order(
+    machine: Machine, data: _Data, name: str = "data", *, hidden: bool = False, like: object = None
+) -> _Data | Shaped[np.ndarray, "*rows nodes"]:
+    """`data` as a plain array with the columns in the order of the machine's visible nodes.
+
+    Data without labels come back as they are, and a `SampleSet` gives a row of bits for each
+    occurrence. Columns of hidden nodes are dropped, or with `hidden` follow the visible ones.
+
+    A machine without labels has the nodes 0, 1, 2... Columns with other labels then keep their
+    order, or take that of the data `like`.
+
+    >>> from stoqjax.machines import Ising
+    >>> pair = Ising.from_arrays([0, 0], [(0, 1)], 1.0, labels="ab")
+    >>> in_node_order(pair, LabelledRows([[0, 1]], "ba"))
+    array([[1, 0]])
+    """
+    if (columns := labels_of(data)) is None:
+        return data
+    rows = _occurrences(data, name) if _is_sample_set(data) else np.asarray(data)
+    counts: Any = machine if hasattr(machine, "n_nodes") else to_hbm(machine)
+    n_visible, n_nodes = counts.n_visible, counts.n_nodes
+    nodes: Labels | None = getattr(machine, "labels", None)
+    as_they_stand = "pass np.asarray of the rows to take the columns as they stand"
+
+    def are_numbers(labels: Labels) -> bool:
+        numbers = {str(node) for node in range(len(labels))}
+        return len(labels) in (n_visible, n_nodes) and set(map(str, labels)) == numbers
+
+    if isinstance(columns, range):
+        shown = (nodes or ())[: len(columns)]
+        if shown and are_numbers(shown) and _places(shown, columns) != list(columns):
+            raise Unmatched(
+                f"the columns of {name} are numbered {_listed(columns)} and the nodes are labelled "
+                f"{_listed(shown)}, so it is ambiguous whether those are labels or positions",
+                f"{as_they_stand}, or io.LabelledRows(rows, list(range({len(columns)}))) for labels",
+            )
+        return rows
+    if nodes is None and are_numbers(columns):
+        nodes = range(n_nodes)
+        # People reorder a frame's numbered columns on purpose.
+        if hasattr(data, "to_numpy") and _places(columns, nodes) != list(range(len(columns))):
+            raise Unmatched(
+                f"the columns of {name} are numbered {_listed(columns)} and the machine has no "
+                "labels, so it is ambiguous whether those are the numbers of its nodes",
+                f"{as_they_stand}, or sort the columns",
+            )
+    elif nodes is None:
+        nodes = labels_of(like)
+        if nodes is None or isinstance(nodes, range) or are_numbers(nodes) or nodes == columns:
+            return rows
+        n_visible = n_nodes = len(nodes)
+
+    places = _places(columns, nodes)
+    column_of = {place: column for column, place in enumerate(places)}
+    needed = range(n_nodes if hidden and len(columns) > n_visible else n_visible)
+    seen = Counter(places)
+    faults = {
+        "has no column for": [nodes[node] for node in needed if node not in column_of],
+        "has columns for the unknown": [columns[at] for at, n in enumerate(places) if n is None],
+        "repeats": [nodes[node] for node in seen if node is not None and seen[node] > 1],
+    }
+    if found := [f"{fault} {_listed(labels)}" for fault, labels in faults.items() if labels]:
+        raise Unmatched(
+            f"{name} {', and '.join(found)}", f"give each node one column, or {as_they_stand}"
+        )
+    return rows.take([column_of[node] for node in needed], axis=-1)
+
+
+def by_position(
+    machine: Machine, clamp: Mapping[Any, _Bit], name: str = "clamp"
+) -> Mapping[int, _Bit]:
+    """A clamp whose keys are all labels or all positions, with positions as its keys.
+
+    Text is always a label: "2" names the node labelled 2. Use the result with `to_hbm(machine)`,
+    which has no labels.
+    """
+    nodes: Labels | None = getattr(machine, "labels", None)
+    if nodes is None:
+        return clamp
+    keys = list(clamp)
+    places = _places(keys, nodes)
+    known = {
+        place: clamp[key] for key, place in zip(keys, places, strict=True) if place is not None
+    }
+    are_positions = all(
+        isinstance(key, numbers.Integral) and 0 <= int(key) < len(nodes) for key in keys
+    )
+    if None in places:
+        if are_positions:
+            return clamp
+        unknown = [key for key, place in zip(keys, places, strict=True) if place is None]
+        raise Unmatched(
+            f"{name} names {_listed(unknown)}, but the nodes are labelled {_listed(nodes)}",
+            f"use labels throughout, or positions from 0 to {len(nodes) - 1}",
+        )
+    if len(known) < len(keys):
+        raise Unmatched(f"{name} names a node twice", "spell each label in one way")
+    if are_positions and places != keys:
+        key, place = next(pair for pair in zip(keys, places, strict=True) if pair[0] != pair[1])
+        raise Unmatched(
+            f"{key} in {name} is ambiguous: it is the label of the node at position {place}, and "
+            f"the position of the node labelled {nodes[key]!r}",
+            f"write labels as text, as in '{key}', or pass to_hbm(machine) to use positions",
+        )
+    return known
+
+
+def _places(labels: Labels, nodes: Labels) -> list[int | None]:
+    """The position of each label among `nodes`, or None."""
+    places: list[int | None] = [None] * len(labels)
+    for spell in _SPELLINGS:
+        spelt = list(map(spell, nodes))
+        seen = Counter(spelt)
+        known = {node: place for place, node in enumerate(spelt) if seen[node] == 1}
+        places = [
+            known.get(spell(label)) if place is None else place
+            for label, place in zip(labels, places, strict=True)
+        ]
+        if None not in places:
+            break
+    return places
+
+
+def _is_sample_set(data: object) -> bool:
+    return hasattr(data, "variables") and hasattr(data, "record")
+
+
+def _occurrences(sample_set: Any, name: str) -> Int8[np.ndarray, "rows columns"]:
+    counts = sample_set.record.num_occurrences
+    if not np.all((counts >= 0) & (counts == np.floor(counts))):
+        raise InvalidInput(f"the num_occurrences of {name} must be whole numbers, none negative")
+    return np.repeat(as_bits(sample_set.record.sample, name), counts.astype(np.int64), axis=0)
+
+
+def _listed(labels: Labels) -> str:
+    shown = ", ".join(f"{label!r:.30}" for label in labels[:5])
+    return shown + f" and {len(labels) - 5:,} more" * (len(labels) > 5)
