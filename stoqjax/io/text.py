@@ -20,11 +20,11 @@ TRAILING = " \t,;|\n"
 # A spreadsheet's #N/A or #DIV/0! is a damaged cell, and its row must not vanish as a comment.
 _COMMENTS = re.compile(r"#(?!N/A\b|(DIV/0|VALUE|REF|NUM|NULL)!|NAME\?).*|//.*|%(?<![^\n]%).*")
 _QUOTED = re.compile('"[^"]*"')
-_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*(\{|\[\s*(\[|[\"']|(true|false|-?[\d.]+)\s*[,\]]))")
+_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*(\{|\[\s*([\[{\"']|(true|false|-?[\d.]+)\s*[,\]]))")
 
 
 @contextmanager
-def reading(path: File) -> Iterator[Any]:
+def reading(path: File) -> Iterator[io.BufferedReader]:
     """The open file. Errors about its content gain its name."""
     with open(path, "rb") as file:
         try:
@@ -91,13 +91,9 @@ def parse_json(text: str, **options: Any) -> Any:
         raise InvalidInput(f"its JSON cannot be read: {error}") from None
 
 
-def has_comments(text: str) -> bool:
-    return "#" in text or "/" in text or "%" in text
-
-
 def without_comments(text: str) -> str:
     """Comments start with `#` or `//`, or with `%` at the start of a line. Lines stay in place."""
-    return _COMMENTS.sub("", text) if has_comments(text) else text
+    return _COMMENTS.sub("", text) if "#" in text or "/" in text or "%" in text else text
 
 
 def separator_of(line: str) -> str:

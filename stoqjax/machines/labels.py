@@ -149,7 +149,7 @@ def in_node_order(
             raise Unmatched(
                 f"the columns of {name} are numbered {_listed(columns)} and the nodes are labelled "
                 f"{_listed(shown)}, so it is ambiguous whether those are labels or positions",
-                f"{as_they_stand}, or io.LabelledRows(rows, list(range({len(columns)}))) for labels",
+                f"{as_they_stand}, or io.LabelledRows(rows, [0, 1, ...]) to match them by label",
             )
         return rows
     if nodes is None and are_numbers(columns):

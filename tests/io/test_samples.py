@@ -12,6 +12,8 @@ from stoqjax.sampling.samples import Diagnostics
 BITS = [[0, 0, 1], [1, 0, 1], [0, 1, 0], [1, 1, 1]]
 PLAIN = "0,0,1\n1,0,1\n0,1,0\n1,1,1\n"
 STRINGS = PLAIN.replace(",", "")
+NAMES = ["Ann", "Bo", "Cy", "Di"]
+TIMES = [f"2024-01-03 10:0{minute}:00" for minute in range(4)]
 COUNTED = [[0, 1]] * 2 + [[1, 1]] * 10
 
 
@@ -68,6 +70,16 @@ def saved(save, *arrays, **named):
         "% a\n0 0\t 1;  // b\n\n 1  0 1\n# 1 1 1\n0 1 0 \n1 1 1 # c",
         PLAIN.replace("0", "\N{MINUS SIGN}1"),
         PLAIN.replace("1", "255"),
+        indexed(PLAIN, NAMES),
+        "who,a,b,c\n" + indexed(PLAIN, ['"Lee, Ann"', "Bo", "", "Bo"]),
+        "Time (s),a,b,c\n" + indexed(PLAIN, ["0.0", "0.5", "1.0", "1.5"]),
+        "taken;a;b;c\n" + indexed(PLAIN.replace(",", ";"), TIMES, ";"),
+        "time a b c\n" + indexed(PLAIN.replace(",", " "), TIMES, " "),
+        "taken\ta\tb\tc\n" + indexed(PLAIN.replace(",", "\t"), TIMES, "\t"),
+        indexed(PLAIN.replace(",", "\t"), [f"Lee, {name}" for name in NAMES], "\t"),
+        "a,b,c,note\n0,0,1,cold\n1,0,1,\n0,1,0,warm\n1,1,1,cold",
+        "a,who,b,c\n0,Ann,0,1\n1,Bo,0,1\n0,Cy,1,0\n1,Di,1,1",
+        json.dumps({"a": [0, 1, 0, 1], "b": [0, 0, 1, 1], "c": [1, 1, 0, 1], "who": NAMES}),
         json.dumps(BITS, indent=1),
         "\n".join(map(str, BITS)),
         str(STRINGS.split()),
@@ -96,9 +108,13 @@ def test_files_as_people_save_them(read, content):
         ("01 2\n11 10", {"counts": -1}),
         ("0,1,2\n1,1,10", {"counts": 2, "header": False}),
         ("b,n,label,a\n1,2,cat,0\n1,10,dog,1", {"counts": "n", "columns": ["a", 0]}),
-        ('{"0 1": 2, "1 1": 10}', {}),
-        ("{'01': 2, '11': 10}", {}),
-        ('{"shots": 12, "counts": {"01": 2, "11": 10}}', {}),
+        ('{"1 0": 2, "1 1": 10}', {"bit_order": "qiskit"}),
+        ("{'01': 2, '11': 10}", {"bit_order": "plain"}),
+        ('{"shots": 12, "counts": {"01": 2, "11": 10}}', {"bit_order": "plain"}),
+        ("state,count\n10,2\n11,10", {"bit_order": "qiskit"}),
+        ('{"a": {"0": 0, "1": 1}, "b": {"0": 1, "1": 1}, "count": {"0": 2, "1": 10}}', {}),
+        ('[{"a": 0, "b": 1, "n": 2}, {"a": 1, "b": 1, "n": 10}]', {"counts": "n"}),
+        ("who,state,shots\nAnn,01,2\nBo,11,10", {}),
         (saved(np.savez, states=[[0, 1], [1, 1]], counts=[2, 10]), {}),
         (saved(np.savez, a=np.packbits(COUNTED, axis=1), b=BITS), {"name": "a", "packed": 2}),
         ("\n".join(f"{a},{b}" for a, b in COUNTED), {"header": False}),
@@ -122,6 +138,17 @@ def test_counts_and_choices(read, content, options):
         ("Run 1\n0\t1\n1\t1\n0\t0", "line 2.*may be a sample or the header"),
         ("Run 1\n1 1\n1 0", "line 1.*# if it is a title"),
         ("q0\n1,0\n0,0\n1,0", "line 2.*decimal comma"),
+        ("1,0\n0,0\n1,0", "line 1.*decimal comma"),
+        ("0,1,2\n1,1,1\n1,0,1", "or a sample with the count 2"),
+        (",a,b\n0,0,1\n1,0,0\n2,1,0\nTotal,1,1", "line 5, 'Total', sums up"),
+        ("a,b\n0,up\n1,down\n1,up", "line 2, column 2"),
+        ("a,b,c\n0,cat,1\n1,dog,1\n1,cat,0", "line 2, column 2"),
+        ("0x3,1\n0x1,1", "line 1, column 1"),
+        ('{"01": 2}', "bit_order='qiskit'.*bit_order='plain'"),
+        ('[{"a": 0, "b": 1}, {"a": 1}]', "records 1 and 2 has 'b'"),
+        ('[{"a": 0, "b": 1}, {"a": 1, "b": null}]', "row 2, column 2.*missing"),
+        ('{"0": {"0": 0, "1": 1}, "1": {"0": 0, "1": 1}}', "orient="),
+        ('{"variable_ids": [1], "solutions": [{"assignment": []}]}', "solution 1 must assign"),
         ("1,1,1\n1,0,7", "line 2, column 3 holds '7'.*counts=-1"),
         ("0101 12\n0111 3", "may be counts.*counts=-1"),
         ("5,0,1\n0,1,1\n4,1,1", "line 1, column 1.*counts=0"),
@@ -273,6 +300,59 @@ def test_dimod_sample_sets(read):
     shots = dimod.SampleSet.from_samples([[-1, 1], [1, 1]], "SPIN", 0, num_occurrences=[2, 10])
     assert_array_equal(read(json.dumps(shots.to_serializable())), COUNTED)
     assert_array_equal(read(saved(np.save, shots.record)), COUNTED)
+
+
+def test_a_sample_set_keeps_the_order_of_its_labels(read):
+    import dimod
+
+    labels = ["v1", "v2", "v10"]
+    shots = dimod.SampleSet.from_samples(([[1, 0, 1]], labels), "BINARY", 0, sort_labels=False)
+    rows = read(json.dumps(shots.to_serializable()))
+    assert (rows.tolist(), rows.labels) == ([[1, 0, 1]], tuple(labels))
+
+
+def test_bqpjson_solutions_follow_the_variable_ids(read):
+    values = [{"id": 4, "value": -1}, {"id": 9, "value": 1}]
+    solutions = [{"id": 0, "evaluation": 2.0, "assignment": values}]
+    rows = read(json.dumps({"variable_ids": [9, 4], "solutions": solutions}))
+    assert (rows.tolist(), rows.labels) == ([[1, 0]], (9, 4))
+
+
+def test_a_result_of_qiskit_is_recognised(read):
+    result = {"header": {"memory_slots": 2}, "data": {"counts": {"0x2": 2, "0x3": 10}}}
+    for options in ({}, {"bit_order": "qiskit"}):
+        assert_array_equal(read(json.dumps({"results": [result]}), **options), COUNTED)
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table", "lines"])
+def test_pandas_json(read, orient):
+    pd = pytest.importorskip("pandas")
+    options = {"orient": "records", "lines": True} if orient == "lines" else {"orient": orient}
+    frame = pd.DataFrame(BITS, columns=["b", "A", "c"]).astype({"c": bool})
+    frame = frame.assign(who=NAMES, time=pd.to_datetime(TIMES))
+    rows = read(frame.to_json(date_format="iso", **options))
+    assert (rows.tolist(), rows.labels) == (BITS, ("b", "A", "c"))
+    choice = {"orient": orient} if orient == "index" else {}
+    rows = read(pd.DataFrame(BITS).to_json(**options), **choice)
+    assert (rows.tolist(), rows.labels) == (BITS, range(3))
+
+
+@pytest.mark.parametrize(
+    ("header", "labels"),
+    [
+        ("B,a,c", ("B", "a", "c")),
+        ("b,a,c\nbit,bit,bit", ("b", "a", "c")),
+        ("b a c", ("b", "a", "c")),
+        ("# b a c", ("b", "a", "c")),
+        ("4,0,128", (4, 0, 128)),
+        ("2,0,1", (2, 0, 1)),
+        ("0,1,2", range(3)),
+        ("Shots of the second run", None),
+    ],
+)
+def test_a_header_gives_labels(read, header, labels):
+    rows = read(f"{header}\n{PLAIN if ',' in header else PLAIN.replace(',', ' ')}")
+    assert (rows.tolist(), getattr(rows, "labels", None)) == (BITS, labels)
 
 
 def test_published_files(reference_data):

@@ -2,9 +2,11 @@
 
 import math
 import zipfile
-from typing import IO, Any
+from collections.abc import Iterable
+from typing import IO
 
 import numpy as np
+from jaxtyping import Int8
 
 from stoqjax.arrays import as_bits
 from stoqjax.errors import InvalidInput
@@ -16,13 +18,15 @@ MAX_ARRAY_BYTES = 2**30
 _USUAL_NAMES = ("samples", "sample", "visible", "bits")
 
 
-def read_npy(file: IO[bytes], packed: bool | int) -> np.ndarray:
+def read_npy(file: IO[bytes], packed: bool | int) -> Int8[np.ndarray, "samples bits"]:
     with parsing("a .npy file"):
         array = _load(file, size_of(file))
     return rows_of(array, packed)
 
 
-def read_npz(archive: zipfile.ZipFile, name: str | None, packed: bool | int) -> np.ndarray:
+def read_npz(
+    archive: zipfile.ZipFile, name: str | None, packed: bool | int
+) -> Int8[np.ndarray, "samples bits"]:
     members = {
         member.filename.removesuffix(".npy"): member
         for member in archive.infolist()
@@ -56,7 +60,7 @@ def read_npz(archive: zipfile.ZipFile, name: str | None, packed: bool | int) -> 
     return repeated(bits, counts[0]) if counts else bits
 
 
-def rows_of(array: np.ndarray, packed: bool | int = False) -> np.ndarray:
+def rows_of(array: np.ndarray, packed: bool | int = False) -> Int8[np.ndarray, "samples bits"]:
     """Bits from a matrix, from a vector of bit strings, or from the record of a dimod SampleSet."""
     if {"sample", "num_occurrences"} <= set(array.dtype.names or ()):
         return repeated(rows_of(array["sample"]), array["num_occurrences"])
@@ -81,9 +85,9 @@ def rows_of(array: np.ndarray, packed: bool | int = False) -> np.ndarray:
         raise InvalidInput(f"{error}{hint}") from None
 
 
-def bits_of_strings(strings: Any) -> np.ndarray:
+def bits_of_strings(texts: Iterable[str]) -> Int8[np.ndarray, "samples bits"]:
     """Spaces between registers are dropped."""
-    strings = [string.replace(" ", "") for string in map(str, strings)]
+    strings = [string.replace(" ", "") for string in map(str, texts)]
     width = len(strings[0]) if strings else 0
     for string in strings:
         if len(string) != width or string.strip("01"):

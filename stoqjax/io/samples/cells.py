@@ -11,15 +11,23 @@ from stoqjax.io.text import TRAILING
 # Spreadsheets keep leading zeros as '0101 or ="0101".
 PADDING = " \t\"'=\ufeff\N{NO-BREAK SPACE}"
 MISSING = {"nan", "na", "n/a", "<na>", "null", "none", "?"}
+# Words that stand for bits in a way that cannot be known, so they are no names.
+TWO_STATES = {*"tfynud", "on", "off", "up", "down", "high", "low", "wahr", "falsch", "vrai", "faux"}
 
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*|,[0-9]+)?|\.[0-9]+)(e[-+]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
+_TEXT = re.compile(r"(?!0[xb]|#|[-+]?inf$).*[^\W\d]|\d+[-/.]\d+[-/.]\d|\d+:\d\d")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _LEVELS = {level for coding in CODINGS for level in coding}
 
 
 def split(line: str, separator: str) -> list[str]:
     line = line.rstrip(TRAILING)
+    if separator == " " and "\t" in line and " " in line:
+        # Between tabs, a name or a time may hold spaces.
+        pieces = (piece.strip(' "') for piece in line.split("\t"))
+        return [cell for p in pieces for cell in ([p] if is_text(bare(p)) else p.split())]
     if separator == " ":
         line = line.replace("\t", " ").lstrip(" ")
     if '"' not in line:
@@ -54,6 +62,15 @@ def count(cell: str) -> float | None:
     """A count, or None. 1,000 and 1.000 are refused, since each has two readings."""
     value = None if _THOUSANDS.fullmatch(bare(cell)) else number(cell)
     return value if value is not None and value >= 0 and value.is_integer() else None
+
+
+def label(name: str) -> int | str:
+    return int(name) if _INTEGER.fullmatch(name) else name
+
+
+def is_text(text: str) -> bool:
+    """Whether a `bare` cell is words, a date or a time of day."""
+    return bool(_TEXT.match(text)) and any(number(word) is None for word in text.split())
 
 
 def is_bit_string(cell: str) -> bool:

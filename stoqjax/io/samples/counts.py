@@ -1,8 +1,8 @@
 """Counts of samples, and the limit on what they expand to."""
 
-from typing import Any
-
 import numpy as np
+from jaxtyping import Int8
+from numpy.typing import ArrayLike
 
 from stoqjax.arrays import real_array
 from stoqjax.errors import InvalidInput, TooLarge
@@ -22,9 +22,11 @@ def check_bits(count: float) -> None:
         raise TooLarge(f"the samples hold more than the limit of {MAX_BITS:,} bits")
 
 
-def repeated(bits: np.ndarray, counts: Any) -> np.ndarray:
+def repeated(
+    bits: Int8[np.ndarray, "rows bits"], counts: ArrayLike
+) -> Int8[np.ndarray, "samples bits"]:
     """Each row as many times as its count says."""
-    counts = real_array(counts, "the counts")
+    counts = np.asarray(real_array(counts, "the counts"))
     if counts.shape != (len(bits),):
         raise InvalidInput(f"{len(bits)} rows need as many counts, not shape {counts.shape}")
     if (faulty := ~((counts >= 0) & (counts == np.floor(counts)))).any():
