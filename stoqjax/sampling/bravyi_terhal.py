@@ -182,7 +182,7 @@ class _Walk:
                 return None
             tally.add(block)
             rows = bits[number * size : (number + 1) * size]
-            rows[:] = block.bits(self.n_sites)[size - len(rows) :]
+            rows[:] = block.bits(self.n_sites, len(rows))
             climbs = climbs + climbed.astype(float)
         if self.keeps_charge and np.ptp(block.totals):
             raise NotConverged(

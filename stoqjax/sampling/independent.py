@@ -19,7 +19,9 @@ from stoqjax.machines import Machine, without_units
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.random import Seed, fork, generator, seed_of
 from stoqjax.runtime.runner import Runner
+from stoqjax.sampling.chains import run_chains
 from stoqjax.sampling.choice import Contraction, method_with
+from stoqjax.sampling.dobrushin import sufficient_sweeps
 from stoqjax.sampling.kernels.choosing import KernelChoice
 from stoqjax.sampling.samplers import Sampler, TemperedSampler
 from stoqjax.sampling.samples import Diagnostics, Samples
@@ -86,6 +88,13 @@ def sample(
         bits = np.asarray(bits)
         return Samples(bits[:, :n_visible], diagnostics, bits[:, n_visible:] if hidden else None)
 
+    if kernel is None and not tempering and (sweeps := _proven_sweeps(target, n)):
+        work = n * sweeps * target.cost("gibbs")
+        if work <= limit and not contraction.beats(hardware().compile_cost + work):
+            fixed = dict(zip(target.clamped.tolist(), target.values[:, 0], strict=True))
+            bits = run_chains(key, target.hbm, chains=n, sweeps=sweeps, clamp=fixed)
+            details: dict[str, Any] = {"chains": n, "stride": sweeps, "updates": work}
+            return result(bits, Diagnostics("chains", float(n), kernel="gibbs", **details))
     if not contraction.beats(hardware().compile_cost + n * target.cost("gibbs")):
         with Runner(limit, progress, "sample", checkpoint) as runner:
             race = _Race(target, seed, runner, n, n_shown, kernel, tempering)
@@ -97,6 +106,15 @@ def sample(
                 raise NotConverged(race.explain(error), partial) from None
     bits = exact.sample(key, target.hbm, n, clamp=clamp, hidden=hidden)
     return result(bits, Diagnostics("exact", float(n)))
+
+
+def _proven_sweeps(target: Target, n: int) -> int:
+    """The sweeps of one chain for each sample, if Dobrushin's bound beats a dear trial; else 0."""
+    trial = 2 * DRAWS * _FEWEST_CHAINS
+    if not 0 < n < trial or trial * target.cost("gibbs") < _NEGLIGIBLE:
+        return 0
+    sweeps = sufficient_sweeps(target.influence, n * target.n_nodes)
+    return int(sweeps) if n * sweeps <= trial else 0
 
 
 class _Entry:
@@ -220,7 +238,7 @@ class _Race:
             block, allowed = sampler.draw(0) if number or is_cheap else trial
             tally.add(block)
             rows = bits[number * size : (number + 1) * size]
-            rows[:] = block.bits(self.n_shown)[size - len(rows) :]
+            rows[:] = block.bits(self.n_shown, len(rows))
             # Judging at every doubling stops a bad run early, at little cost.
             if number + 1 == count or number & (number + 1) == 0 or not allowed.all():
                 verdict = tally.verdict()

@@ -17,6 +17,7 @@ from stoqjax.machines import DBM, HBM, Machine
 from stoqjax.machines.finite import FORBIDDEN, finite_tables
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.ops import working_precision
+from stoqjax.sampling.dobrushin import largest_influence
 from stoqjax.sampling.energies import FactorSum, LayerEnergy
 from stoqjax.sampling.kernels.choosing import KernelChoice, bind_kernel, refuse_fixed_weights
 from stoqjax.sampling.kernels.dense import SWEEP_OVERHEAD
@@ -30,6 +31,8 @@ MAX_HARDNESS = 4096.0
 NO_STATE = " No allowed state was found: the constraints may contradict each other."
 # Paths pay for themselves when half of the nodes lie on ones this long.
 _LONG_PATH = 4
+# Below this summed influence, single nodes forget in a few sweeps, and paths gain nothing.
+_WEAK_INFLUENCE = 0.75
 
 
 class Bound(NamedTuple):
@@ -149,8 +152,15 @@ class Target:
         return frozen * math.tanh(math.sqrt(variance) / frozen)
 
     @cached_property
+    def influence(self) -> float:
+        """Dobrushin's coefficient, or infinity where that proves nothing."""
+        groups = ((nodes, tables) for nodes, tables, _ in self._groups)
+        return math.inf if self.has_zeros else largest_influence(self.n_nodes, groups)
+
+    @cached_property
     def local_kernel(self) -> str:
-        paths = None if self.layers else self.plan("paths").paths
+        is_plain = self.layers or self.influence < _WEAK_INFLUENCE
+        paths = None if is_plain else self.plan("paths").paths
         lengths = np.zeros(0) if paths is None else paths.lengths
         return "paths" if 2 * lengths[lengths >= _LONG_PATH].sum() > self.n_free else "gibbs"
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, UInt32
+from jaxtyping import Float, Int8, UInt32
 
 from stoqjax.arrays import Array
 from stoqjax.stats.chains import Moments, summarise
@@ -28,13 +28,14 @@ class Block(NamedTuple):
     words: UInt32[Array, "nodes chains"]
     totals: Float[Array, "draws totals chains"]
 
-    def bits(self, n_nodes: int) -> np.ndarray:
-        """Shape (draws * chains, n_nodes), in order of time."""
-        words = np.ascontiguousarray(self.words[:n_nodes].T)
-        bits = np.empty((DRAWS, *words.shape), np.int8)
-        for draw, plane in enumerate(bits):
-            plane[...] = (words >> (DRAWS - 1 - draw)) & 1
-        return bits.reshape(DRAWS * len(words), n_nodes)
+    def bits(self, n_nodes: int, count: int | None = None) -> Int8[np.ndarray, "count nodes"]:
+        """The last `count` rows, or all: the chains of each draw in turn, in order of time."""
+        words, chains = np.ascontiguousarray(self.words[:n_nodes].T), self.words.shape[1]
+        count = DRAWS * chains if count is None else count
+        bits = np.empty((-(-count // chains), chains, n_nodes), np.int8)
+        for age, plane in enumerate(bits[::-1]):
+            plane[...] = (words >> age) & 1
+        return bits.reshape(len(bits) * chains, n_nodes)[len(bits) * chains - count :]
 
 
 class Verdict(NamedTuple):

@@ -2,13 +2,13 @@ import jax
 import networkx as nx
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import stoqjax as sx
 from stoqjax.sampling.starts import dispersed_starts
 from stoqjax.sampling.targets import Target
 from tests.interruptions import Chunks
-from tests.oracles import all_bits
+from tests.oracles import all_bits, log_weights
 from tests.sampling.models import DEGENERATE, MeanField, gated_needle, needle, torus
 from tests.sampling.test_kernels import CONSTRAINED, MACHINES, fit_p_value, random_machine
 
@@ -57,6 +57,29 @@ def test_chains_match_enumeration_on_peaked_hypergraphs(seed):
     assert samples.diagnostics.ess > 6000
     assert samples.diagnostics.r_hat < 1.05
     assert fit_p_value(every_node(samples), given(machine, clamp)) > 1e-4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_dobrushin_s_coefficient_bounds_the_true_influences(seed):
+    rng, shape = np.random.default_rng(seed), random_machine(seed, [1, 2, 2, 2, 3, 4])
+    machine = jax.tree.map(lambda table: rng.normal(0, 0.1, table.shape), shape)
+    n = machine.n_nodes
+    logs = log_weights(machine).reshape([2] * n)
+    chances = [special.expit(np.diff(logs, axis=node)) for node in range(n)]
+    sums = [sum(np.abs(np.diff(p, axis=j)).max(initial=0) for j in range(n)) for p in chances]
+    assert max(sums) <= Target.of(machine, None).influence < 1.5 * max(sums)
+
+
+def test_few_samples_of_a_large_weak_ring_take_few_sweeps():
+    nodes = np.arange(200_000)
+    ring = sx.Ising.from_arrays(0 * nodes, np.stack([nodes, np.roll(nodes, 1)], axis=1), -0.25)
+    samples = sx.sample(KEY, ring, 20, clamp={7: 1})
+    assert samples.diagnostics.updates < 1000 * len(nodes)
+    assert samples.visible[:, 7].all()
+    spins = 2.0 * samples.visible - 1
+    for distance in 1, 2:
+        found = np.mean(spins * np.roll(spins, distance, axis=1))
+        assert found == pytest.approx(np.tanh(0.25) ** distance, abs=2.5e-3)
 
 
 def test_two_unequal_modes_get_their_weights_by_default():
