@@ -1,41 +1,17 @@
 """A layered machine as a vector of parameters, over spins and with weights shared by a symmetry."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Float, Int, UInt32
 
 from stoqjax.arrays import Array, namespace
 from stoqjax.errors import InvalidInput
-from stoqjax.machines import DBM, SparseWeights
-
-# The matrices between layers and the biases of each, in `log weight = b.s + s.W.s`.
-Layers = tuple[list[Array], list[Array]]
-
-
-def spin_form(dbm: DBM) -> Layers:
-    dense = [w.toarray() if isinstance(w, SparseWeights) else w for w in dbm.weights]
-    weights = [np.asarray(matrix, float) / 4 for matrix in dense]
-    pulls = _weight_sums(weights, dbm.sizes)
-    return weights, [np.asarray(b, float) / 2 + p for b, p in zip(dbm.biases, pulls, strict=True)]
-
-
-def bit_form(layers: Layers) -> DBM:
-    weights, biases = layers
-    pulls = _weight_sums(weights, tuple(map(len, biases)))
-    offset = sum(b.sum() for b in biases) - sum(w.sum() for w in weights)
-    shifted = tuple(2 * (b - pull) for b, pull in zip(biases, pulls, strict=True))
-    return DBM(tuple(4 * w for w in weights), shifted, namespace(offset).asarray(offset))
-
-
-def _weight_sums(weights: list[Array], sizes: tuple[int, ...]) -> list[Array]:
-    sums: list[Any] = [np.zeros(size) for size in sizes]
-    for layer, matrix in enumerate(weights):
-        sums[layer] = sums[layer] + matrix.sum(axis=1)
-        sums[layer + 1] = sums[layer + 1] + matrix.sum(axis=0)
-    return sums
+from stoqjax.machines.spin_layers import Layers
+from stoqjax.machines.spin_layers import spin_form as spin_form
 
 
 @struct.dataclass
@@ -46,13 +22,15 @@ class Ansatz:
     `ones`, states with another number of ones have no weight.
     """
 
-    images: tuple[Array, ...]
-    inverses: tuple[Array, ...]
+    images: tuple[UInt32[Array, "order nodes"], ...]
+    inverses: tuple[UInt32[Array, "order nodes"], ...]
     has_biases: bool = struct.field(pytree_node=False)
     ones: int | None = struct.field(pytree_node=False, default=None)
 
     @classmethod
-    def of(cls, sizes: tuple[int, ...], group: np.ndarray, has_biases: bool) -> "Ansatz":
+    def of(
+        cls, sizes: tuple[int, ...], group: Int[np.ndarray, "order sites"], has_biases: bool
+    ) -> "Ansatz":
         """`group` lists permutations of the sites as rows, the identity first."""
         order, images = len(group), [group]
         if any(size % order for size in sizes[1:]):
@@ -83,7 +61,7 @@ class Ansatz:
         biases = [(count,) for count in (self.sizes[0], *counts) if self.has_biases]
         return [*zip(counts, self.sizes, strict=False), *biases]
 
-    def parameters(self, layers: Layers) -> np.ndarray:
+    def parameters(self, layers: Layers) -> Float[np.ndarray, " parameters"]:
         """Each filter is taken from the first of its nodes."""
         weights, biases = layers
         parts = [matrix[:, :: self.order].T.ravel() for matrix in weights]
@@ -91,7 +69,7 @@ class Ansatz:
             parts += [biases[0], *(bias[:: self.order] for bias in biases[1:])]
         return np.concatenate(parts)
 
-    def layers(self, parameters: Array) -> Layers:
+    def layers(self, parameters: Float[Array, " parameters"]) -> Layers:
         xp, depth = namespace(self, parameters), len(self.images) - 1
         ends = np.cumsum([np.prod(shape) for shape in self.shapes])[:-1]
         parts = [p.reshape(s) for p, s in zip(xp.split(parameters, ends), self.shapes, strict=True)]
@@ -104,8 +82,10 @@ class Ansatz:
         visible = parts[depth][self.images[0]].mean(axis=0)
         return weights, [visible, *(xp.repeat(bias, self.order) for bias in parts[depth + 1 :])]
 
-    def jacobian(self, means: list[Array]) -> Array:
-        """Derivatives of the log-weight, (states, parameters), from means (states, nodes)."""
+    def jacobian(
+        self, means: Sequence[Float[Array, "states nodes"]]
+    ) -> Float[Array, "states parameters"]:
+        """Derivatives of the log-weight, from the means of each layer."""
         uppers = [mean.reshape(len(mean), -1, self.order) for mean in means[1:]]
         moved = [mean[:, image] for mean, image in zip(means[:-1], self.images, strict=False)]
         parts = [jax.lax.batch_matmul(*pair) for pair in zip(uppers, moved, strict=True)]

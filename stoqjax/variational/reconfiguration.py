@@ -5,88 +5,93 @@ the rows. The damping pulls towards a share of the last step rather than towards
 Goldshlager, Abrahamsen and Lin).
 """
 
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax.scipy.linalg import cho_factor, cho_solve
+from jaxtyping import Float
 
-from stoqjax.arrays import Array
+from stoqjax.arrays import Array, Scalar
 from stoqjax.quantum.local_energy import LocalEnergy
-from stoqjax.runtime.loops import loop
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.loops import once_if
+from stoqjax.runtime.ops import working_precision
 from stoqjax.runtime.random import Stream
-from stoqjax.runtime.sharding import ShareProgram
 from stoqjax.variational.ansatz import Ansatz
-from stoqjax.variational.rows import Rows, all_rows, sampled_rows, sweep
+from stoqjax.variational.rows import Rows, Spins, all_rows, sampled_rows
+from stoqjax.variational.sampler import sweep
 
-CHUNK_STEPS = 16
 # The most that one step may move the normalised state, and the field on a unit.
 _TRUST, _SWING = 0.2, 0.03
 _MOMENTUM = 0.9
 
-
-class Task(NamedTuple):
-    """Up to `CHUNK_STEPS` steps. With a `rate` of 0 they only measure."""
-
-    ansatz: Ansatz
-    local: LocalEnergy
-    seed: Array
-    count: Array
-    rate: Array
-    damping: Array
+Parameters: TypeAlias = Float[Array, " parameters"]
 
 
 class State(NamedTuple):
-    """`spins` is None when all states are summed."""
+    """`energies` are those that the last step saw. A sum over all states has one, and no spins."""
 
-    parameters: Array
-    direction: Array
-    spins: Array | None
+    parameters: Parameters
+    direction: Parameters
+    spins: Spins | None
+    energies: Float[Array, " chains"]
+
+    @classmethod
+    def at_rest(cls, parameters: Parameters, spins: Spins | None) -> "State":
+        energies = np.zeros(1 if spins is None else spins.shape[2], parameters.dtype)
+        return cls(parameters, np.zeros_like(parameters), spins, energies)
 
 
-@ShareProgram
-@jax.default_matmul_precision("highest")
-def descend(task: Task, state: State) -> tuple[State, Array, Array]:
-    """The state after the steps, their mean parameters, and the energies (steps, chains)."""
-    ansatz = task.ansatz
+@struct.dataclass
+class Reconfiguration:
+    """The runner's step. `rate` is its length in imaginary time; without one it only measures."""
 
-    def step(turn: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-        (parameters, direction, spins), total, record = carry
-        layers = ansatz.layers(parameters)
+    ansatz: Ansatz
+    local: LocalEnergy
+    damping: Scalar
+    rate: Scalar | None = None
+
+    def at_rate(self, rate: float) -> "Reconfiguration":
+        # Measuring apart would cost a CPU a compilation. A test of the rate costs a card a wait.
+        is_apart = not rate and not hardware().is_cpu
+        return replace(self, rate=None if is_apart else working_precision(np.array(rate)))
+
+    @jax.default_matmul_precision("highest")
+    def __call__(self, stream: Stream, state: State) -> State:
+        layers, spins = self.ansatz.layers(state.parameters), state.spins
         if spins is None:
-            rows = all_rows(ansatz, layers, task.local)
+            rows = all_rows(self.ansatz, layers, self.local)
             energies = (rows.shares @ rows.energies)[None]
         else:
-            stream = Stream.of(task.seed, jnp.arange(spins.shape[2], dtype=jnp.uint32)).at(turn)
-            spins = sweep(layers, stream, spins, ansatz.ones is not None)
-            rows = sampled_rows(layers, task.local, spins)
+            spins = sweep(layers, stream, spins, self.ansatz.ones is not None)
+            rows = sampled_rows(layers, self.local, spins)
             energies = rows.energies
+        moved = state.parameters, state.direction
+        if self.rate is not None:
+            move = partial(self._move, rows, self.rate)
+            moved = once_if(self.rate > 0, move, moved) if hardware().is_cpu else move(moved)
+        return State(*moved, spins, energies)
 
-        def update(_: Array, values: tuple[Array, Array]) -> tuple[Array, Array]:
-            new, length = _direction(ansatz, rows, _MOMENTUM * values[1], task.damping)
-            # A unit's effect grows as its weights squared, which the first limit does not see.
-            swing = jnp.sqrt(jnp.maximum(ansatz.sizes[0] * jnp.mean(new**2), jnp.max(new**2)))
-            new /= jnp.maximum(1, task.rate * jnp.maximum(length / _TRUST, swing / _SWING))
-            return values[0] + task.rate * new, new
-
-        moved = loop((task.rate > 0).astype(np.int32), update, (parameters, direction))
-        record = jax.lax.dynamic_update_index_in_dim(record, energies, turn, 0)
-        return State(moved[0], moved[1], spins), total + parameters, record
-
-    record = jnp.zeros((CHUNK_STEPS, 1 if state.spins is None else state.spins.shape[2]))
-    state, total, record = loop(task.count, step, (state, 0 * state.parameters, record))
-    return state, total / task.count, record
+    def _move(self, rows: Rows, rate: Scalar, old: tuple[Array, Array]) -> tuple[Array, Array]:
+        new, length = _direction(self.ansatz, rows, _MOMENTUM * old[1], self.damping)
+        # A unit's effect grows as its weights squared, which the first limit does not see.
+        swing = jnp.sqrt(jnp.maximum(self.ansatz.sizes[0] * jnp.mean(new**2), jnp.max(new**2)))
+        new /= jnp.maximum(1, rate * jnp.maximum(length / _TRUST, swing / _SWING))
+        return old[0] + rate * new, new
 
 
-def _direction(ansatz: Ansatz, rows: Rows, prior: Array, damping: Array) -> tuple[Array, Array]:
+def _direction(ansatz: Ansatz, rows: Rows, prior: Array, damping: Scalar) -> tuple[Array, Array]:
     """The step per unit of time, and how far that moves the state."""
     roots, n_rows = jnp.sqrt(rows.shares), len(rows.shares)
     weigh = partial(_weigh, rows.shares)
     target = -weigh(rows.energies)
-    if rows.means is not None and ansatz.order == 1 and n_rows < len(prior):
+    if rows.jacobian is None and ansatz.order == 1 and n_rows < len(prior):
         means = rows.means
 
         def outputs(parameters: Array) -> Array:
@@ -104,7 +109,7 @@ def _direction(ansatz: Ansatz, rows: Rows, prior: Array, damping: Array) -> tupl
         (change,) = jax.linear_transpose(outputs, prior)(dual)
         return prior + change, jnp.linalg.norm(target - residual + gram @ dual)
 
-    jacobian = weigh(rows.jacobian if rows.means is None else ansatz.jacobian(rows.means))
+    jacobian = weigh(ansatz.jacobian(rows.means) if rows.jacobian is None else rows.jacobian)
     residual = target - jacobian @ prior
     if n_rows < len(prior):
         direction = prior + _solve(jacobian @ jacobian.T, residual, damping, roots) @ jacobian
@@ -119,7 +124,7 @@ def _weigh(shares: Array, values: Array) -> Array:
     return roots * (values - (shares @ values)[None])
 
 
-def _solve(gram: Array, vector: Array, damping: Array, null: Array) -> Array:
+def _solve(gram: Array, vector: Array, damping: Scalar, null: Array) -> Array:
     """`null` is a known null vector, which is lifted. Rounding sets a floor to the damping."""
     shift = damping + 4 * jnp.finfo(gram.dtype).eps * jnp.trace(gram)
     lifted = gram + jnp.outer(null, null) + shift * jnp.eye(len(gram))

@@ -1,24 +1,29 @@
 """The ansatz, the first parameters and the first chains of a variational fit."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from stoqjax.arrays import Array, whole_number
+from stoqjax.arrays import whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import DBM
+from stoqjax.machines.spin_layers import Layers, spin_form
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.scales import symmetry_breaking
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.ops import working_precision
-from stoqjax.variational.ansatz import Ansatz, Layers, spin_form
+from stoqjax.runtime.random import Seed, generator
+from stoqjax.variational.ansatz import Ansatz
 from stoqjax.variational.reconfiguration import State
+from stoqjax.variational.rows import Spins
 from stoqjax.variational.sectors import keeps_count, likely_count
-from stoqjax.variational.symmetry import symmetry_group
+from stoqjax.variational.symmetry import Symmetry, symmetry_group
 
-# Entries of the largest array of a step.
-MAX_ENTRIES = 1 << 28
+# The memory to set aside for each entry of a step's largest array, in bytes.
+_BYTES_PER_ENTRY = 50
+_SAMPLES = 256
+# The solve is cubic in the samples, so beyond about this many a card no longer takes them freely.
+_WIDE_SOLVE = 2048
 # Summing over all states is the default while a step takes no more multiplications than this.
 _EXACT_WORK = 3e8
 # An untrained machine sits on a saddle point, so its weights are drawn again at a useful size.
@@ -26,26 +31,22 @@ _UNTRAINED_WEIGHT, _FIRST_SCALE = 0.02, 0.3
 
 
 def set_up(
-    seed: Array,
+    seed: Seed,
     dbm: DBM,
     stoquastic: Hamiltonian,
-    symmetry: Any,
+    symmetry: Symmetry,
     ones: int | None,
     samples: int | None,
     method: str | None,
 ) -> tuple[Ansatz, State]:
-    n_sites, rng = stoquastic.n_sites, np.random.default_rng(seed)
+    n_sites, rng = stoquastic.n_sites, generator(seed, 0)
     if dbm.n_visible != n_sites:
         raise InvalidInput(
             f"the machine has {dbm.n_visible} visible nodes, but there are {n_sites} sites"
         )
     if ones is not None and (whole_number(ones, "ones") > n_sites or not keeps_count(stoquastic)):
         raise InvalidInput(f"ones must be at most {n_sites}, and a count that hopping conserves")
-    chains = (
-        (256 if hardware().is_cpu else 2048)
-        if samples is None
-        else whole_number(samples, "samples", 8)
-    )
+    chains = _SAMPLES if samples is None else whole_number(samples, "samples", 8)
     _check_size(dbm.n_visible * dbm.n_hidden, "the dense weights")
 
     layers = _first_layers(rng, dbm)
@@ -59,17 +60,18 @@ def set_up(
     work = size * (n_states * min(n_states, size) + 50 * n_summed)
     if method == "exact" or (method is None and work <= _EXACT_WORK):
         _check_size(n_summed * size, "a sum over all states")
-        return replace(ansatz, ones=ones), State(parameters, 0 * parameters, None)
+        return replace(ansatz, ones=ones), State.at_rest(parameters, None)
     shared = max(size, ansatz.order * max(dbm.sizes[:-1])) if ansatz.order > 1 else 0
     _check_size(chains * max(min(chains, size), shared), f"{chains:,} samples")
+    if samples is None:
+        chains = hardware().chains(chains, max(min(_WIDE_SOLVE, size), shared, dbm.n_nodes))
     if ones is None and keeps_count(stoquastic):
         ones = likely_count(stoquastic)
     ansatz = replace(ansatz, ones=ones)
-    return ansatz, State(parameters, 0 * parameters, random_spins(rng, ansatz, chains))
+    return ansatz, State.at_rest(parameters, random_spins(rng, ansatz, chains))
 
 
-def random_spins(rng: np.random.Generator, ansatz: Ansatz, chains: int) -> np.ndarray:
-    """Shape (copies, even nodes, chains). A deep machine has two copies, equal on the sites."""
+def random_spins(rng: np.random.Generator, ansatz: Ansatz, chains: int) -> Spins:
     sizes = ansatz.sizes
     spins = rng.choice([-1.0, 1.0], (1 + (len(sizes) > 2), sum(sizes[::2]), chains))
     if ansatz.ones is not None:
@@ -91,8 +93,8 @@ def _first_layers(rng: np.random.Generator, dbm: DBM) -> Layers:
 
 
 def _check_size(entries: float, what: str) -> None:
-    if entries > MAX_ENTRIES:
+    if entries > (limit := hardware().memory / _BYTES_PER_ENTRY):
         raise TooLarge(
             f"{what} would take an array of {entries:.1e} numbers, past the limit of "
-            f"{MAX_ENTRIES:,}; use method='chains', fewer samples or a smaller machine"
+            f"{limit:.1e}; use method='chains', fewer samples or a smaller machine"
         )

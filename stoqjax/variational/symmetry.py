@@ -1,18 +1,24 @@
 """Groups of permutations of the sites that leave a Hamiltonian unchanged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+from jaxtyping import Int
 
+from stoqjax.arrays import Array
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum import Hamiltonian
+from stoqjax.runtime.random import generator
 
 MAX_ORDER = 4096
 
+# "translation", or one permutation of the sites, or several.
+Symmetry: TypeAlias = str | Array | Sequence[int] | Sequence[Sequence[int] | Array] | None
 
-def symmetry_group(hamiltonian: Hamiltonian, symmetry: Any) -> np.ndarray:
+
+def symmetry_group(hamiltonian: Hamiltonian, symmetry: Symmetry) -> Int[np.ndarray, "order sites"]:
     """All elements as rows, the identity first, from None, "translation" or some permutations."""
     identity, is_kept = np.arange(hamiltonian.n_sites), _Invariance(hamiltonian)
     if symmetry is None:
@@ -33,8 +39,8 @@ def symmetry_group(hamiltonian: Hamiltonian, symmetry: Any) -> np.ndarray:
         generators = np.zeros((1, 0))
     if generators.shape[1:] != identity.shape or np.any(np.sort(generators) != identity[None]):
         raise InvalidInput(f"symmetry must list permutations of the {len(identity)} sites")
-    for number, generator in enumerate(generators := generators.astype(int)):
-        if not is_kept(generator):
+    for number, permutation in enumerate(generators := generators.astype(int)):
+        if not is_kept(permutation):
             raise InvalidInput(f"permutation {number} of symmetry changes the Hamiltonian")
     return _generated(identity, list(generators))
 
@@ -60,7 +66,7 @@ class _Invariance:
 
     def __init__(self, hamiltonian: Hamiltonian) -> None:
         self.batches = hamiltonian.batches()
-        angles = np.random.default_rng(0).uniform(0, np.pi, hamiltonian.n_sites)
+        angles = generator(np.zeros(2, np.uint32)).uniform(0, np.pi, hamiltonian.n_sites)
         self.qubits = np.stack([np.cos(angles), np.sin(angles)], axis=1)
         self.terms = self._terms(self.qubits)
 
@@ -81,7 +87,7 @@ class _Invariance:
 def _generated(identity: np.ndarray, generators: list[np.ndarray]) -> np.ndarray:
     elements, seen = [identity], {identity.tobytes()}
     for element in elements:  # The list grows as it is read.
-        for product in (element[generator] for generator in generators):
+        for product in (element[other] for other in generators):
             if product.tobytes() not in seen:
                 seen.add(product.tobytes())
                 elements.append(product)

@@ -2,14 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from jaxtyping import Int8
 
-from stoqjax.arrays import Array, positive_number, whole_number
-from stoqjax.errors import InvalidInput
+from stoqjax.arrays import Key, positive_number, whole_number
+from stoqjax.errors import InvalidInput, NotSaved
 from stoqjax.machines import DBM, HBM, RBM, square
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.scales import symmetry_breaking
@@ -21,9 +20,10 @@ from stoqjax.sampling import sample
 from stoqjax.sampling.choice import check_method
 from stoqjax.stats import Estimate
 from stoqjax.storage import storable
-from stoqjax.variational.descent import Descent
+from stoqjax.variational.descent import Callback, Descent
 from stoqjax.variational.sectors import sample_with_count, with_count
 from stoqjax.variational.setup import set_up
+from stoqjax.variational.symmetry import Symmetry
 
 
 @storable
@@ -58,8 +58,8 @@ class FittedState:
         weights = np.tile(np.asarray(psi.weights), 2)
         return RBM(weights, 2 * psi.visible_bias, np.tile(psi.hidden_bias, 2), 2 * psi.offset)
 
-    def sample(self, key: Array, n: int) -> np.ndarray:
-        """Bits (n, sites) from `distribution`, even where a fixed count would freeze its chains."""
+    def sample(self, key: Key, n: int) -> Int8[np.ndarray, "n sites"]:
+        """Bits from `distribution`, even where a fixed count would freeze its chains."""
         if self.ones is None:
             return np.asarray(sample(key, self.distribution, n).visible)
         return sample_with_count(key, square(self.machine), self.ones, whole_number(n, "n"))
@@ -70,17 +70,17 @@ class FittedState:
 
 
 def fit_ground_state(
-    key: Array,
+    key: Key,
     machine: RBM | DBM,
     hamiltonian: Hamiltonian,
     *,
-    symmetry: Any = None,
+    symmetry: Symmetry = None,
     ones: int | None = None,
     rtol: float = 2e-5,
     max_steps: int = 2000,
     samples: int | None = None,
     method: str | None = None,
-    callback: Callable[[dict[str, np.ndarray]], Any] | None = None,
+    callback: Callback | None = None,
     progress: bool | None = None,
     checkpoint: str | os.PathLike | None = None,
 ) -> FittedState:
@@ -91,6 +91,7 @@ def fit_ground_state(
     `symmetry` is "translation", or permutations of the sites, by which weights are shared. `ones`
     fixes a conserved number of ones; by default chains search for the best.
     `callback(history)` is called every few steps, and ends the descent by returning True.
+    If the `checkpoint` cannot be written, `NotSaved.partial` is the fit so far.
     """
     seed, rtol = seed_of(key), positive_number(rtol, "rtol")
     max_steps = whole_number(max_steps, "max_steps")
@@ -100,16 +101,22 @@ def fit_ground_state(
     if not isinstance(dbm, DBM) or not dbm.weights or not all(dbm.sizes):
         raise InvalidInput("fit_ground_state needs an RBM or a DBM, with nodes in every layer")
     ansatz, state = set_up(seed, dbm, stoquastic, symmetry, ones, samples, method)
-    with Runner(math.inf, progress, "fit_ground_state", checkpoint) as runner, one_thread():
-        descent = Descent(seed, ansatz, state, stoquastic, runner)
-        # Without a field, the first guess of half or none is hard to beat.
-        if ones is None and ansatz.ones is not None and max_steps and symmetry_breaking(stoquastic):
-            descent.choose_count(max_steps)
-        converged = descent.run(rtol, max_steps, callback)
-        energy = descent.measure(rtol)
-    fitted: RBM | DBM = (dbm := descent.machine)
-    if isinstance(machine, RBM):
-        fitted = RBM.from_arrays(dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset)
+    runner = Runner(math.inf, progress, "fit_ground_state", checkpoint)
+    descent = Descent(seed, ansatz, state, stoquastic, runner, isinstance(machine, RBM))
     method = "exact" if state.spins is None else "chains"
-    ones = descent.ansatz.ones
-    return FittedState(fitted, ones, energy, descent.history(), signs, method, converged)
+
+    def result(energy: Estimate, converged: bool) -> FittedState:
+        found = descent.machine, descent.ones, energy, descent.history()
+        return FittedState(*found, signs, method, converged)
+
+    try:
+        with runner, one_thread():
+            # Without a field, the first guess of half or none is hard to beat.
+            is_guess = ones is None and ansatz.ones is not None
+            if is_guess and max_steps and symmetry_breaking(stoquastic):
+                descent.choose_count(max_steps)
+            converged = descent.descend(rtol, max_steps, callback)
+            return result(descent.measure(runner, rtol), converged)
+    except NotSaved as error:
+        error.partial = result(descent.measure(Runner(), math.inf), False)
+        raise

@@ -1,16 +1,24 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
 import stoqjax as sx
+from stoqjax import storage
+from stoqjax.errors import NotSaved
+from stoqjax.machines.spin_layers import bit_form, spin_form
 from stoqjax.quantum.local_energy import scaled
 from stoqjax.quantum.signs import stoquastic_form
-from stoqjax.variational import descent, reconfiguration
-from stoqjax.variational.ansatz import bit_form, spin_form
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.runner import Runner
+from stoqjax.runtime.sharding import Whole
+from stoqjax.variational import descent, setup
+from stoqjax.variational.reconfiguration import Reconfiguration
 from stoqjax.variational.sectors import likely_count, with_count
 from stoqjax.variational.setup import set_up
 from stoqjax.variational.symmetry import symmetry_group
-from tests.lowering import assert_lowers_for_cuda
+from tests.interruptions import Chunks
 from tests.oracles import all_bits, lowest_state, random_terms
 
 KEY = jax.random.key(0)
@@ -73,11 +81,13 @@ def test_the_sampled_step_is_the_exact_one():
     seed, local, steps = np.uint32([1, 2]), scaled(stoquastic).local, []
     for method in ("exact", "chains"):
         ansatz, state = set_up(seed, dbm, stoquastic, None, None, 20_000, method)
-        task = reconfiguration.Task(ansatz, local, seed, np.int32(8), *np.float32([0, 10]))
-        assert_lowers_for_cuda(reconfiguration.descend.function, task, state)
-        ((state, _, _),) = reconfiguration.descend(task, [state])
-        task = task._replace(seed=seed + 9, count=np.int32(1), rate=np.float32(1e-3))
-        steps.append(np.asarray(reconfiguration.descend(task, [state])[0][0].direction))
+        step = Reconfiguration(ansatz, local, np.float32(10))
+        whole = Whole(len(state.energies))
+        run = Runner().start(step.at_rate(0.0), state, seed, cost=1, spread=whole)
+        run.advance(8)
+        run.switch(step.at_rate(1e-3))
+        run.advance(1)
+        steps.append(run.read().direction)
     # Heavy damping turns the step into the gradient, which finite differences give.
     first = ansatz.parameters(spin_form(dbm))
     energies = [
@@ -121,22 +131,58 @@ def test_a_fixed_count_leaves_the_binomial_number_of_states(n_sites, ones):
     assert sx.exact.log_z(machine) == pytest.approx(log(comb(n_sites, ones)), abs=1e-4)
 
 
-def test_an_interrupted_fit_resumes_and_saves(tmp_path):
-    def fit(**options):
-        machine, settings = sx.RBM.init(KEY, 6, 12), {"method": "chains", "samples": 64}
-        return sx.fit_ground_state(KEY, machine, RANDOM, max_steps=100, **settings, **options)
+def short_fit(**options):
+    machine, settings = sx.RBM.init(KEY, 6, 12), {"method": "chains", "samples": 64}
+    return sx.fit_ground_state(KEY, machine, RANDOM, max_steps=100, **settings | options)
 
-    def interrupt(history):
-        if len(history["step"]) > 40:
-            raise KeyboardInterrupt
 
+@pytest.mark.parametrize(("method", "stop"), [("chains", 3), ("chains", 9), ("exact", 4)])
+def test_an_interrupted_fit_resumes_and_saves(method, stop, tmp_path, monkeypatch):
+    chunks = Chunks(monkeypatch)
+    unbroken, whole = short_fit(method=method), chunks.count
+    chunks.count, chunks.stop = 0, stop
     with pytest.raises(KeyboardInterrupt):
-        fit(checkpoint=tmp_path / "run.stoq", callback=interrupt)
-    sx.save(tmp_path / "fitted.stoq", fit(checkpoint=tmp_path / "run.stoq"))
-    resumed, unbroken = sx.load(tmp_path / "fitted.stoq"), fit()
+        short_fit(method=method, checkpoint=tmp_path / "run.stoq")
+    sx.save(tmp_path / "fitted.stoq", short_fit(method=method, checkpoint=tmp_path / "run.stoq"))
+    resumed = sx.load(tmp_path / "fitted.stoq")
+    assert chunks.count == whole + 1
     np.testing.assert_array_equal(resumed.machine.weights, unbroken.machine.weights)
+    np.testing.assert_array_equal(resumed.history["energy"], unbroken.history["energy"])
     assert resumed.energy == unbroken.energy
-    assert len(fit(callback=lambda history: True).history["step"]) == descent.CHUNK_STEPS
+
+
+def test_a_callback_ends_the_descent():
+    assert len(short_fit(callback=lambda history: True).history["step"]) == descent.CHUNK_STEPS
+
+
+def test_a_checkpoint_that_cannot_be_written_leaves_the_fit(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    def fill_the_disk(history):
+        if len(history["step"]) > 40:
+            monkeypatch.setattr(storage, "save", full)
+
+    monkeypatch.setitem(Runner.__init__.__kwdefaults__, "save_seconds", 0)
+    with pytest.raises(NotSaved, match="No space") as caught:
+        short_fit(checkpoint=tmp_path / "run.stoq", callback=fill_the_disk)
+    fitted = caught.value.partial
+    assert (type(fitted.machine), len(fitted.history["step"])) == (sx.RBM, 48)
+    assert not fitted.converged
+    energy = true_energy(fitted.wavefunction, RANDOM, fitted.signs)
+    assert abs(fitted.energy.value - energy) < 4 * fitted.energy.error
+    assert energy < fitted.history["energy"][:8].mean()
+
+
+def test_a_card_takes_more_samples_and_is_not_refused_for_them(monkeypatch):
+    def chains(machine, is_cpu):
+        card = replace(hardware(), is_cpu=is_cpu, multiprocessors=132, memory=256 * 256 * 50)
+        monkeypatch.setattr(setup, "hardware", lambda: card)
+        given = np.uint32([1, 2]), machine.as_dbm(), stoquastic_form(RING)[0], None, None, None
+        return len(set_up(*given, "chains")[1].energies)
+
+    for machine in sx.RBM.init(KEY, 6, 6), sx.RBM.init(KEY, 6, 400):
+        assert chains(machine, True) == 256 < chains(machine, False)
 
 
 @pytest.mark.parametrize("hamiltonian", [RANDOM, sx.xxz(sx.lattice(6), anisotropy=0.5)])
