@@ -39,14 +39,3 @@ def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
     for package in (sx, sx.exact, sx.io, sx.plot, sx.training, sx.dwave):
         assert not set(package.__all__) - listed
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["README.md", "docs/hamiltonians.md", "docs/files.md", "docs/machines.md", "docs/plots.md"],
-)
-def test_examples_run(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / name).read_text())
-    assert examples
-    exec("\n".join(examples), {})

@@ -13,7 +13,7 @@ import numpy as np
 
 from stoqjax import exact
 from stoqjax.arrays import Array, Key, is_traced, positive_number, whole_number
-from stoqjax.errors import InvalidInput, NotConverged, TooLarge
+from stoqjax.errors import InvalidInput, NotConverged, TooLarge, Unfinished
 from stoqjax.exact.queries import Clamp
 from stoqjax.machines import Machine, without_units
 from stoqjax.runtime.hardware import hardware
@@ -81,7 +81,7 @@ def sample(
     if tempering and method == "exact":
         raise InvalidInput("tempering belongs to chains, not to method='exact'")
     method = method_with(kernel, method or ("chains" if tempering else None))
-    contraction = Contraction(target.hbm, clamp, method, lambda cost: cost.sampling_work(n))
+    contraction = Contraction(target.hbm, target.clamp, method, lambda cost: cost.sampling_work(n))
     limit = math.inf if max_updates is None else positive_number(max_updates, "max_updates")
 
     def result(bits: Array, diagnostics: Diagnostics) -> Samples:
@@ -91,8 +91,7 @@ def sample(
     if kernel is None and not tempering and (sweeps := _proven_sweeps(target, n)):
         work = n * sweeps * target.cost("gibbs")
         if work <= limit and not contraction.beats(hardware().compile_cost + work):
-            fixed = dict(zip(target.clamped.tolist(), target.values[:, 0], strict=True))
-            bits = run_chains(key, target.hbm, chains=n, sweeps=sweeps, clamp=fixed)
+            bits = run_chains(key, target.hbm, chains=n, sweeps=sweeps, clamp=target.clamp)
             details: dict[str, Any] = {"chains": n, "stride": sweeps, "updates": work}
             return result(bits, Diagnostics("chains", float(n), kernel="gibbs", **details))
     if not contraction.beats(hardware().compile_cost + n * target.cost("gibbs")):
@@ -101,10 +100,10 @@ def sample(
             try:
                 if drawn := race.run(contraction):
                     return result(*drawn)
-            except NotConverged as error:
+            except Unfinished as error:
                 partial = race.best and result(*race.best[1:])
-                raise NotConverged(race.explain(error), partial) from None
-    bits = exact.sample(key, target.hbm, n, clamp=clamp, hidden=hidden)
+                raise type(error)(race.explain(error), partial) from None
+    bits = exact.sample(key, target.hbm, n, clamp=target.clamp, hidden=hidden)
     return result(bits, Diagnostics("exact", float(n)))
 
 
@@ -272,7 +271,7 @@ class _Race:
             "chains", *figures, updates=float(self.runner.spent), **sampler.details()
         )
 
-    def explain(self, error: NotConverged) -> str:
+    def explain(self, error: Unfinished) -> str:
         best = f" The best try was {self.best[2]}." if self.best else ""
         if self.best and self.n and not len(self.best[1]):
             best = NO_STATE

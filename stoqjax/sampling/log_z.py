@@ -9,9 +9,10 @@ import numpy as np
 
 from stoqjax import exact
 from stoqjax.arrays import Array, Key, as_bits, positive_number, unique_rows
-from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.errors import InvalidInput, NotConverged, Unfinished
 from stoqjax.exact.queries import Clamp
 from stoqjax.machines import RBM, Machine
+from stoqjax.machines.labels import in_node_order
 from stoqjax.runtime.random import Seed, fork, seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.ais.annealer import Annealer
@@ -50,7 +51,7 @@ def estimate_log_z(
     rows = None if data is None else _some_rows(data, target)
     method = method_with(kernel, method)
     with Runner(_limit(target, max_updates), progress, "log Z", checkpoint) as runner:
-        return _log_z(seed, target, clamp, atol, method, runner, rows, kernel)
+        return _log_z(seed, target, atol, method, runner, rows, kernel)
 
 
 def anneal_log_z(
@@ -71,7 +72,7 @@ def anneal_log_z(
     method_with(kernel, None)
     with Runner(_limit(target, max_updates), progress, "log Z", checkpoint) as runner:
         annealer = Annealer(target, seed, runner, rows, kernel)
-        estimate: Any = annealer.estimate(atol, _contraction(target, clamp, "chains"))
+        estimate: Any = annealer.estimate(atol, _contraction(target, "chains"))
         return AnnealedLogZ(estimate.value, estimate.error, *annealer.one_way)
 
 
@@ -104,9 +105,9 @@ def log_likelihood(
 
         left = math.sqrt(atol**2 - weight.error**2)
         try:
-            return less(_log_z(fork(seed, 0), target, None, left, method, runner, rows))
-        except NotConverged as error:
-            raise NotConverged(str(error), error.partial and less(error.partial)) from None
+            return less(_log_z(fork(seed, 0), target, left, method, runner, rows))
+        except Unfinished as error:
+            raise type(error)(str(error), error.partial and less(error.partial)) from None
 
 
 def visible_rows(data: Array, n_visible: int) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -121,14 +122,14 @@ def visible_rows(data: Array, n_visible: int) -> tuple[np.ndarray, tuple[int, ..
 
 
 def _some_rows(data: Array, target: Target) -> np.ndarray:
-    rows = visible_rows(data, target.hbm.n_visible)[0]
+    rows = visible_rows(in_node_order(target.machine, data), target.hbm.n_visible)[0]
     if not len(rows):
         raise InvalidInput("data must have at least one row")
     return rows
 
 
-def _contraction(target: Target, clamp: Clamp, method: str | None) -> Contraction:
-    return Contraction(target.hbm, clamp, method, lambda cost: cost.work)
+def _contraction(target: Target, method: str | None) -> Contraction:
+    return Contraction(target.hbm, target.clamp, method, lambda cost: cost.work)
 
 
 def _tolerance(atol: float) -> float:
@@ -145,18 +146,17 @@ def _limit(target: Target, max_updates: float | None) -> float:
 def _log_z(
     seed: Seed,
     target: Target,
-    clamp: Clamp,
     atol: float,
     method: str | None,
     runner: Runner,
     rows: np.ndarray | None = None,
     kernel: KernelChoice | None = None,
 ) -> Estimate:
-    contraction = _contraction(target, clamp, method)
+    contraction = _contraction(target, method)
     if estimate := Annealer(target, seed, runner, rows, kernel).estimate(atol, contraction):
         return estimate
     with jax.enable_x64(True):
-        return Estimate(float(exact.log_z(target.hbm, clamp=clamp)), 0.0)
+        return Estimate(float(exact.log_z(target.hbm, clamp=target.clamp)), 0.0)
 
 
 def _mean_log_weight(

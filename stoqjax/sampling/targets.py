@@ -65,6 +65,11 @@ class Target:
         query = checked_query(machine, clamp)
         return cls(machine, query.hbm, query.request.problem.clamped, query.values[:, None])
 
+    @property
+    def clamp(self) -> dict[int, int]:
+        """Of a single case, by position."""
+        return dict(zip(self.clamped.tolist(), self.values[:, 0].tolist(), strict=True))
+
     @cached_property
     def layers(self) -> DBM | None:
         """The machine, if it is layered and dense."""

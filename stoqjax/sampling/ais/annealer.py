@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from stoqjax.errors import NotConverged
+from stoqjax.errors import Unfinished
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.random import Seed
 from stoqjax.runtime.runner import Runner
@@ -78,13 +78,13 @@ class Annealer:
             return self._refine(self._pilot())
         except _ContractionWins:
             return None
-        except NotConverged as error:
+        except Unfinished as error:
             reached = f" The estimate so far is {self.best}." if self.best else ""
             if self.best and not self._is_scouted:
                 reached += " No search for missed modes has gone into that error."
             if self.best and self.best.value == -math.inf:
                 reached = NO_STATE
-            raise NotConverged(f"{error}.{reached}", self.best) from None
+            raise type(error)(f"{error}.{reached}", self.best) from None
 
     def _reserve(self, steps: float) -> None:
         cost = steps * self.batches.step_cost
