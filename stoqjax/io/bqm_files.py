@@ -4,9 +4,12 @@ dimod's own loaders trust the sizes and indices in a file. These check them firs
 """
 
 import io
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import BoltzmannMachine, Ising
@@ -18,14 +21,19 @@ _MAGIC = b"DIMODBQM"
 
 
 def machine_of(
-    vartype: Any, labels: list[Any], linear: Any, edges: np.ndarray, quadratic: Any, offset: Any
+    vartype: str,
+    labels: Sequence[Hashable],
+    biases: ArrayLike,
+    edges: Int[np.ndarray, "edges 2"],
+    couplings: ArrayLike,
+    offset: float,
 ) -> Ising | BoltzmannMachine:
     import dimod
 
     from stoqjax.dwave import from_bqm
 
-    linear = finite_array(linear, "the linear biases", ndim=1)
-    quadratic = finite_array(quadratic, "the quadratic biases", ndim=1)
+    linear = finite_array(biases, "the linear biases", ndim=1)
+    quadratic = finite_array(couplings, "the quadratic biases", ndim=1)
     if not len(labels) == len(set(labels)) == len(linear) or len(edges) != len(quadratic):
         raise InvalidInput("it must list each variable once, and a bias for each variable and pair")
     rows, columns = index_rows(edges, len(linear), "interaction {}".format, "variable").T.copy()
@@ -67,7 +75,7 @@ def parse_bqm(content: bytes) -> Ising | BoltzmannMachine:
     if is_lower.sum() != n_edges:
         raise InvalidInput("its lists of neighbours are damaged")
     edges = np.stack([ends["neighbour"][is_lower], owners[is_lower]], axis=1)
-    labels: Any = range(n_nodes)
+    labels: Iterable[Hashable] = range(n_nodes)
     if named := header["variables"]:
         is_inline = version < (2, 0)
         labels = iter_deserialize_variables(named) if is_inline else VariablesSection.load(file)

@@ -8,7 +8,9 @@ from stoqjax import storage
 from stoqjax.errors import InvalidInput
 from stoqjax.io.bare_paulis import LIKE_TERM
 from stoqjax.io.bqm_files import MAX_BQM_BYTES, of_bqpjson, of_serializable, parse_bqm
-from stoqjax.io.edge_lists import parse_edge_list
+from stoqjax.io.dimacs import PROBLEM_LINE, parse_dimacs
+from stoqjax.io.edge_lists import parse_edge_list, stated_vartypes
+from stoqjax.io.matrix_market import BANNER, parse_matrix_market
 from stoqjax.io.pauli_text import parse_paulis
 from stoqjax.io.text import (
     File,
@@ -22,22 +24,26 @@ from stoqjax.io.text import (
     without_comments,
 )
 from stoqjax.io.uai import UAI_START, parse_uai
+from stoqjax.machines import HBM, BoltzmannMachine, Ising
 from stoqjax.quantum import Hamiltonian
 
 _PAULI_STRING = re.compile(r"\[ *([IXYZ][ \t_]*[0-9]|\])", re.IGNORECASE)
 _UNKNOWN = (
-    "it is none of these: a file of stoqjax.save, a UAI network (MARKOV or BAYES), a Gset edge "
-    "list, a model from dimod (binary, JSON or COO), or Pauli terms such as -1.5 [X0 Z1]"
+    "it is none of these: a file of stoqjax.save, a UAI network (MARKOV or BAYES), a Gset, DIMACS, "
+    "MatrixMarket or .qubo file, a model from dimod (binary, JSON or COO), or Pauli terms such as "
+    "-1.5 [X0 Z1]"
 )
+# How far into a text the line that names its format may lie.
+_HEAD = 2**20
 
 
-def read_model(path: File, *, vartype: Any = None) -> Any:
+def read_model(path: File, *, vartype: object = None) -> Any:
     """The machine or the Hamiltonian in a file, whose format is found from its content.
 
-    UAI gives an `HBM`; Gset an `Ising` that is lowest at the maximum cut; dimod's binary, JSON and
-    COO files an `Ising` or a `BoltzmannMachine`; and Pauli text, or a sparse list in JSON, a
-    `Hamiltonian`. A file of `save` gives what was saved. `vartype` is "SPIN" or "BINARY", for a COO
-    file that does not state it.
+    UAI and DIMACS formulas give an `HBM`; Gset and DIMACS graphs an `Ising` that is lowest at the
+    maximum cut; dimod's files, MatrixMarket and .qubo an `Ising` or a `BoltzmannMachine`; and Pauli
+    text, or a sparse list in JSON, a `Hamiltonian`. A file of `save` gives what was saved.
+    `vartype` is "SPIN" or "BINARY", for a COO or MatrixMarket file that does not state it.
     """
     suffix = Path(path).suffix.lower()
     with reading(path) as file:
@@ -52,24 +58,38 @@ def read_model(path: File, *, vartype: Any = None) -> Any:
             with parsing("a model in JSON"):
                 found = _of_json(document)
         else:
-            text = read_text(file)
-            bare = without_comments(text)
-            if suffix == ".uai" or UAI_START.search(bare, 0, 1 << 16):
-                found = parse_uai(bare, {})
-            elif _PAULI_STRING.search(bare):
-                found = parse_paulis(bare)
-            elif (found := parse_edge_list(text, vartype)) is not None:
-                return found
-            elif "[" in bare or LIKE_TERM.search(bare[: 1 << 16].replace('"', "")):
-                found = parse_paulis(bare)
-            else:
-                raise InvalidInput(_UNKNOWN)
-        if vartype is not None:
-            raise InvalidInput("vartype applies only to COO files")
+            found = _of_text(read_text(file), suffix, vartype)
+        own = {Ising: "SPIN", BoltzmannMachine: "BINARY"}.get(type(found))
+        if stated_vartypes("", vartype) - {own}:
+            raise InvalidInput(
+                f"it holds {f'a {own} model' if own else 'no quadratic model'}; vartype is for COO "
+                "and MatrixMarket files that state none"
+            )
         return found
 
 
-def _of_json(document: Any) -> Any:
+def _of_text(
+    text: str, suffix: str, vartype: object
+) -> HBM | Ising | BoltzmannMachine | Hamiltonian:
+    if BANNER.search(text, 0, _HEAD) or suffix == ".mtx":
+        return parse_matrix_market(text, vartype)
+    if PROBLEM_LINE.search(text, 0, _HEAD) or suffix in (".cnf", ".wcnf"):
+        return parse_dimacs(text)
+    bare = without_comments(text)
+    if suffix == ".uai" or UAI_START.search(bare, 0, _HEAD):
+        return parse_uai(bare, {})
+    if _PAULI_STRING.search(bare):
+        return parse_paulis(bare)
+    if suffix == ".qubo" and not stated_vartypes(text, vartype):
+        vartype = "BINARY"
+    if (machine := parse_edge_list(text, vartype)) is not None:
+        return machine
+    if "[" in bare or LIKE_TERM.search(bare[: 1 << 16].replace('"', "")):
+        return parse_paulis(bare)
+    raise InvalidInput(_UNKNOWN)
+
+
+def _of_json(document: Any) -> Ising | BoltzmannMachine | Hamiltonian:
     if isinstance(document, list):
         return Hamiltonian.from_paulis(document)
     if "quadratic_biases" in document:

@@ -5,9 +5,11 @@ import graphlib
 import math
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
+from numbers import Real
 
 import numpy as np
 
@@ -152,20 +154,37 @@ def _energy(word: str, what: str) -> float:
 
 def read_uai_evidence(path: File) -> dict[int, int]:
     """The observed bit of each variable, in the form that `clamp=` takes."""
-    with reading(path) as file, _words_of(without_comments(read_text(file))) as words:
+    with reading(path) as file, _words_of(text := without_comments(read_text(file))) as words:
         if not words.left:
             return {}
-        # Older files begin with the number of cases, which makes their word count even.
-        if words.left % 2 == 0 and words.integer("the number of cases") != 1:
+        # Older files begin with the number of cases. One case makes their word count even.
+        cases = words.integer("the number of cases") if words.left % 2 == 0 else _cases(text)
+        if cases != 1:
             raise InvalidInput(
-                "expected one case: a count, and then that many variables and values"
+                f"it is cut short, or holds {cases} cases of evidence; keep one case: a count, and "
+                "then that many variables and values"
             )
         numbers = words.integers(2 * words.integer("the count"), "the last variable and value")
         observed: dict[int, int] = {}
         for node, bit in zip(numbers[::2], numbers[1::2], strict=True):
-            if bit > 1 or observed.setdefault(node, bit) != bit:
-                raise InvalidInput(f"variable {node} must be observed as either 0 or 1")
+            if bit > 1 or node in observed:
+                raise InvalidInput(f"variable {node} must be observed once, as either 0 or 1")
+            observed[node] = bit
         return observed
+
+
+def _cases(text: str) -> int:
+    """The first number, if so many cases follow that each start a line. Otherwise 1."""
+    starts = set(accumulate(len(line.split()) for line in text.split("\n")))
+    words = _Words(text)
+    cases = words.integer("the count")
+    for _ in range(cases):
+        if not words.left or words.position not in starts:
+            return 1
+        if (size := 2 * words.integer("the count")) > words.left:
+            return 1
+        words.take(size, "the end of a case")
+    return cases if cases and not words.left else 1
 
 
 def write_uai(path: File, machine: Machine, kind: str = "MARKOV") -> None:
@@ -194,18 +213,18 @@ def write_uai(path: File, machine: Machine, kind: str = "MARKOV") -> None:
 
 
 def write_uai_evidence(path: File, clamp: Mapping[int, int]) -> None:
-    if not all(node == int(node) >= 0 and bit in (0, 1) for node, bit in clamp.items()):
+    if not all(isinstance(n, Real) and n == int(n) >= 0 and b in (0, 1) for n, b in clamp.items()):
         raise InvalidInput("evidence must map node numbers to bits, 0 or 1")
     numbers = [int(number) for pair in sorted(clamp.items()) for number in pair]
     _write(path, [_line([len(clamp), *numbers])])
 
 
-def _write(path: File, lines: list) -> None:
+def _write(path: File, lines: Iterable[object]) -> None:
     with replacing(path) as file:
         file.write("".join(f"{line}\n" for line in lines).encode("ascii"))
 
 
-def _line(words: list) -> str:
+def _line(words: Iterable[object]) -> str:
     return " ".join(map(str, words))
 
 

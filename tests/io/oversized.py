@@ -58,6 +58,7 @@ resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 samples, model = sx.io.read_samples, sx.io.read_model
 manifest = json.dumps({"format": "stoqjax", "version": 1, "value": {"array": 0}})
 shots = dimod.SampleSet.from_samples([[0, 1]], "BINARY", 0).to_serializable()
+banner, literals = "%%MatrixMarket matrix", " ".join(map(str, range(1, 21)))
 for read, content, size, message in [
     (samples, "0,1,1\n", 2**31 + 1, "2,048 MiB"),
     (samples, "0,1,1\n", 2**30, "a line is past"),
@@ -73,6 +74,10 @@ for read, content, size, message in [
     (model, "MARKOV\n", 2**27 + 1, "128 MiB"),
     (model, "MARKOV 1 2 1 21", None, "limit of 20"),
     (model, "16777217 0", None, "16,777,216"),
+    (model, "p edge 16777217 0", None, "16,777,216"),
+    (model, f"{banner} array real general\n16777217 16777217", None, "16,777,216"),
+    (model, f"p cnf 21 1\n{literals} 21 0", None, "limit of 20"),
+    (model, "p cnf 20 65\n" + f"{literals} 0\n" * 65, None, "67,108,864 entries"),
     (model, pauli("Z" * 11), None, "limit is 10"),
     (model, "".join(map(pauli, itertools.product("XZ", repeat=10))), None, "matrix entries"),
     (model, bqm([2**28 + 1, 0]), None, "268,435,456"),
@@ -89,6 +94,8 @@ for read, content in [
     (model, bqm([2**28, 0])),
     (model, bqm([1, 2**40])),
     (model, b"DIMODBQM\2\0\xff\xff\xff\xff"),
+    (model, f"{banner} array real general\n16777216 16777216\n1"),
+    (model, f"{banner} coordinate real general\n9 9 999999999999\n1 2 1"),
     (model, "MARKOV 268435456 2 2"),
     (model, "MARKOV 1 2 999999999999 1 0"),
     (model, "16777216 999999999999\n1 2 1"),

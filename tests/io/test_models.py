@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from dimod.serialization import coo
 from numpy.testing import assert_allclose
+from scipy import sparse
+from scipy.io import mmwrite
 
 import stoqjax as sx
 from stoqjax.arrays import bit_table
@@ -12,6 +14,8 @@ from stoqjax.cli import main
 from tests.exact.oracles import Enumeration
 
 GSET = "4 3\n1 2 1\n2 3 -1.5\n4 1 2\n"
+MATRIX = "%%MatrixMarket matrix coordinate real symmetric\n% a\n4 4 3\n2 1 1\n3 2 -1.5\n4 1 +2\n"
+QUBO = "p qubo 0 8 2 1\n2 2 1.5\n7 7 -1\n2 7 3\n"
 
 
 @pytest.fixture
@@ -93,6 +97,55 @@ def test_coo_takes_a_vartype_and_any_notation(saved):
         sx.io.read_model(saved("# vartype=SPIN\n0 1 1"), vartype="BINARY")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "c a graph [X0]\np edge 4 3\ne 1 2 1\ne 2 3 -1.5\nc half way\ne 4 1 2\n",
+        "My graph\n\nP;EDGE;4;3\nE;1;2;1\n;;;\nE;2;3;-1,5\nE;4;1;2",
+        "p col 4 4\ne 1 2 1\ne 2 1 1\ne 2 3 -1.5\ne 4 1 2",
+        MATRIX,
+        "My graph\n"
+        + MATRIX.upper().replace(" ", "\t").replace(".", ",").replace("\n", "\r\n\r\n"),
+        MATRIX.replace("symmetric", "general").replace("real", "integer").strip(),
+    ],
+)
+def test_dimacs_and_matrix_market_graphs_are_as_gset(saved, text):
+    truth = energies(sx.io.read_model(saved(GSET)))
+    assert_allclose(energies(sx.io.read_model(saved(text))), truth)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_matrices_as_scipy_writes_them(tmp_path, seed):
+    matrix, path = np.random.default_rng(seed).normal(size=(4, 4)).round(), tmp_path / "q.mtx"
+    bits, symmetric = bit_table(4), matrix + matrix.T
+    spins, form = 2 * bits - 1, [np.array, sparse.coo_array][seed % 2]
+    for qubo in (matrix, symmetric):
+        mmwrite(path, form(qubo))
+        found = energies(sx.io.read_model(path, vartype="BINARY"))
+        assert_allclose(found, ((bits @ qubo) * bits).sum(axis=1), atol=1e-12)
+    truth = spins @ symmetric.diagonal() + ((spins @ np.triu(symmetric, 1)) * spins).sum(axis=1)
+    for couplings in (symmetric, np.triu(symmetric), np.tril(symmetric)):
+        mmwrite(path, form(couplings), comment=" vartype=SPIN, offset=2.5")
+        assert_allclose(energies(sx.io.read_model(path)), truth + 2.5)
+
+
+def test_qubo_files_keep_their_labels_offset_and_scale(saved, tmp_path):
+    machine = sx.io.read_model(saved("c scale : 2.0\nc offset : 0.5\n" + QUBO))
+    assert machine.labels == (2, 7)
+    assert_allclose(energies(machine), [1, -1, 4, 8])
+    (tmp_path / "bare.qubo").write_text("# offset=1\n" + QUBO.split("\n", 1)[1])
+    assert_allclose(energies(sx.io.read_model(tmp_path / "bare.qubo")), [1, 0, 2.5, 4.5])
+
+
+def test_a_formula_forbids_or_weighs_its_broken_clauses(saved):
+    a, b, c = bit_table(3).T.astype(bool)
+    first, second = ~(a | ~c), ~(~a | b | c)
+    formula = sx.io.read_model(saved("c x\np cnf 3 3\n1 -3 0 2 -2 0\n3 -1\n2 2 0\n%\n0\n"))
+    assert_allclose(energies(formula), np.where(first | second, np.inf, 0))
+    weighted = sx.io.read_model(saved("p wcnf 3 2 9\n9 1 -3 0\n4 3 -1 2 0"))
+    assert_allclose(energies(weighted), np.where(first, np.inf, 4 * second))
+
+
 def test_bqpjson(saved):
     pair = {"id_tail": 9, "id_head": 4, "coeff": 3}
     document = {"variable_ids": [9, 4], "variable_domain": "boolean", "scale": 2, "offset": 1}
@@ -134,6 +187,22 @@ PAIR = dimod.BQM({"a": 1, "b": 2}, {("a", "b"): 3}, 0, "SPIN")
         ("0 1 1\n1 1 2", "vartype=SPIN"),
         ("# vartype=SPIN\n0 1 x\n1 1 2", "line 2"),
         ("# vartype=SPIN\n0 nan nan\n1 1 2", "line 2"),
+        ("p edge 3 2\ne 1 2", "states 2 edges, but 1"),
+        ("p edge 3 1\nn 1 5\ne 1 2", "line 2: node weights"),
+        ("p edge 3 2\ne 1 2 1\ne 2 1 3", "line 3.*another weight"),
+        ("p sp 3 1\na 1 2 1", "not sp"),
+        ("p cnf 2 1\nc p weight 1 0.3 0\n1 2 0", "line 2: weights of literals"),
+        ("p cnf 2 1\n1 3 0", "line 2 has '3'"),
+        ("p cnf 2 1\n1 2", "does not end in 0"),
+        ("p cnf 2 1\n0", "empty clause"),
+        (QUBO[:-6], "states 3 entries, but 2"),
+        ("c offset : 1,5\n" + QUBO, "offset, '1,5'"),
+        (MATRIX.replace("-1.5", "-1,5"), "line 5.*decimal point"),
+        (MATRIX.replace("2 1 1", "1 1 1"), "must be said to be one"),
+        (MATRIX.replace("3 2 -", "1 2 -"), "each pair once"),
+        (MATRIX.replace("3 2 -", "1 2 -").replace("symmetric", "general"), "or triangular"),
+        (MATRIX.replace("4 4 3", "4 5 3"), "square"),
+        (MATRIX.replace("real", "complex"), "must begin like"),
         ("1 [Q0]", "not a string of Pauli"),
         (binary(PAIR)[:-70], "too short"),
         (b"DIMODCQM\2\0", "only a BinaryQuadraticModel"),
@@ -161,8 +230,11 @@ def test_faults_are_named(saved, content, message):
         b"-1.0 [Z0 Z1] +\n(0.5+0j) [X0]",
         binary(PAIR),
         json.dumps(PAIR.to_serializable()).encode(),
+        MATRIX.encode(),
+        QUBO.encode(),
+        b"p wcnf 3 2 9\n9 1 -3 0\n4 3 -1 2 0",
     ],
-    ids=["gset", "coo", "uai", "labels", "pauli", "bqm", "json"],
+    ids=["gset", "coo", "uai", "labels", "pauli", "bqm", "json", "matrix", "qubo", "wcnf"],
 )
 def test_damage_is_read_or_refused_but_never_crashes(saved, content):
     rng, outcomes = np.random.default_rng(0), set()
@@ -177,8 +249,9 @@ def test_damage_is_read_or_refused_but_never_crashes(saved, content):
     assert sx.InvalidInput in outcomes
 
 
-def test_every_command_uses_the_front_door(saved, tmp_path, capsys):
-    path, out = str(saved(GSET)), str(tmp_path / "out.stoq")
+@pytest.mark.parametrize("text", [GSET, MATRIX, "p edge " + GSET.replace("\n", "\ne ", 3)])
+def test_every_command_uses_the_front_door(saved, tmp_path, capsys, text):
+    path, out = str(saved(text)), str(tmp_path / "out.stoq")
     assert main(["convert", path, out, "--to", "boltzmann"]) == 0
     assert main(["sample", path, "-n", "7", "-o", str(tmp_path / "shots.csv")]) == 0
     assert sx.io.read_samples(tmp_path / "shots.csv").shape == (7, 4)

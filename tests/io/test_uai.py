@@ -95,6 +95,13 @@ def test_bad_evidence(saved, evidence):
         io.read_uai(saved(BAYES), saved(evidence, "model.evid"))
 
 
+def test_several_cases_of_evidence_are_not_taken_for_one(saved):
+    for text in ("2\n1 0 1\n0\n", "2\n0\n1\n1 1", "3\n0\n0\n1 0 1"):
+        with pytest.raises(sx.InvalidInput, match=f"holds {text[0]} cases"):
+            io.read_uai_evidence(saved(text))
+    assert io.read_uai_evidence(saved("2\n0 1\n1 1")) == {0: 1, 1: 1}
+
+
 @pytest.mark.parametrize("scale", [1.0, 3000.0])
 @pytest.mark.parametrize("seed", range(4))
 def test_round_trip(tmp_path, seed, scale):

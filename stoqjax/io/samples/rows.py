@@ -24,7 +24,7 @@ class Rows:
     def __init__(self, columns: Columns, noun: str, first: int) -> None:
         self._columns, self._noun, self._first = columns, noun, first
         self._n_bits = columns.string_length or len(columns.bits)
-        self._bits, self._counts = bytearray(), list[float]()
+        self._bits, self._counts, self._total = bytearray(), list[float](), 0.0
         self._level_of: dict[str, int] = {}
         self._levels: set[int] = set()
 
@@ -67,7 +67,9 @@ class Rows:
                 )
         bits = self._strings(rows) if columns.string_length else self._cells(rows)
         if columns.counts is not None:
-            self._counts += self._counted(rows, columns.counts)
+            self._counts += (counts := self._counted(rows, columns.counts))
+            self._total += sum(counts)
+            check_bits(self._total * self._n_bits)
         for expected, (number, row) in zip(self._index(len(rows)), rows.items(), strict=False):
             if row[0] != str(expected) and cells.number(row[0]) != expected:
                 raise self._not_a_bit(row[0], number, 0)

@@ -11,6 +11,7 @@ from jaxtyping import Int8
 from stoqjax.errors import TooLarge
 from stoqjax.io.samples import cells
 from stoqjax.io.samples.columns import Options
+from stoqjax.io.samples.counts import MAX_BITS, check_bits
 from stoqjax.io.samples.layout import Layout, find_layout
 from stoqjax.io.samples.rows import Rows
 from stoqjax.io.text import ENCODING, TRAILING, check_bytes, size_of, without_comments
@@ -28,8 +29,12 @@ def read_table(file: IO[bytes], options: Options) -> Int8[np.ndarray, "samples b
     with io.TextIOWrapper(file, encoding=ENCODING) as text:
         head = _head(text)
         layout = find_layout(head, options)
+        first = "".join(head[layout.start :])
+        # Only bit strings can pass the limit on bits in a file that is within its own.
+        if layout.columns.string_length and layout.columns.width == 1 and size_of(file) > MAX_BITS:
+            _check_digits(first, text)
         rows, number = Rows(layout.columns, "line", layout.start + 1), layout.start + 1
-        for block in _blocks("".join(head[layout.start :]), text):
+        for block in _blocks(first, text):
             lines = without_comments(block).removesuffix("\n").split("\n")
             _add(rows, layout, lines, number)
             number += len(lines)
@@ -49,14 +54,25 @@ def _add(rows: Rows, layout: Layout, lines: list[str], first: int) -> None:
     if kind := rows.number_type:
         with suppress(ValueError):
             delimiter = separator.strip() or None
-            table = np.loadtxt(kept.values(), kind, None, delimiter, ndmin=2, quotechar='"')
+            table: np.ndarray = np.loadtxt(
+                kept.values(), kind, None, delimiter, ndmin=2, quotechar='"'
+            )
             if len(table) == len(kept) and rows.add_numbers(table):
                 return
     split = {number: cells.split(row, separator) for number, row in kept.items()}
-    for number, row in split.items():
-        if len(row) < width <= lines[number - first].count(separator.strip() or "\t") + 1:
-            row += [""] * (width - len(row))
+    for number, found in split.items():  # Empty cells at the end were stripped.
+        if len(found) < width <= lines[number - first].count(separator.strip() or "\t") + 1:
+            found += [""] * (width - len(found))
     rows.add_cells(split)
+
+
+def _check_digits(first: str, text: IO[str]) -> None:
+    """Counting digits is many times quicker than reading rows."""
+    start, count = text.tell(), 0
+    for block in _blocks(first, text):
+        letters = np.frombuffer(without_comments(block).encode(), np.uint8)
+        check_bits(count := count + int(np.count_nonzero((letters | 1) == ord("1"))))
+    text.seek(start)
 
 
 def _line(text: IO[str]) -> str:
