@@ -3,9 +3,10 @@
 import _thread
 import importlib
 import os
+import re
 import sys
 import threading
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
@@ -13,6 +14,11 @@ from stoqjax.errors import StoqjaxError
 
 _COMMANDS = ("convert", "fit", "ground-state", "logz", "qpu", "sample")
 _INTERRUPTED = 130
+# The readers' keywords, as their messages name them. Each is also an option.
+_KEYWORD = re.compile(
+    r"(?<![#%] )(?<= )(header|columns|counts|name|packed|bit_order|orient|vartype)="
+    r"('\w+'|-?\w*+)(?!\[)"
+)
 
 
 class _Commands(click.Group):
@@ -44,11 +50,18 @@ def main(arguments: list[str] | None = None) -> int:
     except click.ClickException as error:
         message, status = error.format_message(), error.exit_code
     except (StoqjaxError, OSError) as error:
-        message, status = str(error), 1
+        message, status = _KEYWORD.sub(_as_option, str(error)), 1
     except click.Abort:
         message, status = "interrupted", _INTERRUPTED
     print("stoqjax:", " ".join(message.split()), file=sys.stderr)
     return status
+
+
+def _as_option(keyword: re.Match) -> str:
+    name, value = keyword[1].replace("_", "-"), keyword[2].strip("'")
+    if value in ("True", "False"):
+        return f"--{'no-' * (value == 'False')}{name}"
+    return f"--{name} {value}".strip()
 
 
 def run() -> NoReturn:
@@ -61,7 +74,7 @@ def run() -> NoReturn:
     sys.exit(status)
 
 
-def _repeat_lost_interrupt(event: Any) -> None:
+def _repeat_lost_interrupt(event: "sys.UnraisableHookArgs") -> None:
     """Python drops a Ctrl-C that lands in a callback, such as JAX's for the garbage collector."""
     if event.exc_type is KeyboardInterrupt:
         threading.Timer(0.01, _thread.interrupt_main).start()

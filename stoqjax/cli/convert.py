@@ -7,7 +7,15 @@ from typing import Any
 import click
 
 from stoqjax import io, quantum, storage
-from stoqjax.cli.files import FILE, POSITIVE, check_output, read_source
+from stoqjax.cli.files import (
+    FILE,
+    POSITIVE,
+    VARTYPE,
+    check_output,
+    labels,
+    read_source,
+    report_order,
+)
 from stoqjax.ground import GroundState, ground_state
 from stoqjax.machines import to_hbm
 from stoqjax.machines.constraints import constraints
@@ -21,6 +29,7 @@ from stoqjax.quantum.conversions import TARGETS
 @click.option("--epsilon", type=POSITIVE, default=1e-3, show_default=True, help="Total variation.")
 @click.option("--gap", type=POSITIVE, help="A lower bound on the gap, to certify a ground state.")
 @click.option("--literal", is_flag=True, help="Use the paper's constructions as printed.")
+@VARTYPE
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def convert(
     source: Path,
@@ -29,19 +38,20 @@ def convert(
     epsilon: float,
     gap: float | None,
     literal: bool,
+    vartype: str | None,
     as_json: bool,
 ) -> None:
     """Write SOURCE to OUT as another kind of model.
 
-    SOURCE is a saved machine, fit, ground state or Hamiltonian, a UAI, Gset or dimod file, or Pauli
-    terms. A Hamiltonian stands for its ground state. OUT is a .uai network or else an archive. Its
-    size and error are printed.
+    SOURCE is a saved machine, fit, ground state or Hamiltonian, a UAI, Gset, DIMACS, MatrixMarket,
+    .qubo or dimod file, or Pauli terms. A Hamiltonian stands for its ground state. OUT is a .uai
+    network or else an archive. Its size and error are printed.
     """
     as_uai = out.suffix.lower() == ".uai"
     check_output(out, source)
     if as_uai and to == "parent":
         raise click.UsageError("a UAI file cannot hold a Hamiltonian; name a .stoq file")
-    found, spent, kind = read_source(source), 0.0, "certified"
+    found, spent, kind = read_source(source, vartype), 0.0, "certified"
     if isinstance(found, quantum.Hamiltonian):
         found = ground_state(found, 0.9 * epsilon, gap=gap, literal=literal)
     elif gap:
@@ -58,6 +68,8 @@ def convert(
         result, error = quantum.convert(found, to, epsilon, method="paper" if literal else None)
         sizes = {"visible": result.n_visible, "hidden": result.n_hidden}
     (io.write_uai if as_uai else storage.save)(out, result)
+    if labels(found) and (as_uai or not labels(result)):
+        report_order(found, found.n_nodes, f"{out} keeps no labels; the nodes were")
     report = {"type": type(result).__name__, **sizes, "error": spent + error, "kind": kind}
     lines = (
         f"{name:9}{value:{'.2e' if name == 'error' else ''}}" for name, value in report.items()

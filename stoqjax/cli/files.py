@@ -1,12 +1,16 @@
 """What the commands share in handling their arguments."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
-from stoqjax import io
+from stoqjax import io, storage
 from stoqjax.errors import InvalidInput
+from stoqjax.machines import Machine
+from stoqjax.machines.labels import Labels, Unmatched, by_position
 from stoqjax.variational import FittedState
 
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -18,19 +22,29 @@ SEED = click.option(
     show_default=True,
     help="The same seed gives the same result.",
 )
+VARTYPE = click.option(
+    "--vartype",
+    type=click.Choice(["spin", "binary"], case_sensitive=False),
+    help="For a COO or MatrixMarket model that does not state it.",
+)
+MATCH = click.option(
+    "--match",
+    type=click.Choice(["label", "position"]),
+    help="How columns or evidence name a model's nodes. Default: the one that fits.",
+)
 
 
-def read_source(path: Path) -> Any:
+def read_source(path: Path, vartype: str | None = None) -> Any:
     """What `io.read_model` finds. A saved fit stands for the machine of its distribution."""
-    found = io.read_model(path)
+    found = io.read_model(path, vartype=vartype)
     if isinstance(found, FittedState):
         return found.distribution
     return getattr(found, "model", found)
 
 
-def read_machine(path: Path) -> Any:
+def read_machine(path: Path, vartype: str | None = None) -> Any:
     """The machine in any model file. A saved ground state stands for its distribution."""
-    found = read_source(path)
+    found = read_source(path, vartype)
     machine = getattr(found, "distribution", found)
     if not hasattr(machine, "to_hbm"):
         raise InvalidInput(
@@ -40,9 +54,49 @@ def read_machine(path: Path) -> Any:
     return machine
 
 
-def check_output(out: Path, source: Path) -> None:
-    """Refuse before the work what would fail, or destroy the input, after it."""
+def read_clamp(path: Path | None, machine: Machine, match: str | None) -> Mapping[int, int] | None:
+    """Evidence by position, to go with `unlabelled(machine)`."""
+    if path is None:
+        return None
+    evidence = io.read_uai_evidence(path)
+    if match == "position" or labels(machine) is None:
+        return evidence
+    named = {str(node) if match else node: bit for node, bit in evidence.items()}
+    with matching():
+        return by_position(machine, named, str(path))
+
+
+@contextmanager
+def matching() -> Iterator[None]:
+    """Gives a command's remedy to labels that do not fit."""
+    try:
+        yield
+    except Unmatched as error:
+        cause = error.args[0]
+        remedy = "pass --match label or" if "ambiguous" in cause else "mend the labels, or pass"
+        raise InvalidInput(f"{cause}; {remedy} --match position") from None
+
+
+def labels(machine: object) -> Labels | None:
+    """None also if the labels are just the positions."""
+    found = getattr(machine, "labels", None)
+    return None if found is None or found == tuple(range(len(found))) else found
+
+
+def unlabelled(machine: Any) -> Machine:
+    return machine if labels(machine) is None else machine.replace(labels=None)
+
+
+def report_order(machine: object, count: int, what: str) -> None:
+    """For an output that has no room for the labels of the first `count` nodes."""
+    if found := labels(machine):
+        click.echo(f"{what}, in order: {', '.join(map(str, found[:count]))}", err=True)
+
+
+def check_output(out: Path, *sources: Path | None) -> None:
+    """Refuse before the work what would fail, or destroy an input, after it."""
     if not out.resolve().parent.is_dir():
         raise click.UsageError(f"the folder of {out} does not exist")
-    if out.exists() and out.samefile(source):
+    storage.check_writable(out)
+    if out.exists() and any(path and path.exists() and out.samefile(path) for path in sources):
         raise click.UsageError(f"writing to {out} would overwrite the input")

@@ -5,17 +5,20 @@ from typing import Any
 
 import click
 import jax
+import numpy as np
 
 from stoqjax import io, storage, training
-from stoqjax.cli.files import FILE, SEED, check_output, read_machine
+from stoqjax.cli.files import FILE, MATCH, SEED, VARTYPE, check_output, matching, read_machine
 from stoqjax.machines import DBM, RBM
+from stoqjax.machines.labels import LabelledRows, in_node_order, labels_of
 from stoqjax.training.recipe import STRATEGIES
 
 _COUNT = click.IntRange(1)
 _MOST_DEFAULT_HIDDEN = 500
+_LAYOUT = ("header", "columns", "counts", "name", "packed", "bit_order", "orient")
 
 
-def _columns(_: click.Context, __: click.Parameter, text: str | None) -> Any:
+def _columns(_: click.Context, __: click.Parameter, text: str | None) -> list[int | str] | None:
     def position(word: str) -> int | str:
         return int(word) if word.removeprefix("-").isdecimal() else word
 
@@ -27,6 +30,8 @@ def _columns(_: click.Context, __: click.Parameter, text: str | None) -> Any:
 @click.option("-o", "--out", type=FILE, help="Default: NAME.fit.stoq in the current folder.")
 @click.option("--hidden", type=_COUNT, multiple=True, help="A layer's size. Repeat it for a DBM.")
 @click.option("--start", type=FILE, help="A machine to train, in place of a new one.")
+@MATCH
+@VARTYPE
 @click.option("--validation", type=FILE, help="Rows to validate on. Default: some of DATA.")
 @click.option("--steps", type=_COUNT, help="Default: from the size of DATA.")
 @click.option("--batch-size", type=_COUNT, help="Default: 100.")
@@ -45,11 +50,15 @@ def _columns(_: click.Context, __: click.Parameter, text: str | None) -> Any:
 @click.option("--counts", callback=_columns, help="A table's column of counts.")
 @click.option("--name", help="The array to take from a .npz file.")
 @click.option("--packed", is_flag=True, help="Undo numpy.packbits.")
+@click.option("--bit-order", type=click.Choice(["plain", "qiskit"]), help="Bit 0 first, or last.")
+@click.option("--orient", type=click.Choice(["columns", "index"]), help="Of pandas' JSON.")
 def fit(
     data: Path,
     out: Path | None,
     hidden: tuple[int, ...],
     start: Path | None,
+    match: str | None,
+    vartype: str | None,
     validation: Path | None,
     seed: int,
     checkpoint: Path | None,
@@ -66,23 +75,27 @@ def fit(
     journal = checkpoint or out.with_name(f"{out.name}.checkpoint")
     if journal.resolve() == out.resolve():
         raise click.UsageError("--checkpoint and --out must be different files")
-    for source in filter(None, (data, start, validation)):
-        check_output(out, source)
-        check_output(journal, source)
-    layout = {name: options.pop(name) for name in ("header", "columns", "counts", "name", "packed")}
+    if vartype and not start:
+        raise click.UsageError("--vartype applies only to the model of --start")
+    for path in (out, journal):
+        check_output(path, data, start, validation)
+    layout = {name: options.pop(name) for name in _LAYOUT}
     if layout["counts"]:
         if len(layout["counts"]) > 1:
             raise click.UsageError("--counts names one column")
         layout["counts"] = layout["counts"][0]
-    rows = io.read_samples(data, **layout)
-    held = io.read_samples(validation, **layout) if validation else None
+    rows = _read(data, match, layout)
+    held = _read(validation, match, layout) if validation else None
 
     first_key, key = jax.random.split(jax.random.key(seed))
     sizes = rows.shape[1], *(hidden or [min(rows.shape[1], _MOST_DEFAULT_HIDDEN)])
     if start:
-        machine = read_machine(start)
+        machine = read_machine(start, vartype)
     else:
         machine = RBM.init(first_key, *sizes) if len(sizes) == 2 else DBM.init(first_key, sizes)
+    with matching():
+        held = in_node_order(machine, held, str(validation), like=rows)
+        rows = in_node_order(machine, rows, str(data))
     resumes = journal.exists()
     result = training.fit(key, machine, rows, validation=held, checkpoint=journal, **options)
     storage.save(out, result)
@@ -91,3 +104,12 @@ def fit(
     if resumes:
         click.echo(f"resumed from {journal}", err=True)
     click.echo(f"{result}\nsaved to {out}")
+
+
+def _read(path: Path, match: str | None, layout: dict[str, Any]) -> np.ndarray:
+    rows = io.read_samples(path, **layout)
+    if match != "label":
+        return np.asarray(rows) if match else rows
+    if (labels := labels_of(rows)) is None:
+        raise click.UsageError(f"--match label needs labels, and {path} has none")
+    return LabelledRows(rows, tuple(labels))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from stoqjax.ground.measurement import MAX_UPDATES
 from stoqjax.quantum import Hamiltonian, lattice, tfim, xxz
 from stoqjax.quantum.observables import DEFAULT_RTOL
 
-MODELS: dict[str, tuple[Any, dict[str, float]]] = {
+MODELS: dict[str, tuple[Callable[..., Hamiltonian], dict[str, float]]] = {
     "tfim": (tfim, {"field": 1.0, "coupling": 1.0}),
     "xxz": (xxz, {"coupling": 1.0, "anisotropy": 1.0}),
 }

@@ -8,8 +8,17 @@ from typing import Any
 import click
 import jax
 
-from stoqjax import exact, io
-from stoqjax.cli.files import FILE, POSITIVE, read_machine
+from stoqjax import exact
+from stoqjax.cli.files import (
+    FILE,
+    MATCH,
+    POSITIVE,
+    VARTYPE,
+    labels,
+    read_clamp,
+    read_machine,
+    unlabelled,
+)
 from stoqjax.exact.plan import MAX_MEMORY, MAX_WORK
 from stoqjax.machines import to_hbm
 
@@ -17,19 +26,29 @@ from stoqjax.machines import to_hbm
 @click.command()
 @click.argument("file", type=FILE)
 @click.option("--evidence", type=FILE, help="A UAI evidence file of observed variables.")
+@MATCH
+@VARTYPE
 @click.option("--marginals", is_flag=True, help="Also print P(variable = 1) for each variable.")
 @click.option("--max-memory", type=POSITIVE, default=MAX_MEMORY, help="In bytes; default 7e9.")
 @click.option("--max-work", type=POSITIVE, default=MAX_WORK, help="In entries; default 1e12.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def logz(file: Path, evidence: Path | None, marginals: bool, as_json: bool, **limits: Any) -> None:
+def logz(
+    file: Path,
+    evidence: Path | None,
+    match: str | None,
+    vartype: str | None,
+    marginals: bool,
+    as_json: bool,
+    **limits: float,
+) -> None:
     """Print the exact log Z of FILE.
 
-    FILE is a saved machine, fit or ground state, or a UAI, Gset or dimod file.
+    FILE is a saved machine, fit or ground state, or a UAI, Gset, DIMACS, MatrixMarket, .qubo
+    or dimod file.
     """
-    machine = read_machine(file)
-    options: dict[str, Any] = limits | {
-        "clamp": io.read_uai_evidence(evidence) if evidence else None
-    }
+    found = read_machine(file, vartype)
+    options: dict[str, Any] = {"clamp": read_clamp(evidence, found, match), **limits}
+    machine, names = unlabelled(found), labels(found)
     with jax.enable_x64(True):
         log_z = float(exact.log_z(machine, **options))
         ones = exact.marginals(machine, **options).tolist() if marginals else []
@@ -37,9 +56,10 @@ def logz(file: Path, evidence: Path | None, marginals: bool, as_json: bool, **li
     width, log10_z = exact.cost(machine, **options).width, log_z / math.log(10)
     if as_json:
         result = {"log_z": log_z, "log10_z": log10_z, "variables": n_nodes, "width": width}
-        click.echo(json.dumps(result | ({"marginals": ones} if marginals else {})))
+        listed = {"marginals": ones} | ({"labels": names} if names else {})
+        click.echo(json.dumps(result | (listed if marginals else {}), default=str))
         return
     lines = [f"log Z    {log_z:.12g}", f"log10 Z  {log10_z:.12g}"]
     lines.append(f"{n_nodes} variables, contracted at width {width}")
-    lines += [f"P({node} = 1)  {probability:.9g}" for node, probability in enumerate(ones)]
+    lines += [f"P({names[at] if names else at} = 1)  {one:.9g}" for at, one in enumerate(ones)]
     click.echo("\n".join(lines))

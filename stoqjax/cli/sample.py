@@ -6,9 +6,20 @@ from typing import Any
 import click
 import jax
 import numpy as np
+from jaxtyping import Int8
 
-from stoqjax import io, sampling, storage
-from stoqjax.cli.files import FILE, SEED, check_output, read_machine
+from stoqjax import sampling, storage
+from stoqjax.cli.files import (
+    FILE,
+    MATCH,
+    SEED,
+    VARTYPE,
+    check_output,
+    read_clamp,
+    read_machine,
+    report_order,
+    unlabelled,
+)
 from stoqjax.sampling.kernels.planning import KERNELS
 
 
@@ -17,6 +28,8 @@ from stoqjax.sampling.kernels.planning import KERNELS
 @click.option("-n", "--samples", "n", type=click.IntRange(0), default=1000, help="Default: 1000.")
 @click.option("-o", "--out", type=FILE, help="A .npy, .npz or .stoq file, or else text.")
 @click.option("--evidence", type=FILE, help="A UAI evidence file of nodes to clamp.")
+@MATCH
+@VARTYPE
 @click.option("--hidden", is_flag=True, help="Also give the hidden nodes, after the visible.")
 @SEED
 @click.option("--method", type=click.Choice(["exact", "chains"]), help="Default: the cheaper.")
@@ -25,18 +38,26 @@ from stoqjax.sampling.kernels.planning import KERNELS
 @click.option("--max-updates", type=float, help="A limit on all work on chains.")
 @click.option("--checkpoint", type=FILE, help="Save here, and resume.")
 def sample(
-    model: Path, n: int, out: Path | None, evidence: Path | None, seed: int, **options: Any
+    model: Path,
+    n: int,
+    out: Path | None,
+    evidence: Path | None,
+    match: str | None,
+    vartype: str | None,
+    seed: int,
+    **options: Any,
 ) -> None:
     """Draw nearly independent samples of MODEL.
 
-    MODEL is a saved machine, fit or ground state, or a UAI, Gset or dimod file. Samples are rows of
-    bits parted by spaces. How they were drawn goes to standard error.
+    MODEL is a saved machine, fit or ground state, or a UAI, Gset, DIMACS, MatrixMarket, .qubo or
+    dimod file. Samples are rows of bits parted by spaces. How they were drawn, and the labels of
+    the columns, go to standard error.
     """
     if out:
-        check_output(out, model)
-    machine = read_machine(model)
-    clamp = io.read_uai_evidence(evidence) if evidence else None
-    samples = sampling.sample(jax.random.key(seed), machine, n, clamp=clamp, **options)
+        check_output(out, model, evidence)
+    machine = read_machine(model, vartype)
+    clamp = read_clamp(evidence, machine, match)
+    samples = sampling.sample(jax.random.key(seed), unlabelled(machine), n, clamp=clamp, **options)
     bits = np.hstack([part for part in (samples.visible, samples.hidden) if part is not None])
     if out is None:
         click.echo(_text(bits), nl=False)
@@ -51,9 +72,10 @@ def sample(
             else:
                 file.write(_text(bits))
     click.echo(samples, err=True)
+    report_order(machine, bits.shape[1], "columns")
 
 
-def _text(bits: np.ndarray) -> bytes:
+def _text(bits: Int8[np.ndarray, "samples bits"]) -> bytes:
     characters = np.full((len(bits), max(2 * bits.shape[1], 1)), ord(" "), np.uint8)
     characters[:, : 2 * bits.shape[1] : 2] = bits + ord("0")
     characters[:, -1] = ord("\n")
