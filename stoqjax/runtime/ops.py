@@ -85,7 +85,7 @@ def look_up(
     if len(bits) > SELECT_BITS:
         index = jnp.zeros((), jnp.int32)
         for bit in bits:
-            index = 2 * index + bit
+            index = 2 * index + jnp.int32(bit)
         return take(table.reshape(-1), (index ^ flipped) * width + column(0, width))
     return select([table[entry ^ flipped][:, None] for entry in range(size)], bits)
 
@@ -93,7 +93,7 @@ def look_up(
 def select(entries: Sequence[Array], bits: Sequence[Int8[Array, "..."]]) -> Array:
     """The one of 2**k entries that k arrays of bits name, the first being the most significant."""
     for bit in reversed(bits):
-        is_set = bit != 0
+        is_set = bit.astype(bool)
         entries = [jnp.where(is_set, entries[i + 1], entries[i]) for i in range(0, len(entries), 2)]
     return entries[0]
 

@@ -107,7 +107,7 @@ class Stream(NamedTuple):
     def words(self, rows: Rows) -> tuple[UInt32[jax.Array, "rows chains"], ...]:
         """Two words of random bits for each row and chain."""
         counters = (column(0, rows) if isinstance(rows, int) else rows).astype(jnp.uint32)
-        second = jnp.uint32(self.origin) + self.step
+        second = jnp.uint32(self.origin) + jnp.uint32(self.step)
         return threefry(jnp.uint32(self.branch), second, counters, self.chains[None])
 
     def uniform(self, rows: Rows) -> Float[jax.Array, "rows chains"]:

@@ -85,7 +85,7 @@ class LayeredPath:
                 if parity == summed:
                     terms, leaving = _softplus_change(base + old * slope, after), None
                 else:
-                    terms, leaving = (new - old) * bias * bits[layer], bits[layer]
+                    terms, leaving = (new - old) * bias * bits[layer].astype(float), bits[layer]
                 gain += unfused(terms).sum(axis=0)
                 bits[layer] = self.kernel.draw(stream, layer, after, leaving)
         return gain, tuple(bits)
@@ -124,7 +124,9 @@ class Schedule(NamedTuple):
     def beta(self, step: Array) -> Array:
         segment, done = jnp.divmod(step, 2 * self.steps_per_piece)
         start, end = get(self.knots, segment), get(self.knots, jnp.minimum(segment + 1, SEGMENTS))
-        return start + (end - start) * done / (2 * self.steps_per_piece)
+        return start + (end - start) * done.astype(float) / jnp.astype(
+            2 * self.steps_per_piece, float
+        )
 
     def retuned(self, variances: np.ndarray, steps: float) -> "Schedule":
         """The schedule of least variance: every segment then adds the same to it."""

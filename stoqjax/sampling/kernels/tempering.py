@@ -95,7 +95,7 @@ class Tempering:
         arrived = state.rising & (rung == rungs - 1)
         rejections = state.rejections + jnp.pad(1 - chances, ((0, 1), (0, 0)))
         rising = (state.rising & ~arrived) | (rung == 0)
-        state = Ladders(state.replicas, rung, rising, state.trips + arrived, rejections)
+        state = Ladders(state.replicas, rung, rising, state.trips + jnp.int32(arrived), rejections)
         return state, {"swap_rate": chances.mean(axis=0)}
 
     def bits(self, state: Ladders) -> Bits:

@@ -139,7 +139,9 @@ class TermMoves:
     def move(self, stream: Stream, turn: Array, tile: Any, state: Trail) -> Trail:
         sites, places, first_rows = tile
         held, width = take(state.bits, sites), len(first_rows)
-        rows = first_rows[:, None] + sum(b * p[:, None] for b, p in zip(held, places, strict=True))
+        rows = first_rows[:, None] + (jnp.int32(held) * places[:, :, None]).sum(
+            axis=0, dtype=np.int32
+        )
         entries, uniform = rows * self.choices, stream.uniform(column(turn * width, width))
         for level in reversed(range(self.choices.bit_length() - 1)):
             passed = take(self.cumulative, entries + ((1 << level) - 1)) <= uniform
