@@ -5,6 +5,7 @@ from typing import Any
 
 import dimod
 import numpy as np
+from dimod.typing import VartypeLike
 
 from stoqjax.arrays import real_array, unique_rows
 from stoqjax.errors import InvalidInput
@@ -28,7 +29,7 @@ def spin_model(machine: Machine, epsilon: float = EPSILON) -> Ising:
 
 
 def to_bqm(
-    machine: Machine, vartype: Any = "SPIN", *, epsilon: float = EPSILON
+    machine: Machine, vartype: VartypeLike = "SPIN", *, epsilon: float = EPSILON
 ) -> dimod.BinaryQuadraticModel:
     """The model with the machine's energies. Its variables are the labels, or else 0, 1, 2...
 
@@ -39,19 +40,19 @@ def to_bqm(
     np.float64(-1.0)
     """
     try:
-        vartype = dimod.as_vartype(vartype)
+        kind = dimod.as_vartype(vartype)
     except TypeError:
         raise InvalidInput(f"vartype must be 'SPIN' or 'BINARY', not {vartype!r}") from None
     ising = spin_model(machine, epsilon)
     linear, quadratic, offset = ising.h, ising.J, ising.offset
-    if vartype is dimod.BINARY:
+    if kind is dimod.BINARY:
         bits = to_bits(ising)
         linear, quadratic, offset = -bits.biases, -bits.weights, bits.offset
     return dimod.BinaryQuadraticModel.from_numpy_vectors(
         linear,
         (*ising.edges.T, quadratic),
         float(offset),
-        vartype,
+        kind,
         variable_order=ising.labels or (),
     )
 

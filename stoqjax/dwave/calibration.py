@@ -9,12 +9,12 @@ import math
 
 import numpy as np
 
-from stoqjax.dwave.chain_strength import ChainStrength
-from stoqjax.dwave.jobs import Job, Jobs
-from stoqjax.dwave.statistics.correlation import read_correlation
-from stoqjax.dwave.statistics.energies import coupling_spreads, reweighed, scaled
-from stoqjax.dwave.statistics.reads import Reads
-from stoqjax.dwave.statistics.reference import Reference
+from stoqjax.dwave.adapter.chain_strength import ChainStrength
+from stoqjax.dwave.adapter.jobs import Job, Jobs
+from stoqjax.dwave.reads.correlation import read_correlation
+from stoqjax.dwave.reads.energies import coupling_spreads, reweighed, scaled
+from stoqjax.dwave.reads.records import Reads
+from stoqjax.dwave.reads.reference import Reference
 from stoqjax.dwave.thermometer import Calorimeter, Reading, Thermometer
 from stoqjax.machines import Ising
 from stoqjax.stats import Estimate
@@ -151,7 +151,7 @@ def _probe(ising: Ising) -> Ising:
     return reweighed(ising, np.ones(ising.n_nodes), ising.J)
 
 
-def _agree(full: Estimate, half: Estimate) -> bool:
+def _agree(full: Estimate[float], half: Estimate[float]) -> bool:
     """A sampler that ignores the scale seems twice as cold at half of it."""
     if not 0 < half.value < math.inf:
         return False

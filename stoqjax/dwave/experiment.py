@@ -3,15 +3,16 @@
 import math
 from typing import Any
 
+import dimod
 import numpy as np
 
+from stoqjax.dwave.adapter.chain_strength import ChainStrength
+from stoqjax.dwave.adapter.device import Device
+from stoqjax.dwave.adapter.jobs import Job, Jobs
+from stoqjax.dwave.adapter.settings import Settings
 from stoqjax.dwave.calibration import Calibration, pilot_reads, probe_reads
-from stoqjax.dwave.chain_strength import ChainStrength
-from stoqjax.dwave.device import Device
-from stoqjax.dwave.jobs import Job, Jobs
-from stoqjax.dwave.results import QPUDiagnostics, keeping
-from stoqjax.dwave.settings import Settings
-from stoqjax.dwave.statistics.correlation import effective_reads
+from stoqjax.dwave.reads.correlation import effective_reads
+from stoqjax.dwave.reads.diagnostics import QPUDiagnostics, keeping
 from stoqjax.dwave.thermometer import Reading, Thermometer
 from stoqjax.errors import InvalidInput, NotConverged, StoqjaxError, TooLarge
 from stoqjax.machines import Ising
@@ -32,7 +33,7 @@ class Experiment:
     """Keeps the embedding, the temperature and the bill between calls of `collect`."""
 
     def __init__(
-        self, ising: Ising, sampler: Any, options: dict[str, Any], memory: float = 1.0
+        self, ising: Ising, sampler: dimod.Sampler, options: dict[str, Any], memory: float = 1.0
     ) -> None:
         if not ising.n_nodes:
             raise InvalidInput("the machine has no nodes to read")
@@ -45,7 +46,7 @@ class Experiment:
         self._kept: list[Job] = []
 
     @property
-    def beta(self) -> Estimate | None:
+    def beta(self) -> Estimate[float] | None:
         if self.settings.device_beta:
             return Estimate(self.settings.device_beta, 0.0)
         return self.thermometer.beta if self.is_thermal else None

@@ -8,8 +8,8 @@ import numpy as np
 from stoqjax import sampling
 from stoqjax.arrays import real_array, whole_number
 from stoqjax.dwave.bqm import from_bqm, spin_model
-from stoqjax.dwave.keys import next_key
-from stoqjax.dwave.statistics.energies import energies, scaled
+from stoqjax.dwave.reads.energies import Bits, energies, scaled
+from stoqjax.dwave.reads.reference import next_key
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import Ising
 
@@ -51,18 +51,22 @@ class GibbsSampler(dimod.Sampler):
         key = next_key(self._rng if seed is None else np.random.default_rng(seed))
         target = scaled(ising, beta)
         info: dict[str, Any] = {"beta": beta}
+        bits: Bits
         if not ising.n_nodes:
             bits = np.zeros((reads, 0), np.int8)
         elif num_sweeps is None:
             samples = sampling.sample(key, target, reads)
-            bits, info = samples.visible, info | {"diagnostics": str(samples.diagnostics)}
+            bits, info = (
+                np.asarray(samples.visible),
+                info | {"diagnostics": str(samples.diagnostics)},
+            )
         else:
-            bits = sampling.run_chains(key, target, chains=reads, sweeps=num_sweeps)
+            bits = np.asarray(sampling.run_chains(key, target, chains=reads, sweeps=num_sweeps))
         return as_sampleset(ising, bits, bqm.vartype, info)
 
 
 def as_sampleset(
-    ising: Ising, bits: np.ndarray, vartype: dimod.Vartype, info: dict[str, Any], **vectors: Any
+    ising: Ising, bits: Bits, vartype: dimod.Vartype, info: dict[str, Any], **vectors: Any
 ) -> dimod.SampleSet:
     values = 2 * bits - 1 if vartype is dimod.SPIN else bits
     energy = energies(ising, bits) + ising.offset

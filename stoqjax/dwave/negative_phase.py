@@ -1,20 +1,22 @@
 """A QPU as the negative phase of `fit`."""
 
-from typing import Any
+from typing import Any, cast
 
+import dimod
 import numpy as np
 
-from stoqjax.arrays import Array, whole_number
+from stoqjax.arrays import Key, whole_number
+from stoqjax.dwave.adapter.device import Device
+from stoqjax.dwave.adapter.settings import Settings
 from stoqjax.dwave.bqm import spin_model
-from stoqjax.dwave.device import Device
-from stoqjax.dwave.drawing import corrected_reads
 from stoqjax.dwave.experiment import Experiment
-from stoqjax.dwave.keys import rng_of
-from stoqjax.dwave.settings import Settings
-from stoqjax.dwave.statistics.energies import all_nodes
+from stoqjax.dwave.reads.diagnostics import QPUDiagnostics
+from stoqjax.dwave.reads.energies import Bits, all_nodes
+from stoqjax.dwave.sample import corrected_reads
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.machines import Machine
 from stoqjax.machines.topology import Topology
+from stoqjax.runtime.random import generator, seed_of
 
 # The temperature follows the last twenty or so steps, since it changes with the weights.
 _MEMORY = 0.95
@@ -27,15 +29,14 @@ class NegativePhase:
     reads also update the temperature. `max_qpu_seconds` covers all calls together.
     """
 
-    def __init__(self, sampler: Any, **options: Any) -> None:
+    def __init__(self, sampler: dimod.Sampler, **options: Any) -> None:
         Settings.of(Device(sampler), options)
         self._sampler, self._options = sampler, options
         self._experiment: Experiment | None = None
         self._topology: Topology | None = None
         self._broken = 0.0
 
-    def __call__(self, key: Array, machine: Machine, n: int) -> np.ndarray:
-        """Bits of shape (n, n_nodes)."""
+    def __call__(self, key: Key, machine: Machine, n: int) -> Bits:
         ising, n = spin_model(machine), whole_number(n, "n", 1)
         if self._experiment is None:
             self._experiment = Experiment(ising, self._sampler, self._options, _MEMORY)
@@ -45,13 +46,13 @@ class NegativePhase:
         n_jobs = self._experiment.settings.gauges or 1
         has_begun = self._experiment.jobs.count > 0
         try:
-            samples: Any = corrected_reads(self._experiment, ising, n, n_jobs, rng_of(key))
+            samples = corrected_reads(self._experiment, ising, n, n_jobs, generator(seed_of(key)))
         except TooLarge as error:
             if not has_begun:
                 raise
             # The weights outgrew the device. `fit` keeps its machine for this kind of error.
             raise NotConverged(str(error)) from error
-        self._broken = samples.diagnostics.broken_fraction
+        self._broken = cast(QPUDiagnostics, samples.diagnostics).broken_fraction
         n_nodes = getattr(machine, "n_nodes", ising.n_nodes)
         return all_nodes(samples)[:, :n_nodes]
 

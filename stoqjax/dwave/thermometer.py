@@ -2,11 +2,9 @@
 
 import math
 
-import numpy as np
-
-from stoqjax.dwave.statistics.energies import energies, scaled
-from stoqjax.dwave.statistics.flips import Flips, read_scores
-from stoqjax.dwave.statistics.reference import Reference
+from stoqjax.dwave.reads.energies import Bits, energies, scaled
+from stoqjax.dwave.reads.flips import Flips, read_scores
+from stoqjax.dwave.reads.reference import Reference
 from stoqjax.machines import Ising
 from stoqjax.stats import Estimate
 
@@ -20,7 +18,7 @@ _LINEAR_REACH = 0.4
 class Reading:
     """What some reads of `scale` times a model say about the device."""
 
-    def __init__(self, ising: Ising, scale: float, bits: np.ndarray) -> None:
+    def __init__(self, ising: Ising, scale: float, bits: Bits) -> None:
         self._model, self._few, self.reads = scaled(ising, scale), bits[:_CHECKED_READS], len(bits)
         self.ising, self.scale, self.bits = ising, scale, bits
         self.flips = Flips.of(self._model, bits)
@@ -32,7 +30,7 @@ class Reading:
             return 2.0
         return max(1.0, float(read_scores(self._model, self._few, beta).var() / information))
 
-    def estimate(self, flips: Flips | None = None) -> Estimate:
+    def estimate(self, flips: Flips | None = None) -> Estimate[float]:
         """From these reads, or from pooled `flips` that are like them."""
         flips = self.flips if flips is None else flips
         if not math.isfinite(beta := flips.best_beta()):
@@ -51,7 +49,7 @@ class Calorimeter:
         self._mean, self._variance = reference.mean_energy(1.0), reference.energy_variance(1.0)
         self._reads, self._sum = 0, 0.0
 
-    def add(self, reading: Reading) -> Estimate | None:
+    def add(self, reading: Reading) -> Estimate[float] | None:
         if reading.ising is self._ising and self._variance > 1e-3:
             gap = self._mean - float(energies(self._ising, reading.bits).mean())
             reach = _LINEAR_REACH + 4 / math.sqrt(reading.reads)

@@ -5,7 +5,7 @@ import dimod
 import jax
 import numpy as np
 import pytest
-from dwave.embedding import verify_embedding
+from dwave.embedding import embed_bqm, verify_embedding
 from dwave.preprocessing import ScaleComposite, SpinReversalTransformComposite
 from dwave.samplers import SimulatedAnnealingSampler, TreeDecompositionSampler
 from dwave.system import EmbeddingComposite, FixedEmbeddingComposite
@@ -81,7 +81,7 @@ def test_gauges_and_even_chains_leave_a_disconnected_graph_unbiased(breaks):
     machine = sx.Ising.from_arrays(np.zeros(4), [(0, 1), (2, 3)], [-1.0, 0.5])
     embedding = {0: [0, 4], 1: [1, 5], 2: [8, 12], 3: [9, 13]}
     options = {"embedding": embedding, "chain_strength": 0.15, "device_beta": 3.0}
-    for gauges in 0, 6:
+    for gauges in 0, 16:
         device = ThermalMock(3.0)
         samples = dwave.sample(
             KEY, machine, device, 8000, chain_breaks=breaks, gauges=gauges, **options
@@ -178,12 +178,13 @@ def test_the_pilot_is_kept_if_no_later_job_succeeds():
     assert fits(TRIANGLE, caught.value.partial.visible)
 
 
-@pytest.mark.parametrize("step", ["drawing.swept", "comparing.judge"])
+@pytest.mark.parametrize("step", ["sample.swept", "compare.judge"])
 def test_reads_survive_an_interrupt_of_the_work_that_follows_them(monkeypatch, step):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(f"stoqjax.dwave.{step}", interrupt)
+    module, name = step.split(".")
+    monkeypatch.setattr(sys.modules[f"stoqjax.dwave.{module}"], name, interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         dwave.compare(KEY, TRIANGLE, ThermalMock(3.0), 1000, sweeps=int("swept" in step))
     assert len(caught.value.partial.visible) == 1000
@@ -268,3 +269,12 @@ def test_a_key_fixes_the_reads_and_they_open_in_a_new_process(rbm, tmp_path):
     )
     assert shown.startswith(str(first))
     assert "Verdict" in shown
+
+
+def test_a_job_holds_what_oceans_embedding_gives():
+    machine, device = random_rbm(5, 5, 0.5), ThermalMock(3.0)
+    chains = dwave.find_embedding(machine, device)
+    dwave.sample(KEY, machine, device, 10, device_beta=3.0, gauges=0, chain_strength=0.9)
+    theirs = embed_bqm(dwave.to_bqm(machine) / 3, chains, device.adjacency, chain_strength=0.9)
+    theirs.offset = 0
+    dimod.testing.assert_bqm_almost_equal(device.jobs[0][0], theirs)

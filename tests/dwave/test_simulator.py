@@ -7,7 +7,7 @@ from dwave.system.temperatures import freezeout_effective_temperature
 
 import stoqjax as sx
 from stoqjax import dwave
-from stoqjax.dwave.limits import Limits
+from stoqjax.dwave.adapter.limits import Limits
 from tests.dwave.helpers import KEY, fits, random_rbm
 
 RAW = {"auto_scale": False, "answer_mode": "raw"}

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from stoqjax.arrays import real_array
-from stoqjax.dwave.statistics.energies import coupling_matrix, coupling_spreads
+from stoqjax.dwave.reads.energies import Bits, coupling_matrix, coupling_spreads
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import Ising
 
@@ -76,7 +76,7 @@ class Effects:
         return cls(**{name: _TYPICAL[name] for name in names or _TYPICAL})
 
 
-class Hardware:
+class Chip:
     """One chip's fixed errors, and what it remembers from job to job."""
 
     def __init__(
@@ -113,7 +113,7 @@ class Hardware:
         return self.effects.flux_noise * (slow * self._drift[at] + quick) / math.sqrt(2)
 
     def read_out(
-        self, bits: np.ndarray, at: np.ndarray, parameters: Mapping[str, Any], delay: float
+        self, bits: Bits, at: np.ndarray, parameters: Mapping[str, Any], delay: float
     ) -> np.ndarray:
         """Equilibrium states as they are reported, with `delay` microseconds added between them."""
         effects, rng = self.effects, self._rng

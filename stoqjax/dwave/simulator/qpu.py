@@ -9,13 +9,13 @@ import numpy as np
 
 from stoqjax import sampling
 from stoqjax.arrays import positive_number, whole_number
+from stoqjax.dwave.adapter.limits import Limits
 from stoqjax.dwave.bqm import from_bqm, spin_model
 from stoqjax.dwave.gibbs_sampler import as_sampleset
-from stoqjax.dwave.keys import next_key
-from stoqjax.dwave.limits import Limits
-from stoqjax.dwave.simulator.effects import Effects, Hardware
+from stoqjax.dwave.reads.energies import Bits, distinct_rows, energies, scaled, without_zeros
+from stoqjax.dwave.reads.reference import next_key
+from stoqjax.dwave.simulator.effects import Chip, Effects
 from stoqjax.dwave.simulator.solvers import Solver, solver_properties
-from stoqjax.dwave.statistics.energies import distinct_rows, energies, scaled, without_zeros
 from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.machines import Ising
 
@@ -79,7 +79,7 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
         if beta is None:
             beta = _BETAS.get(stated.get("topology", {}).get("type"), _BETAS["pegasus"])
         self._limits, self._rng = Limits(self._properties), np.random.default_rng(seed)
-        self._hardware = Hardware(
+        self._chip = Chip(
             effects or Effects(), positive_number(beta, "beta"), len(self._nodelist), self._rng
         )
 
@@ -118,9 +118,9 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
         bits, is_thermal = np.zeros((reads, 0), np.int8), True
         if qubits:
             at = np.array([self._position[qubit] for qubit in qubits])
-            model = self._hardware.realised(problem, at, parameters)
+            model = self._chip.realised(problem, at, parameters)
             bits, is_thermal = self._thermal(model, len(problem.edges), reads)
-            bits = self._hardware.read_out(bits, at, parameters, self._delay(parameters))
+            bits = self._chip.read_out(bits, at, parameters, self._delay(parameters))
         timing = {"qpu_access_time": 1e6 * seconds}
         info = {"simulated": True, "equilibrated": is_thermal, "timing": timing}
         if "label" in parameters:
@@ -164,21 +164,22 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
         plain = parameters | {"readout_thermalization": 0, "reduce_intersample_correlation": False}
         return 1e6 * (self._limits.seconds(1, 1, parameters) - self._limits.seconds(1, 1, plain))
 
-    def _equilibrium(self, model: Ising, reads: int) -> np.ndarray:
+    def _equilibrium(self, model: Ising, reads: int) -> Bits:
         """At least so many states. Each new count compiles, which costs more than small draws."""
         if model.n_nodes <= _FEW_QUBITS:
             reads = max(_FEWEST_DRAWN, 1 << (reads - 1).bit_length())
         limit, key = _UPDATES + _UPDATES_PER_BIT * reads * model.n_nodes, next_key(self._rng)
-        return sampling.sample(key, model, reads, max_updates=limit, progress=False).visible
+        samples = sampling.sample(key, model, reads, max_updates=limit, progress=False)
+        return np.asarray(samples.visible)
 
-    def _by_rejection(self, model: Ising, n_couplers: int, reads: int) -> np.ndarray:
+    def _by_rejection(self, model: Ising, n_couplers: int, reads: int) -> Bits:
         """Weak edges beyond the couplers make contraction dear, so they only thin out the draws."""
         near = Ising.from_arrays(model.h, model.edges[:n_couplers], model.J[:n_couplers])
         bits = self._equilibrium(near, _PROPOSALS * reads)
         gains = energies(near, bits) - energies(model, bits)
         return bits[self._rng.random(len(bits)) < np.exp(gains - gains.max())]
 
-    def _thermal(self, model: Ising, n_couplers: int, reads: int) -> tuple[np.ndarray, bool]:
+    def _thermal(self, model: Ising, n_couplers: int, reads: int) -> tuple[Bits, bool]:
         """Equilibrium states if they can be had. Otherwise annealed ones, as a device gives."""
         try:
             is_weak = 0 < np.linalg.norm(model.J[n_couplers:]) < _WEAK

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from stoqjax.arrays import whole_number
-from stoqjax.dwave.lattices import LATTICES
-from stoqjax.dwave.limits import TYPICAL_TIMING
+from stoqjax.dwave.adapter.lattices import LATTICES
+from stoqjax.dwave.adapter.limits import TYPICAL_TIMING
 from stoqjax.errors import InvalidInput, TooLarge
 
 _LARGEST_SIZE = 32

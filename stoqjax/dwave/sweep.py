@@ -5,19 +5,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import dimod
 import numpy as np
+from jaxtyping import Float
 
-from stoqjax.arrays import Array, positive_number, real_array, whole_number
+from stoqjax.arrays import Key, positive_number, real_array, whole_number
+from stoqjax.dwave.adapter.schedules import pause_schedule
 from stoqjax.dwave.bqm import spin_model
-from stoqjax.dwave.comparing import compare
-from stoqjax.dwave.comparison import Comparison, as_json
+from stoqjax.dwave.compare import compare
 from stoqjax.dwave.experiment import Experiment
-from stoqjax.dwave.keys import next_key, rng_of
-from stoqjax.dwave.results import keeping
-from stoqjax.dwave.schedules import pause_schedule
-from stoqjax.dwave.statistics.energies import without_zeros
+from stoqjax.dwave.reads.diagnostics import keeping
+from stoqjax.dwave.reads.energies import without_zeros
+from stoqjax.dwave.reads.reference import next_key
+from stoqjax.dwave.reads.result import Comparison, as_json
 from stoqjax.errors import InvalidInput, NotConverged, StoqjaxError, TooLarge
 from stoqjax.machines import Machine
+from stoqjax.runtime.random import generator, seed_of
 from stoqjax.storage import storable
 
 
@@ -31,14 +34,14 @@ class Sweep:
     comparisons: tuple[Comparison, ...]
 
     @property
-    def errors(self) -> np.ndarray:
+    def errors(self) -> Float[np.ndarray, " values"]:
         """The root mean square error of all moments, or NaN where the machine's are unknown."""
         return np.array(
             [c.moments.distance().value if c.moments else np.nan for c in self.comparisons]
         )
 
     @property
-    def floors(self) -> np.ndarray:
+    def floors(self) -> Float[np.ndarray, " values"]:
         """The `errors` of a perfect sampler."""
         return np.array(
             [c.moments.distance().floor if c.moments else np.nan for c in self.comparisons]
@@ -64,9 +67,9 @@ class Sweep:
 
 
 def sweep(
-    key: Array,
+    key: Key,
     machine: Machine,
-    sampler: Any,
+    sampler: dimod.Sampler,
     setting: str,
     values: Iterable[float],
     n: int = 2000,
@@ -81,7 +84,7 @@ def sweep(
     listed = list(values) if isinstance(values, Iterable) else values
     if real_array(listed, "values").ndim != 1 or not listed:
         raise InvalidInput("values must be a list of numbers, with at least one")
-    ising, rng, n = spin_model(machine), rng_of(key), whole_number(n, "n", 2)
+    ising, rng, n = spin_model(machine), generator(seed_of(key)), whole_number(n, "n", 2)
     budget = options.pop("max_qpu_seconds", None)
     left = np.inf if budget is None else positive_number(budget, "max_qpu_seconds")
     plans, needed = [_options_at(setting, value, options) for value in listed], 0.0

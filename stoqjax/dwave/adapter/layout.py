@@ -1,16 +1,20 @@
-"""Moving a model onto its chains of qubits, and reads back, with NumPy alone."""
+"""Moving a model onto its chains of qubits, and reads back, with NumPy alone.
+
+Ocean's `embed_bqm` would bond a chain on all its couplers, and its vote turns every tie to +1.
+"""
 
 from collections.abc import Hashable
 
 import dimod
 import numpy as np
+from jaxtyping import Bool, Float, Int, Int8
 from scipy import sparse
 from scipy.sparse import csgraph
 
 from stoqjax.arrays import ranks_within
-from stoqjax.dwave.device import WorkingGraph
-from stoqjax.dwave.embedding import Chains
-from stoqjax.dwave.limits import Limits
+from stoqjax.dwave.adapter.device import WorkingGraph
+from stoqjax.dwave.adapter.embedding import Chains
+from stoqjax.dwave.adapter.limits import Limits
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import Ising
 
@@ -76,9 +80,11 @@ class Layout:
             raise InvalidInput(f"the embedding has no coupler between the chains of {a!r}, {b!r}")
         self.shares = 1 / counts[slots]
 
-    def spread(self, ising: Ising, gauge: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def spread(
+        self, ising: Ising, gauge: Int[np.ndarray, " nodes"]
+    ) -> tuple[Float[np.ndarray, " qubits"], Float[np.ndarray, " links"]]:
         """The qubits' fields and the links' couplings, with the spins multiplied by `gauge`."""
-        h = (ising.h * gauge)[self.node_of] / np.repeat(self.lengths, self.lengths)
+        h = np.multiply(ising.h, gauge)[self.node_of] / np.repeat(self.lengths, self.lengths)
         return h, (ising.J * gauge[ising.edges].prod(axis=1))[self.edge_of] * self.shares
 
     def loads(self, h: np.ndarray, J: np.ndarray, strength: float) -> dict[str, float]:
@@ -97,8 +103,10 @@ class Layout:
             h, (*self.couplers.T, couplings), 0.0, dimod.SPIN, variable_order=self.qubits
         )
 
-    def unembed(self, bits: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """From reads of the qubits: bits (copies, reads, nodes), and which reads have no break.
+    def unembed(
+        self, bits: Int8[np.ndarray, "reads qubits"], rng: np.random.Generator
+    ) -> tuple[Int8[np.ndarray, "copies reads nodes"], Bool[np.ndarray, "copies reads"]]:
+        """The nodes' bits, and which reads have no break.
 
         A broken chain takes its majority, and a fair coin settles a tie.
         """

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 from scipy.special import gammaln, xlog1py, xlogy
 
 from stoqjax import exact
-from stoqjax.dwave.statistics.energies import moments, scaled
-from stoqjax.dwave.statistics.reference import Reference
+from stoqjax.dwave.reads.energies import Bits, moments, scaled
+from stoqjax.dwave.reads.reference import Reference
 from stoqjax.storage import storable
 
 _MOST_VISIBLE = 20
@@ -30,8 +31,8 @@ class MomentTable(NamedTuple):
     """
 
     n_nodes: int
-    measured: np.ndarray
-    target: np.ndarray
+    measured: Float[np.ndarray, " nodes+edges"]
+    target: Float[np.ndarray, " nodes+edges"]
     noise: float
 
     def distance(self, part: slice = slice(None)) -> Distance:
@@ -41,7 +42,7 @@ class MomentTable(NamedTuple):
         return Distance(*np.sqrt(squares).tolist())
 
 
-def moment_table(reference: Reference, bits: np.ndarray) -> MomentTable | None:
+def moment_table(reference: Reference, bits: Bits) -> MomentTable | None:
     ising = reference.ising
     if reference.is_exact:
         target, noise = reference.moments(1.0), 1 / len(bits)
@@ -52,7 +53,7 @@ def moment_table(reference: Reference, bits: np.ndarray) -> MomentTable | None:
     return MomentTable(ising.n_nodes, moments(ising, bits), target, noise)
 
 
-def visible_distance(reference: Reference, bits: np.ndarray, beta: float) -> Distance | None:
+def visible_distance(reference: Reference, bits: Bits, beta: float) -> Distance | None:
     """The total variation over the visible nodes, if they are few enough to list."""
     n_visible, count = reference.ising.n_visible, len(bits)
     if not (reference.is_exact and 0 < n_visible <= _MOST_VISIBLE and np.isfinite(beta)):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stoqjax.dwave.statistics.correlation import Correlations
-from stoqjax.dwave.statistics.distances import Distance, MomentTable
+from stoqjax.dwave.reads.correlation import Correlations
+from stoqjax.dwave.reads.distances import Distance, MomentTable
 from stoqjax.sampling import Samples
 from stoqjax.stats import Estimate
 from stoqjax.storage import replacing, storable
@@ -30,15 +30,15 @@ class Comparison:
     simulated: bool
     reads: int
     effective_reads: float
-    beta: Estimate
-    betas: dict[str, Estimate]
+    beta: Estimate[float]
+    betas: dict[str, Estimate[float]]
     is_boltzmann: bool
     p_value: float | None
     reason: str
     distances: dict[str, Distance]
     moments: MomentTable | None
     correlations: Correlations
-    device_beta: Estimate | None = None
+    device_beta: Estimate[float] | None = None
     broken_fraction: float | None = None
     qpu_seconds: float | None = None
     seconds_per_sample: float | None = None

@@ -8,16 +8,21 @@ import numpy as np
 from scipy import interpolate, optimize
 
 from stoqjax import exact
-from stoqjax.dwave.keys import next_key
-from stoqjax.dwave.statistics.correlation import autocorrelation_time
-from stoqjax.dwave.statistics.energies import distinct_rows, energies, scaled
-from stoqjax.dwave.statistics.flips import Flips, read_scores
-from stoqjax.dwave.statistics.reference import Reference
-from stoqjax.dwave.statistics.unread import Unread
-from stoqjax.errors import NotConverged
-from stoqjax.machines import Ising
+from stoqjax.arrays import Key
+from stoqjax.dwave.bqm import spin_model
+from stoqjax.dwave.reads.correlation import untangled
+from stoqjax.dwave.reads.energies import Bits, distinct_rows, energies, scaled
+from stoqjax.dwave.reads.flips import Flips, read_scores
+from stoqjax.dwave.reads.missing_hidden import MissingHidden
+from stoqjax.dwave.reads.records import Record, as_reads
+from stoqjax.dwave.reads.reference import Reference, next_key
+from stoqjax.errors import InvalidInput, NotConverged, TooLarge
+from stoqjax.machines import Ising, Machine
+from stoqjax.runtime.random import generator, seed_of
 from stoqjax.stats import Estimate
+from stoqjax.stats.autocorrelation import autocorrelation_time
 
+METHODS = "likelihood", "pseudo-likelihood", "distance"
 # Every temperature suits a machine without weights.
 UNDETERMINED = Estimate(1.0, math.inf)
 _MAX_DRAWS, _COLDEST_GUESS = 10, 4.0
@@ -25,7 +30,38 @@ _REPLICAS, _WIDENINGS = 20, np.array([1, 3, 9])
 _GRID = np.append(0, np.geomspace(2**-6, 2**6, 25))
 
 
-def by_pseudo_likelihood(ising: Ising, bits: np.ndarray) -> Estimate:
+def effective_beta(
+    key: Key, machine: Machine, reads: Record, method: str = "likelihood"
+) -> Estimate[float]:
+    """The inverse temperature of reads, relative to the machine's own.
+
+    "pseudo-likelihood" looks at single flips only, and is quick at any size. "distance" minimises
+    the total variation, and needs a machine that can be contracted. Both need the hidden nodes.
+    """
+    if method not in METHODS:
+        raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
+    ising, rng = spin_model(machine), generator(seed_of(key), 1)
+    timed = as_reads(ising, reads, rng, needs_hidden=method != "likelihood")
+    bits = untangled(ising, timed).bits
+    reference = Reference(ising, len(bits), rng)
+    if bits.shape[1] < ising.n_nodes:
+        return by_marginal_likelihood(reference, MissingHidden(ising, bits))
+    pseudo = by_pseudo_likelihood(ising, bits)
+    if method == "pseudo-likelihood":
+        return pseudo
+    if method == "distance" and not reference.is_exact:
+        raise TooLarge("the least distance needs exact probabilities; use method='likelihood'")
+    if (fitted := by_likelihood(reference, bits, pseudo.value)) is None:
+        raise NotConverged(
+            "no chains mixed at the temperature of the reads; use method='pseudo-likelihood'",
+            pseudo,
+        )
+    if method == "distance" and math.isfinite(fitted[0].error):
+        return by_distance(reference, bits, fitted[0])
+    return fitted[0]
+
+
+def by_pseudo_likelihood(ising: Ising, bits: Bits) -> Estimate[float]:
     """The error is the sandwich's: the spins of one read are not independent evidence."""
     flips = Flips.of(ising, bits)
     if not math.isfinite(beta := flips.best_beta()):
@@ -36,8 +72,8 @@ def by_pseudo_likelihood(ising: Ising, bits: np.ndarray) -> Estimate:
 
 
 def by_likelihood(
-    reference: Reference, bits: np.ndarray, guess: float
-) -> tuple[Estimate, float] | None:
+    reference: Reference, bits: Bits, guess: float
+) -> tuple[Estimate[float], float] | None:
     """The beta whose mean energy is that of the reads, and one near it that `reference` can draw.
 
     None if the machine is too wide to contract and its chains do not mix.
@@ -50,16 +86,16 @@ def by_likelihood(
     return _by_chains(reference, lambda rows, _: (energy, energies(reference.ising, rows)), guess)
 
 
-def by_marginal_likelihood(reference: Reference, unread: Unread) -> Estimate:
+def by_marginal_likelihood(reference: Reference, missing: MissingHidden) -> Estimate[float]:
     """The likelihood's estimate from the nodes that were read, with the others summed out."""
     if not reference.energy_spread:
         return UNDETERMINED
     if reference.is_exact:
-        return _by_marginal_contraction(reference, unread)
+        return _by_marginal_contraction(reference, missing)
 
-    def both(rows: np.ndarray, beta: float) -> tuple[np.ndarray, np.ndarray]:
-        drawn = Unread(reference.ising, rows[:, : unread.bits.shape[1]])
-        return unread.mean_energies(beta), drawn.mean_energies(beta)
+    def both(rows: Bits, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        drawn = MissingHidden(reference.ising, rows[:, : missing.bits.shape[1]])
+        return missing.mean_energies(beta), drawn.mean_energies(beta)
 
     if (fitted := _by_chains(reference, both, 1.0)) is None:
         raise NotConverged(
@@ -68,9 +104,9 @@ def by_marginal_likelihood(reference: Reference, unread: Unread) -> Estimate:
     return fitted[0]
 
 
-def _by_marginal_contraction(reference: Reference, unread: Unread) -> Estimate:
+def _by_marginal_contraction(reference: Reference, missing: MissingHidden) -> Estimate[float]:
     def loss(beta: float) -> float:
-        return reference.log_z(beta) - float(unread.log_weights(beta).mean())
+        return reference.log_z(beta) - float(missing.log_weights(beta).mean())
 
     # This likelihood can have several peaks, or none: a marginal may not depend on beta at all.
     losses = np.array([loss(beta) for beta in _GRID])
@@ -78,7 +114,7 @@ def _by_marginal_contraction(reference: Reference, unread: Unread) -> Estimate:
     if is_least[-1]:
         return UNDETERMINED if is_least.all() else Estimate(math.inf, math.inf)
     beta = _refined_minimum(loss, _GRID, losses)
-    step, energy = 0.01 * max(beta, _GRID[1]), unread.mean_energies(beta)
+    step, energy = 0.01 * max(beta, _GRID[1]), missing.mean_energies(beta)
     curvature = (loss(beta + step) + loss(beta - step) - 2 * loss(beta)) / step**2
     if curvature <= 0:
         return Estimate(beta, math.inf)
@@ -102,7 +138,7 @@ def _by_chains(
     reference: Reference,
     both: Callable[[np.ndarray, float], tuple[np.ndarray, np.ndarray]],
     guess: float,
-) -> tuple[Estimate, float] | None:
+) -> tuple[Estimate[float], float] | None:
     """Newton's steps, until `both` the reads' energies and those of our samples have one mean."""
     beta = 1.0
     for turn in range(_MAX_DRAWS):
@@ -130,7 +166,7 @@ def _by_chains(
     return None
 
 
-def _by_contraction(reference: Reference, energy: np.ndarray) -> tuple[Estimate, float]:
+def _by_contraction(reference: Reference, energy: np.ndarray) -> tuple[Estimate[float], float]:
     mean, spread, noise = float(energy.mean()), reference.energy_spread, _noise(energy)
     side = 1.0 if mean < 0 else -1.0
     extreme = np.asarray(exact.most_likely(scaled(reference.ising, side)))
@@ -148,7 +184,7 @@ def _by_contraction(reference: Reference, energy: np.ndarray) -> tuple[Estimate,
     return Estimate(float(beta), error), float(beta)
 
 
-def by_distance(reference: Reference, bits: np.ndarray, near: Estimate) -> Estimate:
+def by_distance(reference: Reference, bits: Bits, near: Estimate[float]) -> Estimate[float]:
     """The beta of least total variation to the reads: equation 10 of Pochart, Jacquot and Mikael.
 
     Few reads bias it, so the error is the root mean square miss on as many exact samples at `near`,
@@ -157,7 +193,7 @@ def by_distance(reference: Reference, bits: np.ndarray, near: Estimate) -> Estim
     ising, count, rng = reference.ising, len(bits), reference.rng
     renewal = 2 / (1 + autocorrelation_time(energies(ising, bits)))
 
-    def histogram(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def histogram(rows: Bits) -> tuple[np.ndarray, np.ndarray]:
         first, _, counts = distinct_rows(rows)
         return energies(ising, rows[first]), counts / count
 

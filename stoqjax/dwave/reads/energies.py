@@ -1,19 +1,25 @@
 """Energies, local fields and moments of many reads, on the host. Models come from `spin_model`."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+from jaxtyping import Float, Int, Int8
 from scipy import sparse
 
+from stoqjax.arrays import Array
 from stoqjax.machines import Ising
 from stoqjax.machines.topology import Topology
 from stoqjax.sampling import Samples
 
+Bits: TypeAlias = Int8[np.ndarray, "reads nodes"]
+Matrix: TypeAlias = Float[np.ndarray, "nodes nodes"] | sparse.csr_array
+Spins: TypeAlias = Float[np.ndarray, "nodes reads"]
+
 _CHUNK_ENTRIES = 1 << 17
 
 
-def reweighed(ising: Ising, h: np.ndarray, J: np.ndarray) -> Ising:
+def reweighed(ising: Ising, h: Float[Array, " nodes"], J: Float[Array, " edges"]) -> Ising:
     """The same graph and labels with other weights, and no constant."""
     return Ising(ising.topology, ising.labels, h, J, np.zeros(()))
 
@@ -32,21 +38,21 @@ def coupling_matrix(ising: Ising) -> sparse.csr_array:
     return half + half.T
 
 
-def coupling_spreads(ising: Ising) -> np.ndarray:
+def coupling_spreads(ising: Ising) -> Float[np.ndarray, " nodes"]:
     """For each node, the root of its summed squared couplings."""
     return np.sqrt(np.bincount(ising.edges.ravel(), np.repeat(ising.J**2, 2), ising.n_nodes))
 
 
-def field_matrix(ising: Ising) -> Any:
+def field_matrix(ising: Ising) -> Matrix:
     """The couplings as a dense or a sparse matrix, whichever multiplies faster."""
     matrix = coupling_matrix(ising)
     return matrix.toarray() if ising.n_nodes**2 <= 8 * matrix.nnz else matrix
 
 
 def spins_and_fields(
-    ising: Ising, bits: np.ndarray, matrix: Any = None
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Spins and `h + J s`, both (nodes, reads), for a few reads at a time."""
+    ising: Ising, bits: Bits, matrix: Matrix | None = None
+) -> Iterator[tuple[Spins, Spins]]:
+    """Spins and `h + J s`, for a few reads at a time."""
     matrix = field_matrix(ising) if matrix is None else matrix
     step = max(16, _CHUNK_ENTRIES // max(ising.n_nodes, 1))
     for start in range(0, max(len(bits), 1), step):
@@ -56,18 +62,18 @@ def spins_and_fields(
         yield spins, fields
 
 
-def energies(ising: Ising, bits: np.ndarray) -> np.ndarray:
+def energies(ising: Ising, bits: Bits) -> Float[np.ndarray, " reads"]:
     """Without the constant."""
     parts = spins_and_fields(ising, bits)
     return np.concatenate([(np.einsum("ij,ij->j", s, f) + ising.h @ s) / 2 for s, f in parts])
 
 
-def node_pairs(n_nodes: int) -> np.ndarray:
+def node_pairs(n_nodes: int) -> Int[np.ndarray, "nodes 2"]:
     """For `product_sums`, in which node `n_nodes` is a spin that is always up."""
     return np.stack([np.arange(n_nodes), np.full(n_nodes, n_nodes)], axis=1)
 
 
-def product_sums(bits: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+def product_sums(bits: Bits, pairs: Int[np.ndarray, "pairs 2"]) -> Float[np.ndarray, " pairs"]:
     """The sum over the reads of each pair's product of spins, 64 reads to a word."""
     count, n_nodes = bits.shape
     columns = np.zeros((n_nodes + 1, count + -count % 64), np.int8)
@@ -78,16 +84,16 @@ def product_sums(bits: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return count - 2.0 * np.concatenate(unequal)
 
 
-def moments(ising: Ising, bits: np.ndarray) -> np.ndarray:
+def moments(ising: Ising, bits: Bits) -> Float[np.ndarray, " nodes+edges"]:
     """The mean of each spin, and then of the product on each edge."""
     return product_sums(bits, np.concatenate([node_pairs(ising.n_nodes), ising.edges])) / len(bits)
 
 
-def all_nodes(samples: Samples) -> np.ndarray:
+def all_nodes(samples: Samples) -> Bits:
     return np.hstack([part for part in (samples.visible, samples.hidden) if part is not None])
 
 
-def distinct_rows(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def distinct_rows(bits: Bits) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A row of each distinct state, the state of each row, and the count of each state."""
     width = max(1, -(-bits.shape[1] // 64))
     packed = np.zeros((len(bits), 8 * width), np.uint8)

@@ -1,24 +1,25 @@
 """Reads that lack hidden nodes: those are summed out, or drawn given the nodes that were read."""
 
 import numpy as np
+from jaxtyping import Float
 from scipy.special import expit, logsumexp, softmax
 
 from stoqjax import graphs
 from stoqjax.arrays import bit_table
-from stoqjax.dwave.statistics.energies import coupling_matrix, distinct_rows
+from stoqjax.dwave.reads.energies import Bits, coupling_matrix, distinct_rows
 from stoqjax.errors import TooLarge
 from stoqjax.machines import Ising
 
 _MOST_FIELDS = 3e7
 
 
-class Unread:
+class MissingHidden:
     """`bits` hold the machine's first nodes. Results have one entry for each row of them.
 
     The most unread nodes that share no edge are summed in closed form, and the rest are listed.
     """
 
-    def __init__(self, ising: Ising, bits: np.ndarray) -> None:
+    def __init__(self, ising: Ising, bits: Bits) -> None:
         self.bits, self._n_nodes, width = bits, ising.n_nodes, bits.shape[1]
         first, self._state, _ = distinct_rows(bits)
         inner = ising.edges[ising.edges.min(axis=1) >= width] - width
@@ -42,14 +43,14 @@ class Unread:
         self._energies = own[:, None] + (ising.h + from_read)[:, listed] @ tried.T + among
         self._fields = (ising.h + from_read)[:, None, free] + from_tried[:, free]
 
-    def log_weights(self, beta: float) -> np.ndarray:
+    def log_weights(self, beta: float) -> Float[np.ndarray, " reads"]:
         return logsumexp(self._log_weights(beta), axis=1)[self._state]
 
-    def mean_energies(self, beta: float) -> np.ndarray:
+    def mean_energies(self, beta: float) -> Float[np.ndarray, " reads"]:
         means = self._energies - (self._fields * np.tanh(beta * self._fields)).sum(axis=2)
         return (softmax(self._log_weights(beta), axis=1) * means).sum(axis=1)[self._state]
 
-    def completed(self, beta: float, rng: np.random.Generator) -> np.ndarray:
+    def completed(self, beta: float, rng: np.random.Generator) -> Bits:
         """Bits of all nodes, which are Boltzmann at `beta` exactly when the reads are."""
         sums = softmax(self._log_weights(beta), axis=1).cumsum(axis=1)
         drawn, choice = rng.random(len(self.bits)), np.zeros(len(self.bits), int)

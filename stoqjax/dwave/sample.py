@@ -2,25 +2,26 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
+import dimod
 import numpy as np
 
-from stoqjax.arrays import Array, whole_number
+from stoqjax.arrays import Key, whole_number
 from stoqjax.dwave.bqm import spin_model
-from stoqjax.dwave.corrections import made_boltzmann, swept
 from stoqjax.dwave.experiment import Experiment
-from stoqjax.dwave.keys import rng_of
-from stoqjax.dwave.results import keeping
-from stoqjax.dwave.statistics.correlation import effective_reads
-from stoqjax.dwave.statistics.energies import all_nodes, without_zeros
-from stoqjax.dwave.statistics.reads import check_size
+from stoqjax.dwave.reads.corrections import made_boltzmann, swept
+from stoqjax.dwave.reads.correlation import effective_reads
+from stoqjax.dwave.reads.diagnostics import QPUDiagnostics, keeping
+from stoqjax.dwave.reads.energies import all_nodes, without_zeros
+from stoqjax.dwave.reads.records import check_size
 from stoqjax.errors import NotConverged
 from stoqjax.machines import Ising, Machine
+from stoqjax.runtime.random import generator, seed_of
 from stoqjax.sampling import Samples
 
 
-def sample(key: Array, machine: Machine, sampler: Any, n: int, **options: Any) -> Samples:
+def sample(key: Key, machine: Machine, sampler: dimod.Sampler, n: int, **options: Any) -> Samples:
     """`n` reads of the machine, scaled to the sampler's own temperature, which is measured.
 
     `.visible` has shape (n, n_visible), and `.hidden` holds the other variables of `to_bqm`. If a
@@ -38,13 +39,17 @@ def sample(key: Array, machine: Machine, sampler: Any, n: int, **options: Any) -
     - `sweeps`: Gibbs sweeps to apply to each read. With 0, reads are never corrected.
     - `max_qpu_seconds`: the budget of QPU access time.
     """
-    ising, n, rng = without_zeros(spin_model(machine)), whole_number(n, "n"), rng_of(key)
+    ising, n, rng = (
+        without_zeros(spin_model(machine)),
+        whole_number(n, "n"),
+        generator(seed_of(key)),
+    )
     check_size(n, ising.n_nodes)
     experiment = Experiment(ising, sampler, options)
     return corrected_reads(experiment, ising, n, experiment.job_count(n), rng)
 
 
-def estimate_qpu_seconds(machine: Machine, sampler: Any, n: int, **options: Any) -> float:
+def estimate_qpu_seconds(machine: Machine, sampler: dimod.Sampler, n: int, **options: Any) -> float:
     """About how much QPU access time `sample` will take with these arguments. No job is sent."""
     ising, n = without_zeros(spin_model(machine)), whole_number(n, "n")
     experiment = Experiment(ising, sampler, options)
@@ -64,19 +69,18 @@ def corrected_reads(
 def _corrected(
     ising: Ising, samples: Samples, n: int, sweeps: int | None, rng: np.random.Generator
 ) -> Samples:
-    bits, name = all_nodes(samples), samples.diagnostics.sampler  # type: ignore[attr-defined]
-    correction = None
+    bits, report, correction = all_nodes(samples), cast(QPUDiagnostics, samples.diagnostics), None
     if sweeps:
         bits, correction = swept(ising, bits[:n], sweeps, rng), f"{sweeps} sweeps"
     elif sweeps is None:
-        fault = f"the reads of {name} do not follow the scale of the problem as thermal ones do"
+        fault = f"the reads of {report.sampler} do not follow the scale of the problem"
         if (made := made_boltzmann(ising, bits, n, rng)) is None:
             raise NotConverged(
-                f"{fault}, and Gibbs sweeps did not make them Boltzmann; use stoqjax.sample, or "
-                "sweeps=0 for the reads as they are"
+                f"{fault}, and our own chains do not mix; use stoqjax.sample with a larger "
+                "max_updates, or sweeps=0 for the reads as they are"
             )
         bits, correction = made
         warnings.warn(f"{fault}, so they were corrected by {correction}", stacklevel=4)
     bits = bits[:n]
-    report = replace(samples.diagnostics, ess=effective_reads(ising, bits), correction=correction)  # type: ignore[call-arg]
+    report = replace(report, ess=effective_reads(ising, bits), correction=correction)
     return Samples(bits[:, : ising.n_visible], report, bits[:, ising.n_visible :])

@@ -9,7 +9,7 @@ import networkx as nx
 import numpy as np
 from minorminer import busclique
 
-from stoqjax.dwave.device import WorkingGraph
+from stoqjax.dwave.adapter.device import WorkingGraph
 
 # The search grows steeply with the lattice, so small windows on it are tried first.
 _WINDOWS = 3, 4, 6, 8

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 from scipy.special import expit, log_expit
 
-from stoqjax.dwave.statistics.energies import spins_and_fields
+from stoqjax.dwave.reads.energies import Bits, Spins, spins_and_fields
 from stoqjax.machines import Ising
 
 # Costs below this share of the largest are rounding.
@@ -17,11 +18,11 @@ _ROUNDING = 1e-9
 class Flips(NamedTuple):
     """A histogram of costs. A spin whose flip costs c is seen with chance `expit(beta c)`."""
 
-    costs: np.ndarray
-    counts: np.ndarray
+    costs: Float[np.ndarray, " bins"]
+    counts: Float[np.ndarray, " bins"]
 
     @classmethod
-    def of(cls, ising: Ising, bits: np.ndarray) -> "Flips":
+    def of(cls, ising: Ising, bits: Bits) -> "Flips":
         return cls.joined(cls(costs.ravel(), np.ones(())) for costs in _costs(ising, bits))
 
     @classmethod
@@ -69,15 +70,17 @@ class Flips(NamedTuple):
         return bool(top - self.counts @ log_expit(beta * self.costs) > 25)
 
 
-def read_scores(ising: Ising, bits: np.ndarray, beta: float) -> np.ndarray:
+def read_scores(ising: Ising, bits: Bits, beta: float) -> Float[np.ndarray, " reads"]:
     """Each read's share of `Flips.score`. Its mean is 0 at the true beta."""
     return np.concatenate([(c * expit(-beta * c)).sum(axis=0) for c in _costs(ising, bits)])
 
 
-def residual_sums(spins: np.ndarray, residuals: np.ndarray, edges: np.ndarray) -> np.ndarray:
+def residual_sums(
+    spins: Spins, residuals: Spins, edges: Int[np.ndarray, "edges 2"]
+) -> Float[np.ndarray, " nodes+edges"]:
     """Minus the gradient of the pseudo-likelihood, by each field and then each edge's coupling.
 
-    `residuals` (nodes, reads) are the spins less their means given the other spins.
+    `residuals` are the spins less their means given the other spins.
     """
     a, b = edges.T
     if len(spins) ** 2 <= 64 * len(edges):
@@ -88,7 +91,7 @@ def residual_sums(spins: np.ndarray, residuals: np.ndarray, edges: np.ndarray) -
     return np.append(residuals.sum(axis=1), on_edges)
 
 
-def _costs(ising: Ising, bits: np.ndarray) -> Iterable[np.ndarray]:
+def _costs(ising: Ising, bits: Bits) -> Iterable[np.ndarray]:
     for spins, fields in spins_and_fields(ising, bits):
         fields *= spins
         fields *= -2

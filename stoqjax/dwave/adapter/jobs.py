@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import dimod
 import numpy as np
+from jaxtyping import Bool, Int8
 
-from stoqjax.dwave.device import Device
-from stoqjax.dwave.embedding import find_chains, given_chains
-from stoqjax.dwave.layout import Layout
-from stoqjax.dwave.settings import Settings
-from stoqjax.dwave.statistics.energies import coupling_spreads, distinct_rows, scaled
-from stoqjax.dwave.statistics.reads import sampleset_bits
+from stoqjax.dwave.adapter.device import Device
+from stoqjax.dwave.adapter.embedding import find_chains, given_chains
+from stoqjax.dwave.adapter.layout import Layout
+from stoqjax.dwave.adapter.settings import Settings
+from stoqjax.dwave.reads.energies import Bits, coupling_spreads, distinct_rows, scaled
+from stoqjax.dwave.reads.records import sampleset_bits
 from stoqjax.errors import NotConverged, StoqjaxError, TooLarge
 from stoqjax.machines import Ising
 
@@ -21,19 +22,19 @@ _GAUGES_TRIED = 16
 
 
 class Job(NamedTuple):
-    """`bits` (copies, reads, nodes) are voted where they are not `intact` (copies, reads).
+    """`bits` are voted where they are not `intact`.
 
     A listing holds every state once, as an exhaustive solver gives them.
     """
 
-    bits: np.ndarray
-    intact: np.ndarray
+    bits: Int8[np.ndarray, "copies reads nodes"]
+    intact: Bool[np.ndarray, "copies reads"]
     scale: float
     gauge: bytes
     in_time_order: bool
     is_listing: bool
 
-    def usable(self, vote: bool) -> list[np.ndarray]:
+    def usable(self, vote: bool) -> list[Bits]:
         """The reads of each copy."""
         return [b if vote else b[kept] for b, kept in zip(self.bits, self.intact, strict=True)]
 

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from stoqjax.dwave.layout import Layout
-from stoqjax.dwave.statistics.energies import coupling_spreads
+from stoqjax.dwave.adapter.layout import Layout
+from stoqjax.dwave.reads.energies import coupling_spreads
 from stoqjax.machines import Ising
 
 # Breaks a read, aimed at and tolerated.

@@ -3,14 +3,15 @@
 import math
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
-from types import SimpleNamespace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from dwave.cloud.solver import StructuredSolver
 from scipy import sparse
 
-from stoqjax.dwave.schedules import checked_schedule
+from stoqjax.arrays import Array
+from stoqjax.dwave.adapter.schedules import checked_schedule
 from stoqjax.errors import InvalidInput
 
 # Rounded from an Advantage2 system. It stands in where a solver states no timing of its own.
@@ -89,11 +90,20 @@ class Limits:
         """The QPU access time of one job by Ocean's model, or 0 if this is no QPU."""
         if not self.is_qpu:
             return 0.0
-        timing = self.properties.get("problem_timing_data") or TYPICAL_TIMING
-        solver = SimpleNamespace(properties={"problem_timing_data": timing})
-        estimate = StructuredSolver.estimate_qpu_access_time
         given = {**parameters, "num_reads": reads}
-        return 1e-6 * float(estimate(solver, max(n_qubits, 1), **given))
+        return 1e-6 * float(self._timer.estimate_qpu_access_time(max(n_qubits, 1), **given))
+
+    @cached_property
+    def _timer(self) -> StructuredSolver:
+        """An unconnected solver with this one's timing."""
+        stated = {
+            "problem_timing_data": self.properties.get("problem_timing_data") or TYPICAL_TIMING,
+            "supported_problem_types": ["ising"],
+            "qubits": [],
+            "couplers": [],
+        }
+        definition = {"status": "OFFLINE", "description": "", "avg_load": 0, "properties": stated}
+        return StructuredSolver(None, definition | {"identity": {"name": "timing model"}})
 
     def most_reads(self, n_qubits: int, parameters: Mapping[str, Any]) -> float:
         """Of one job. A little time is kept in hand, because the model is an estimate."""
@@ -113,7 +123,7 @@ class Limits:
         shape = rows.max(initial=0) + 1, count
         return sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape)
 
-    def loads(self, h: np.ndarray, J: np.ndarray, sums: np.ndarray) -> dict[str, float]:
+    def loads(self, h: Array, J: Array, sums: Array) -> dict[str, float]:
         """The share of each range that is used. `auto_scale` divides a problem by the largest."""
         return {
             name: float(max(values.min(initial=0) / low, values.max(initial=0) / high))

@@ -1,26 +1,31 @@
 """Reads as rows of bits in the machine's order, and in the order of time where that is known."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import dimod
 import numpy as np
+from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from stoqjax.arrays import as_bits
-from stoqjax.dwave.results import QPUDiagnostics
-from stoqjax.dwave.statistics.energies import all_nodes, distinct_rows
+from stoqjax.dwave.reads.diagnostics import QPUDiagnostics
+from stoqjax.dwave.reads.energies import Bits, all_nodes, distinct_rows
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import Ising
 from stoqjax.sampling import Samples
 
 MAX_BITS = 2 * 10**9
 
+# Reads that were taken earlier. Arrays and data frames hold bits or spins, a read to a row.
+Record: TypeAlias = dimod.SampleSet | Samples | ArrayLike
+
 
 class Reads(NamedTuple):
     """`series` counts the consecutive rows that came from one copy in one job."""
 
-    bits: np.ndarray
-    series: np.ndarray
+    bits: Bits
+    series: Int[np.ndarray, " series"]
     copies: int = 1
     in_time_order: bool = True
 
@@ -34,7 +39,7 @@ def check_size(reads: float, n_nodes: int) -> None:
 
 
 def as_reads(
-    ising: Ising, source: Any, rng: np.random.Generator, *, needs_hidden: bool = True
+    ising: Ising, source: Record, rng: np.random.Generator, *, needs_hidden: bool = True
 ) -> Reads:
     """From a `SampleSet`, `Samples` or bits. Unless they are needed, the last nodes may lack."""
     fewest = ising.n_nodes if needs_hidden else max(ising.n_visible, 1)
@@ -67,7 +72,7 @@ def as_reads(
 
 def sampleset_bits(
     sampleset: dimod.SampleSet, labels: Sequence[Hashable], rng: np.random.Generator
-) -> tuple[np.ndarray, bool]:
+) -> tuple[Bits, bool]:
     """One row for each occurrence, and whether they are in time order. If not they are shuffled."""
     position = {label: at for at, label in enumerate(sampleset.variables)}
     if missing := [label for label in labels if label not in position]:
@@ -98,7 +103,7 @@ def sampleset_bits(
     return bits[rng.permutation(np.repeat(np.arange(len(bits)), counts.astype(int)))], False
 
 
-def _is_grouped(bits: np.ndarray) -> bool:
+def _is_grouped(bits: Bits) -> bool:
     """Whether a histogram was written out: states repeat in runs, and then never come back.
 
     A sticky chain on a large machine does that too, but its runs are all of a like length.

@@ -12,10 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from stoqjax.arrays import ranks_within
-from stoqjax.dwave.statistics.correlation import autocorrelation_time, centred, watched
-from stoqjax.dwave.statistics.features import Features
-from stoqjax.dwave.statistics.reads import Reads
+from stoqjax.dwave.reads.correlation import watched
+from stoqjax.dwave.reads.energies import Bits
+from stoqjax.dwave.reads.features import Features
+from stoqjax.dwave.reads.records import Reads
 from stoqjax.machines import Ising
+from stoqjax.stats.autocorrelation import autocorrelation_time, centred
 
 # The chance that exact samples are called not Boltzmann.
 LEVEL = 0.005
@@ -38,7 +40,7 @@ class Verdict(NamedTuple):
 def judge(
     ising: Ising,
     reads: Reads,
-    reference: np.ndarray,
+    reference: Bits,
     beta: float,
     rng: np.random.Generator,
     *,
@@ -75,7 +77,7 @@ def _thinned(reads: Reads) -> Reads:
     return reads._replace(bits=reads.bits[::stride], series=np.diff(ends))
 
 
-def _job_differences(reads: Reads, reference: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+def _job_differences(reads: Reads, reference: Bits, blocks: np.ndarray) -> np.ndarray:
     jobs = np.repeat(np.arange(len(reads.series)) // reads.copies % _MOST_JOBS, reads.series)
     width = int(jobs.max()) + 1
     cells, count = blocks * width + jobs, _BLOCKS * width

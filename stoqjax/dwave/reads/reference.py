@@ -6,18 +6,24 @@ from functools import cached_property
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from stoqjax import exact, sampling
-from stoqjax.dwave.keys import next_key
-from stoqjax.dwave.statistics.correlation import by_chain
-from stoqjax.dwave.statistics.energies import all_nodes, scaled
+from stoqjax.arrays import Key
+from stoqjax.dwave.reads.energies import Bits, all_nodes, scaled
 from stoqjax.errors import NotConverged
 from stoqjax.machines import Ising
+from stoqjax.runtime.random import key_of
+from stoqjax.stats.autocorrelation import by_chain
 
 # A fit of the temperature contracts the machine a dozen times.
 _WIDEST, _MOST_WORK = 24, 3e8
 # The work allowed for one set of samples by chains: in all, and for each node of each sample.
 _UPDATES, _UPDATES_PER_BIT = 2e10, 2000
+
+
+def next_key(rng: np.random.Generator) -> Key:
+    return key_of(rng.integers(0, 2**32, 2, np.uint32))
 
 
 class Reference:
@@ -26,7 +32,7 @@ class Reference:
     def __init__(self, ising: Ising, count: int, rng: np.random.Generator) -> None:
         self.ising, self.count, self.rng = ising, count, rng
         self._limit = _UPDATES + _UPDATES_PER_BIT * count * ising.n_nodes
-        self._drawn: dict[float, np.ndarray | None] = {}
+        self._drawn: dict[float, Bits | None] = {}
         self.seconds_per_sample: float | None = None
 
     @cached_property
@@ -34,13 +40,13 @@ class Reference:
         cost = exact.cost(self.ising, max_width=_WIDEST)
         return cost.work <= _MOST_WORK and cost.sampling_work(self.count) <= self._limit
 
-    def samples(self, beta: float) -> np.ndarray | None:
+    def samples(self, beta: float) -> Bits | None:
         """Bits of all nodes, one chain after another, or None if no chains mix."""
         if beta not in self._drawn:
             self._drawn[beta] = self._draw(beta)
         return self._drawn[beta]
 
-    def _draw(self, beta: float) -> np.ndarray | None:
+    def _draw(self, beta: float) -> Bits | None:
         start = time.perf_counter()
         try:
             samples = sampling.sample(
@@ -58,7 +64,7 @@ class Reference:
             self.seconds_per_sample = (time.perf_counter() - start) / samples.diagnostics.ess
         return all_nodes(samples)[by_chain(self.count, samples.diagnostics.chains)]
 
-    def moments(self, beta: float) -> np.ndarray:
+    def moments(self, beta: float) -> Float[np.ndarray, " nodes+edges"]:
         """Exact means of each spin, and then of the product on each edge."""
         with jax.enable_x64(True):
             tables = exact.factor_marginals(scaled(self.ising, beta))

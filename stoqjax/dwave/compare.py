@@ -3,28 +3,28 @@
 import math
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import dimod
 import numpy as np
 
-from stoqjax.arrays import Array, whole_number
+from stoqjax.arrays import Key, whole_number
 from stoqjax.dwave.bqm import spin_model
-from stoqjax.dwave.comparison import Comparison
-from stoqjax.dwave.corrections import swept
-from stoqjax.dwave.drawing import sample
-from stoqjax.dwave.keys import rng_of
-from stoqjax.dwave.results import QPUDiagnostics, keeping
-from stoqjax.dwave.statistics import distances, temperature
-from stoqjax.dwave.statistics.correlation import correlations, effective_reads, untangled
-from stoqjax.dwave.statistics.energies import distinct_rows, energies, scaled
-from stoqjax.dwave.statistics.flips import Flips
-from stoqjax.dwave.statistics.reads import Reads, as_reads
-from stoqjax.dwave.statistics.reference import Reference
-from stoqjax.dwave.statistics.unread import Unread
-from stoqjax.dwave.statistics.verdict import LEVEL, judge
+from stoqjax.dwave.reads import distances, temperature
+from stoqjax.dwave.reads.corrections import swept
+from stoqjax.dwave.reads.correlation import correlations, effective_reads, untangled
+from stoqjax.dwave.reads.diagnostics import QPUDiagnostics, keeping
+from stoqjax.dwave.reads.energies import Bits, distinct_rows, energies, scaled
+from stoqjax.dwave.reads.flips import Flips
+from stoqjax.dwave.reads.missing_hidden import MissingHidden
+from stoqjax.dwave.reads.records import Reads, Record, as_reads
+from stoqjax.dwave.reads.reference import Reference
+from stoqjax.dwave.reads.result import Comparison
+from stoqjax.dwave.reads.verdict import LEVEL, judge
+from stoqjax.dwave.sample import sample
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import Ising, Machine
+from stoqjax.runtime.random import generator, seed_of
 from stoqjax.stats import Estimate
 
 DEFAULT_READS = 10_000
@@ -34,7 +34,7 @@ _RELAXING_SWEEPS = 32
 
 
 def compare(
-    key: Array, machine: Machine, source: Any, n: int | None = None, **options: Any
+    key: Key, machine: Machine, source: dimod.Sampler | Record, n: int | None = None, **options: Any
 ) -> Comparison:
     """Judge a sampler, or reads taken earlier, against the machine's distribution.
 
@@ -42,31 +42,32 @@ def compare(
     classical correction. Earlier reads are a `SampleSet` over the variables of `to_bqm`, `Samples`,
     or an array of bits (reads, nodes). Hidden nodes that were not read are summed out.
     """
-    ising, rng = spin_model(machine), rng_of(key, 1)
+    ising, rng = spin_model(machine), generator(seed_of(key), 1)
     if not ising.n_nodes:
         raise InvalidInput("the machine has no nodes to compare")
     if not callable(getattr(source, "sample", None)):
         if n is not None or options:
             raise InvalidInput("n and other options belong to a sampler; a record is used whole")
-        return _compared(ising, source, None, rng)
+        return _compared(ising, cast(Record, source), None, rng)
     n, start = whole_number(DEFAULT_READS if n is None else n, "n", 2), time.perf_counter()
-    taken = sample(key, ising, source, n, **options | {"sweeps": options.get("sweeps") or 0})
+    options |= {"sweeps": options.get("sweeps") or 0}
+    taken = sample(key, ising, cast(dimod.Sampler, source), n, **options)
     with keeping(lambda: taken):
         return replace(_compared(ising, taken, time.perf_counter() - start, rng), samples=taken)
 
 
 def _compared(
-    ising: Ising, source: Any, seconds: float | None, rng: np.random.Generator
+    ising: Ising, source: Record, seconds: float | None, rng: np.random.Generator
 ) -> Comparison:
     timed = as_reads(ising, source, rng, needs_hidden=False)
     reads, facts = untangled(ising, timed), _provenance(source)
     reference, bits = Reference(ising, len(reads.bits), rng), reads.bits
     if lacking := ising.n_nodes - bits.shape[1]:
-        unread = Unread(ising, bits)
-        beta = temperature.by_marginal_likelihood(reference, unread)
+        missing = MissingHidden(ising, bits)
+        beta = temperature.by_marginal_likelihood(reference, missing)
         betas, at = {"likelihood": beta}, beta.value if math.isfinite(beta.value) else 1.0
-        verdict = _verdict(reference, reads._replace(bits=unread.completed(at, rng)), beta, at)
-        bits = unread.completed(1.0, rng)
+        verdict = _verdict(reference, reads._replace(bits=missing.completed(at, rng)), beta, at)
+        bits = missing.completed(1.0, rng)
         facts["source"] += f" without {lacking:,} hidden nodes"
     else:
         betas, drawable = _temperatures(reference, bits)
@@ -97,8 +98,8 @@ def _compared(
 
 
 def _temperatures(
-    reference: Reference, bits: np.ndarray
-) -> tuple[dict[str, Estimate], float | None]:
+    reference: Reference, bits: Bits
+) -> tuple[dict[str, Estimate[float]], float | None]:
     """The estimates, best first, and a beta near them at which the reference has samples."""
     pseudo = temperature.by_pseudo_likelihood(reference.ising, bits)
     fitted = temperature.by_likelihood(reference, bits, pseudo.value)
@@ -116,7 +117,7 @@ def _temperatures(
 
 
 def _verdict(
-    reference: Reference, reads: Reads, beta: Estimate, drawable: float | None
+    reference: Reference, reads: Reads, beta: Estimate[float], drawable: float | None
 ) -> tuple[bool, float | None, str]:
     ising, rng, is_finite = reference.ising, reference.rng, math.isfinite(beta.value)
     if beta.value < -4 * beta.error or beta.value == -math.inf:
@@ -147,7 +148,7 @@ def _verdict(
 
 
 def _distances(
-    reference: Reference, bits: np.ndarray, beta: Estimate
+    reference: Reference, bits: Bits, beta: Estimate[float]
 ) -> tuple[dict[str, distances.Distance], distances.MomentTable | None]:
     visible = {
         "total variation": distances.visible_distance(reference, bits, 1.0),
@@ -163,7 +164,7 @@ def _distances(
     return found, table
 
 
-def _provenance(source: Any) -> dict[str, Any]:
+def _provenance(source: Record) -> dict[str, Any]:
     """What the reads say about where they came from, as fields of `Comparison`."""
     report = getattr(source, "diagnostics", None)
     if isinstance(report, QPUDiagnostics):

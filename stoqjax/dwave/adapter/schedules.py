@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from stoqjax.arrays import positive_number, real_array
 from stoqjax.dwave.bqm import spin_model
@@ -17,7 +19,9 @@ from stoqjax.quantum import Hamiltonian
 _BOLTZMANN_GHZ_PER_MK = 0.020836619
 
 
-def checked_schedule(points: Any, properties: Mapping[str, Any] | None = None) -> list[list[float]]:
+def checked_schedule(
+    points: ArrayLike, properties: Mapping[str, Any] | None = None
+) -> list[list[float]]:
     """Points (microseconds, s) of a forward anneal, within a solver's limits or the usual ones."""
     properties = properties or {}
     shortest, longest = properties.get("annealing_time_range", (0.5, 2000.0))
@@ -52,15 +56,15 @@ def pause_schedule(
     if positive_number(s, "s") >= 1:
         raise InvalidInput(f"a pause must lie between s = 0 and s = 1, not at {s}")
     ramp, pause = positive_number(annealing_time, "annealing_time"), positive_number(pause, "pause")
-    return checked_schedule([[0, 0], [s * ramp, s], [s * ramp + pause, s], [ramp + pause, 1]])
+    return checked_schedule([(0, 0), (s * ramp, s), (s * ramp + pause, s), (ramp + pause, 1)])
 
 
 class EnergyScales(NamedTuple):
     """A device's transverse and problem energies, A(s) and B(s), in GHz."""
 
-    s: np.ndarray
-    A: np.ndarray
-    B: np.ndarray
+    s: Float[np.ndarray, " points"]
+    A: Float[np.ndarray, " points"]
+    B: Float[np.ndarray, " points"]
 
     def at(self, s: float) -> tuple[float, float]:
         if real_array(s, "s").ndim or not self.s[0] <= s <= self.s[-1]:

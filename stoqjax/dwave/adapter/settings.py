@@ -1,11 +1,13 @@
 """The options of an experiment, checked before anything is sent."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from stoqjax.arrays import positive_number, whole_number
-from stoqjax.dwave.device import Device
+from stoqjax.dwave.adapter.device import Device
+from stoqjax.dwave.adapter.embedding import Embedding
 from stoqjax.errors import InvalidInput
 
 CHAIN_BREAKS = "discard", "vote"
@@ -24,7 +26,7 @@ class Settings:
     """See `dwave.sample`. `parameters` go to the sampler with every job."""
 
     device_beta: float | None = None
-    embedding: Any = None
+    embedding: Embedding | Iterable[Embedding] | None = None
     copies: int = 1
     chain_strength: float | None = None
     chain_breaks: str = "discard"

@@ -8,9 +8,10 @@ from typing import Any
 
 import dimod
 import numpy as np
+from jaxtyping import Int
 
 from stoqjax.arrays import Static
-from stoqjax.dwave.limits import Limits, lattice_of
+from stoqjax.dwave.adapter.limits import Limits, lattice_of
 from stoqjax.errors import InvalidInput
 
 # Composites with these attributes or parameters embed, rescale or gauge, which is our job here.
@@ -23,7 +24,7 @@ class WorkingGraph(Static):
     """`couplers` are pairs of positions in `qubits`. `family` is None on an unknown lattice."""
 
     qubits: list[Hashable]
-    couplers: np.ndarray
+    couplers: Int[np.ndarray, "couplers 2"]
     family: str | None
     shape: tuple[int, ...]
 
@@ -35,7 +36,7 @@ class WorkingGraph(Static):
 class Device:
     """`graph` is None if the sampler takes any model. `embedding` is that of a fixed composite."""
 
-    def __init__(self, sampler: Any) -> None:
+    def __init__(self, sampler: dimod.Sampler) -> None:
         if isinstance(sampler, type) or not callable(getattr(sampler, "sample", None)):
             raise InvalidInput(f"expected a dimod sampler, not {sampler!r:.60}")
         layers = [sampler]
@@ -70,12 +71,12 @@ class Device:
         return sampleset
 
 
-def _child(sampler: Any) -> Any:
+def _child(sampler: dimod.Sampler) -> dimod.Sampler | None:
     children = getattr(sampler, "children", None)
     return children[0] if children else getattr(sampler, "child", None)
 
 
-def _is_replaced(layer: Any) -> bool:
+def _is_replaced(layer: dimod.Sampler) -> bool:
     parameters = getattr(layer, "parameters", None) or ()
     return any(hasattr(layer, name) for name in _REPLACED_ATTRIBUTES) or any(
         name in parameters for name in _REPLACED_PARAMETERS

@@ -1,19 +1,41 @@
-"""The Ising model that best explains some reads."""
+"""The inverse Ising problem: the model that best explains some reads."""
+
+from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 from scipy import optimize
 from scipy.special import log_expit
 
-from stoqjax.dwave.statistics.energies import distinct_rows, reweighed, spins_and_fields
-from stoqjax.dwave.statistics.flips import residual_sums
-from stoqjax.errors import NotConverged
-from stoqjax.machines import Ising
+from stoqjax.dwave.bqm import spin_model
+from stoqjax.dwave.reads.energies import Bits, distinct_rows, reweighed, spins_and_fields
+from stoqjax.dwave.reads.flips import residual_sums
+from stoqjax.dwave.reads.records import Record, as_reads
+from stoqjax.errors import NotConverged, TooLarge
+from stoqjax.machines import Ising, Machine
 
+MAX_NODES_FOR_ALL_PAIRS = 1000
 # A prior this wide keeps the weights of spins that never flip finite, and moves no others.
 _PRIOR_WIDTH = 10.0
 
 
-def best_weights(ising: Ising, bits: np.ndarray) -> Ising:
+def fit_ising(machine: Machine, reads: Record, *, all_pairs: bool = False) -> Ising:
+    """The Ising model that best explains the reads, by pseudo-likelihood.
+
+    It has the machine's nodes, labels and edges, each sorted and listed once. With `all_pairs` it
+    couples every pair, which shows couplings that the device added.
+    """
+    ising = spin_model(machine)
+    if all_pairs and ising.n_nodes > MAX_NODES_FOR_ALL_PAIRS:
+        raise TooLarge(f"all_pairs is limited to {MAX_NODES_FOR_ALL_PAIRS:,} nodes")
+    bits = as_reads(ising, reads, np.random.default_rng(0)).bits
+    if all_pairs:
+        pairs = np.array(list(combinations(range(ising.n_nodes), 2)), np.int32).reshape(-1, 2)
+        ising = replace(ising, topology=replace(ising.topology, factors=(pairs,)))
+    return _best_weights(ising, bits)
+
+
+def _best_weights(ising: Ising, bits: Bits) -> Ising:
     """Fields and couplings on the graph of `ising` with the highest pseudo-likelihood."""
     first, _, counts = distinct_rows(bits)
     states, shares, n_nodes = bits[first], counts / len(bits), ising.n_nodes

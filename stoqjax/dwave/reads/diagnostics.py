@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 from flax import struct
+from jaxtyping import Int
 
-from stoqjax.arrays import Array
 from stoqjax.sampling.samples import Diagnostics
 from stoqjax.stats import Estimate
 from stoqjax.storage import storable
@@ -26,7 +26,7 @@ class QPUDiagnostics(Diagnostics):
 
     sampler: str = struct.field(pytree_node=False, default="")
     simulated: bool = struct.field(pytree_node=False, default=False)
-    device_beta: Estimate | None = None
+    device_beta: Estimate[float] | None = None
     scale: float = 1.0
     qubits: int = 0
     longest_chain: int = 1
@@ -40,7 +40,7 @@ class QPUDiagnostics(Diagnostics):
     qpu_seconds: float = 0.0
     delayed: bool = struct.field(pytree_node=False, default=False)
     in_time_order: bool = struct.field(pytree_node=False, default=True)
-    series: Array = struct.field(default_factory=lambda: np.zeros(0, int))
+    series: Int[np.ndarray, " series"] = struct.field(default_factory=lambda: np.zeros(0, int))
     correction: str | None = struct.field(pytree_node=False, default=None)
 
     def __str__(self) -> str:

@@ -1,8 +1,10 @@
 """The functions of a read whose sums the verdict compares."""
 
 import numpy as np
+from jaxtyping import Float, Int
 
-from stoqjax.dwave.statistics.energies import (
+from stoqjax.dwave.reads.energies import (
+    Bits,
     distinct_rows,
     energies,
     field_matrix,
@@ -11,7 +13,7 @@ from stoqjax.dwave.statistics.energies import (
     scaled,
     spins_and_fields,
 )
-from stoqjax.dwave.statistics.flips import read_scores, residual_sums
+from stoqjax.dwave.reads.flips import read_scores, residual_sums
 from stoqjax.machines import Ising
 
 _MOST_EDGES, _OTHER_PAIRS, _MOST_STATES, _ENERGY_BINS = 4096, 512, 256, 12
@@ -20,9 +22,7 @@ _MOST_EDGES, _OTHER_PAIRS, _MOST_STATES, _ENERGY_BINS = 4096, 512, 256, 12
 class Features:
     """Of the reads and the reference together, so that nothing depends on which is which."""
 
-    def __init__(
-        self, ising: Ising, bits: np.ndarray, beta: float, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, ising: Ising, bits: Bits, beta: float, rng: np.random.Generator) -> None:
         self.bits, self.energy = bits, energies(ising, bits)
         self.model, self.edges = scaled(ising, beta), rng.permutation(ising.edges)[:_MOST_EDGES]
         self._matrix = field_matrix(self.model)
@@ -60,8 +60,9 @@ class Features:
             if size
         }
 
-    def sums(self, groups: np.ndarray, count: int) -> np.ndarray:
-        """Shape (groups, features)."""
+    def sums(
+        self, groups: Int[np.ndarray, " reads"], count: int
+    ) -> Float[np.ndarray, "groups features"]:
         order = np.argsort(groups.astype(np.int16), kind="stable")
         parts = np.split(order, np.cumsum(np.bincount(groups, minlength=count))[:-1])
         tallies = (
@@ -73,7 +74,7 @@ class Features:
         residuals = np.array([self._residuals(self.bits[rows]) for rows in parts])
         return np.column_stack([products, *columns, *tallies, residuals])
 
-    def _residuals(self, bits: np.ndarray) -> np.ndarray:
+    def _residuals(self, bits: Bits) -> np.ndarray:
         parts = spins_and_fields(self.model, bits, self._matrix)
         return np.sum([residual_sums(s, s + np.tanh(f), self.edges) for s, f in parts], axis=0)
 

@@ -2,22 +2,23 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any
 
+import dimod
 import minorminer
 import numpy as np
+from scipy import sparse
 from scipy.sparse import csgraph
 
 from stoqjax import graphs
-from stoqjax.arrays import Array, whole_number
+from stoqjax.arrays import Key, whole_number
+from stoqjax.dwave.adapter.device import Device, WorkingGraph
+from stoqjax.dwave.adapter.lattices import regular_chains
 from stoqjax.dwave.bqm import spin_model
-from stoqjax.dwave.device import Device, WorkingGraph
-from stoqjax.dwave.keys import rng_of
-from stoqjax.dwave.lattices import regular_chains
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import BoltzmannMachine, Ising, Machine
 from stoqjax.machines.layered import INITIAL_WEIGHT_SCALE
 from stoqjax.machines.topology import Topology
+from stoqjax.runtime.random import generator, seed_of
 
 Embedding = Mapping[Hashable, Iterable[Hashable]]
 # For each node, the positions of its qubits in the working graph.
@@ -30,11 +31,13 @@ _HOPELESS_EDGES = 1500
 _SEARCH_SECONDS = 30
 
 
-def find_embedding(machine: Machine, sampler: Any, *, copies: int | None = None) -> Any:
+def find_embedding(
+    machine: Machine, sampler: dimod.Sampler, *, copies: int | None = None
+) -> Embedding | list[Embedding]:
     """`{label: [qubit, ...]}` as in Ocean, or a list of so many `copies` that share no qubit."""
     ising, graph = spin_model(machine), _graph_of(sampler)
     count = 1 if copies is None else whole_number(copies, "copies", 1)
-    found = [
+    found: list[Embedding] = [
         {
             label: [graph.qubits[at] for at in chain]
             for label, chain in zip(ising.labels or (), chains, strict=True)
@@ -44,7 +47,9 @@ def find_embedding(machine: Machine, sampler: Any, *, copies: int | None = None)
     return found[0] if copies is None else found
 
 
-def native_machine(key: Array, sampler: Any, n_visible: int, n_hidden: int) -> BoltzmannMachine:
+def native_machine(
+    key: Key, sampler: dimod.Sampler, n_visible: int, n_hidden: int
+) -> BoltzmannMachine:
     """A machine ready to train on a compact patch of the device's graph, so with no chains.
 
     Its labels are its qubits. The visible nodes are chosen to be coupled to hidden ones.
@@ -62,14 +67,14 @@ def native_machine(key: Array, sampler: Any, n_visible: int, n_hidden: int) -> B
     visible = _grown(-2 * inner, n_visible, inner.sum(axis=1).astype(float))
     patch = np.concatenate([patch[visible], np.delete(patch, visible)])
     edges = np.argwhere(np.triu(adjacency[patch][:, patch].toarray()))
-    weights = INITIAL_WEIGHT_SCALE * rng_of(key).normal(size=len(edges))
+    weights = INITIAL_WEIGHT_SCALE * generator(seed_of(key)).normal(size=len(edges))
     labels = [graph.qubits[at] for at in patch]
     return BoltzmannMachine.from_arrays(
         np.zeros(count), edges, weights, n_visible=n_visible, labels=labels
     )
 
 
-def _grown(gains: Any, count: int, scores: np.ndarray) -> np.ndarray:
+def _grown(gains: sparse.csr_array, count: int, scores: np.ndarray) -> np.ndarray:
     """Take the best node `count` times, adding its row of `gains` to the scores each time."""
     chosen = np.empty(count, int)
     for turn in range(count):
@@ -80,7 +85,7 @@ def _grown(gains: Any, count: int, scores: np.ndarray) -> np.ndarray:
     return chosen
 
 
-def _graph_of(sampler: Any) -> WorkingGraph:
+def _graph_of(sampler: dimod.Sampler) -> WorkingGraph:
     if (graph := Device(sampler).graph) is None:
         raise InvalidInput("this sampler has no graph of qubits; it takes any machine as it is")
     return graph
