@@ -1,7 +1,9 @@
 """What every figure shares: its axes, its colours, and users' words as plain text."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from stoqjax.errors import InvalidInput
@@ -20,12 +22,12 @@ def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 3.8)) -> Axes:
     return ax
 
 
-def fitted(result: Any) -> Any:
+def fitted(result: object) -> Any:
     """The machine that `fit` or `fit_ground_state` trained. Anything else stands for itself."""
     return getattr(result, "model", getattr(result, "machine", result))
 
 
-def plain(label: Any, longest: int = 40) -> str:
+def plain(label: object, longest: int = 40) -> str:
     """A user's label on one line, escaped so that dollar signs start no formula."""
     text = "".join(letter if letter.isprintable() else " " for letter in str(label)[: longest + 1])
     return (text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")
@@ -35,7 +37,7 @@ def caption(ax: Axes, text: str) -> None:
     ax.set_title(text, loc="left", fontsize="medium")
 
 
-def legend_below(ax: Axes, handles: list[Any]) -> None:
+def legend_below(ax: Axes, handles: Sequence[Artist]) -> None:
     """For drawings, which leave no corner free."""
     if handles:
         options = {"frameon": False, "fontsize": "small", "ncols": 3, "columnspacing": 1.2}

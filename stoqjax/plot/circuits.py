@@ -1,7 +1,6 @@
 """A circuit of positive operators as a diagram of wires."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from stoqjax.arrays import whole_number
 from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.ground import GroundState
 from stoqjax.plot import canvas
 from stoqjax.plot.canvas import BLUE, GREY, INK
 from stoqjax.quantum import Circuit
@@ -19,7 +19,9 @@ MAX_WIRES = MAX_COLUMNS = 256
 _CHUNK = 2**16
 
 
-def circuit(circuit: Any, ax: Axes | None = None, *, sites: int = 32, columns: int = 48) -> Axes:
+def circuit(
+    circuit: Circuit | GroundState, ax: Axes | None = None, *, sites: int = 32, columns: int = 48
+) -> Axes:
     """A `Circuit`, or that of a ground state, from left to right.
 
     A square is a site that an operator can flip, and a dot one on which it is diagonal. The first

@@ -5,16 +5,20 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
 
 from stoqjax.arrays import real_array
 from stoqjax.errors import InvalidInput, TooLarge
-from stoqjax.machines import DBM, RBM, Machine, to_hbm
+from stoqjax.machines import DBM, HBM, RBM, Machine, to_hbm
+from stoqjax.machines.labels import Labels
 from stoqjax.plot import canvas, layouts
 from stoqjax.plot.canvas import BLUE, GREY, INK, ORANGE
+from stoqjax.runtime.random import generator
 
 MAX_NODES, MAX_LINKS = 20_000, 2**22
 # More lines than these are a blot, so only the strongest are drawn.
@@ -22,17 +26,19 @@ _LINES_PER_NODE, _FEWEST_LINES = 3, 1000
 _MAX_LABELS = 64
 _KINDS = {"favours equal bits": BLUE, "favours unequal bits": ORANGE, "forbids states": INK}
 
+Positions = Mapping[Any, ArrayLike] | ArrayLike | None
+
 
 class _Drawing(NamedTuple):
     """Couplings J are in dimod's sign, and NaN for a constraint. Spokes join nodes to factors."""
 
-    pairs: np.ndarray
-    couplings: np.ndarray
-    spokes: np.ndarray
+    pairs: Int[np.ndarray, "pairs 2"]
+    couplings: Float[np.ndarray, " pairs"]
+    spokes: Int[np.ndarray, "spokes 2"]
     n_factors: int
 
 
-def machine(machine: Machine, ax: Axes | None = None, *, positions: Any = None) -> Axes:
+def machine(machine: Machine, ax: Axes | None = None, *, positions: Positions = None) -> Axes:
     """The graph of any machine: filled circles are visible nodes, and open ones hidden.
 
     A line's colour gives the sign of a coupling and its width the size. Squares are factors on
@@ -93,7 +99,7 @@ def _check_size(n_points: int, n_links: int) -> None:
         )
 
 
-def _frame(ax: Axes, points: np.ndarray) -> None:
+def _frame(ax: Axes, points: Float[np.ndarray, "points 2"]) -> None:
     """Equal scales, with room at the edge for the markers and their labels."""
     low, high = (points.min(axis=0), points.max(axis=0)) if len(points) else np.zeros((2, 2))
     shape = np.array([1.6, 1.0])
@@ -102,7 +108,7 @@ def _frame(ax: Axes, points: np.ndarray) -> None:
     ax.set(xlim=xlim, ylim=ylim, aspect="equal")
 
 
-def _drawing(hbm: Any) -> _Drawing:
+def _drawing(hbm: HBM) -> _Drawing:
     pairs, couplings, spokes, count = np.zeros((0, 2), int), np.zeros(0), [np.zeros((0, 2), int)], 0
     for nodes, tables in hbm.groups:
         if nodes.shape[1] == 2:
@@ -116,11 +122,13 @@ def _drawing(hbm: Any) -> _Drawing:
     return _Drawing(pairs, couplings, np.concatenate(spokes), count)
 
 
-def _points(drawing: _Drawing, n: int, layered: Any, positions: Any, labels: Any) -> np.ndarray:
+def _points(
+    drawing: _Drawing, n: int, layered: Machine, positions: Positions, labels: Labels | None
+) -> np.ndarray:
     if isinstance(positions, Mapping):
         if missing := [label for label in labels or range(n) if label not in positions]:
             raise InvalidInput(f"positions has no point for node {missing[0]!r}")
-        positions = [positions[label] for label in labels or range(n)]
+        positions = real_array([positions[label] for label in labels or range(n)], "positions")
     if positions is not None:
         points = real_array(positions, "positions")
         if points.shape != (n, 2) or not np.isfinite(points).all():
@@ -137,15 +145,15 @@ def _points(drawing: _Drawing, n: int, layered: Any, positions: Any, labels: Any
 
 def _strongest(drawing: _Drawing, count: int) -> np.ndarray:
     """Couplings in rising order of size, with constraints last. Ties are broken at random."""
-    mixed = np.random.default_rng(0).permutation(len(drawing.pairs))
+    mixed = generator(layouts.FIXED_SEED).permutation(len(drawing.pairs))
     sizes = np.abs(drawing.couplings[mixed])
     kept = np.argpartition(sizes, -count)[-count:] if len(sizes) > count else np.arange(len(sizes))
     return mixed[kept[np.argsort(sizes[kept])]]
 
 
 def _draw_lines(
-    ax: Axes, drawing: _Drawing, points: np.ndarray, diameter: float
-) -> tuple[int, list[Any]]:
+    ax: Axes, drawing: _Drawing, points: Float[np.ndarray, "points 2"], diameter: float
+) -> tuple[int, list[Line2D]]:
     chosen = _strongest(drawing, max(_FEWEST_LINES, _LINES_PER_NODE * len(points)))
     segments, couplings = points[drawing.pairs[chosen]], drawing.couplings[chosen]
     kinds = np.where(np.isnan(couplings), 2, couplings > 0)
@@ -166,7 +174,7 @@ def _draw_lines(
 
 
 def _draw_labels(
-    ax: Axes, points: np.ndarray, labels: Any, n_visible: int, diameter: float
+    ax: Axes, points: Float[np.ndarray, "points 2"], labels: Labels, n_visible: int, diameter: float
 ) -> None:
     texts = [canvas.plain(label, 16) for label in labels]
     is_inside = diameter > 11 and max(map(len, texts), default=0) <= 2

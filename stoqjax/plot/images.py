@@ -1,30 +1,40 @@
 """Samples and weights as small images side by side."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Real
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from stoqjax.arrays import as_bits, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import DBM, RBM, SparseWeights
 from stoqjax.plot import canvas
+from stoqjax.sampling import Samples
+from stoqjax.training import Fit
+from stoqjax.variational import FittedState
 
 MAX_PIXELS = 2**24
 # Rows of fewer entries are not taken for square images.
 _SMALLEST_IMAGE = 25
 
+Shape = int | Sequence[int] | None
 
-def samples(samples: Any, ax: Axes | None = None, *, shape: Any = None, count: int = 64) -> Axes:
+
+def samples(
+    samples: Samples | ArrayLike, ax: Axes | None = None, *, shape: Shape = None, count: int = 64
+) -> Axes:
     """The first `count` of `Samples`, or of an array of bits, with bit 1 dark.
 
     Each is an image of this `shape`, which by default is square if the number of bits is a square
     of 25 or more. Otherwise each sample is one row of a single image.
     """
-    rows = getattr(samples, "visible", samples)
+    rows: Any = getattr(samples, "visible", samples)
     rows = rows if hasattr(rows, "shape") else as_bits(rows, "samples")
     if len(rows.shape) not in (2, 3) or not all(rows.shape):
         raise InvalidInput(f"samples must have shape (samples, bits), not {rows.shape}")
@@ -36,7 +46,13 @@ def samples(samples: Any, ax: Axes | None = None, *, shape: Any = None, count: i
     return ax
 
 
-def filters(machine: Any, ax: Axes | None = None, *, shape: Any = None, count: int = 64) -> Axes:
+def filters(
+    machine: RBM | DBM | Fit | FittedState,
+    ax: Axes | None = None,
+    *,
+    shape: Shape = None,
+    count: int = 64,
+) -> Axes:
     """The weights from the visible nodes to each hidden one above, of an RBM, a DBM or a fit.
 
     If there are more than `count`, those of largest norm are shown. `shape` is as in `samples`.
@@ -80,7 +96,12 @@ def _shown(count: int, total: int, width: int) -> int:
 
 
 def _show(
-    ax: Axes | None, rows: np.ndarray, shape: Any, noun: str, colours: str, limits: Any
+    ax: Axes | None,
+    rows: Real[np.ndarray, "rows width"],
+    shape: Shape,
+    noun: str,
+    colours: str,
+    limits: tuple[float, float],
 ) -> Axes:
     n, width = rows.shape
     if shape is None and width >= _SMALLEST_IMAGE and math.isqrt(width) ** 2 == width:

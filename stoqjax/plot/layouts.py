@@ -4,18 +4,21 @@ Pivot MDS (Brandes and Pich, 2006) takes time in proportion to the edges. Small 
 refined by stress majorisation (Gansner, Koren and North, 2004).
 """
 
-from typing import Any
-
 import numpy as np
+from jaxtyping import Float, Int
+from scipy import sparse
 
 from stoqjax.graphs import adjacency, components
+from stoqjax.runtime.random import generator
 
+# A drawing is the same every time.
+FIXED_SEED = np.zeros(2, np.uint32)
 _PIVOTS = 24
 _MAX_REFINED, _REFINEMENTS = 300, 40
 
 
-def place(n_nodes: int, edges: np.ndarray) -> np.ndarray:
-    """Shape (nodes, 2), with edges about 1 long. Components lie in rows, the largest first."""
+def place(n_nodes: int, edges: Int[np.ndarray, "edges 2"]) -> Float[np.ndarray, "nodes 2"]:
+    """Edges are about 1 long. Components lie in rows, the largest first."""
     labels = components(n_nodes, edges)
     sizes = np.bincount(labels)
     order = np.lexsort((labels, -sizes[labels]))
@@ -42,13 +45,13 @@ def place(n_nodes: int, edges: np.ndarray) -> np.ndarray:
     return points
 
 
-def _shape(graph: Any, refine: bool) -> np.ndarray:
+def _shape(graph: sparse.csr_array, refine: bool) -> Float[np.ndarray, "nodes 2"]:
     from scipy.sparse.csgraph import dijkstra
 
     n = graph.shape[0]
     if n < 3:
         return np.stack([np.arange(n), np.zeros(n)], axis=1)
-    rng, graph = np.random.default_rng(0), graph.astype(float)
+    rng, graph = generator(FIXED_SEED), graph.astype(float)
     is_refined = refine and n <= _MAX_REFINED
     pivots = np.arange(n) if is_refined or n < _PIVOTS else rng.choice(n, _PIVOTS, replace=False)
     distances = dijkstra(graph, indices=pivots)

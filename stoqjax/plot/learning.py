@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from stoqjax.arrays import real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.plot import canvas
+from stoqjax.training import Fit
+from stoqjax.variational import FittedState
 
 _POINTS = 1000
 
 
 def learning_curve(
-    fit: Any,
+    fit: Fit | FittedState | Mapping[str, ArrayLike],
     ax: Axes | None = None,
     *,
     names: str | Iterable[str] | None = None,
@@ -42,7 +45,7 @@ def learning_curve(
         values = real_array(history[name], name)
         if values.ndim != 1 or values.shape != steps.shape:
             raise InvalidInput(f"{name} must have one value for each of the {steps.size} steps")
-        return values
+        return np.asarray(values)
 
     columns = {name: column(name) for name in names}
     ax = canvas.axes(ax)
@@ -74,11 +77,11 @@ def learning_curve(
     return ax
 
 
-def _words(name: Any) -> str:
+def _words(name: object) -> str:
     return canvas.plain(str(name).replace("_", " ").strip())
 
 
-def _main_names(history: Mapping[str, Any]) -> list[str]:
+def _main_names(history: Mapping[str, ArrayLike]) -> list[str]:
     figures = [name for name in history if name != "step"]
     scores = [name for name in figures if str(name).endswith(("likelihood", "bound"))]
     main = "energy" if "energy" in history else (scores or figures)[0]

@@ -1,6 +1,6 @@
 """Figures of `dwave.compare` and `dwave.sweep`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,10 +8,13 @@ from matplotlib.axes import Axes
 from stoqjax.errors import InvalidInput
 from stoqjax.plot.canvas import axes
 
+if TYPE_CHECKING:  # Ocean is slow to import.
+    from stoqjax.dwave import Comparison, Sweep
+
 _SIMULATION, _SIZE = " (simulation)", (6.4, 4.4)
 
 
-def comparison(result: Any, ax: Axes | None = None) -> Axes:
+def comparison(result: "Comparison", ax: Axes | None = None) -> Axes:
     """Each moment's error against its true value, over the band of a perfect sampler."""
     if not hasattr(result, "is_boltzmann"):
         raise InvalidInput(f"expected the result of dwave.compare, not {type(result).__name__}")
@@ -41,7 +44,7 @@ def comparison(result: Any, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def sweep(result: Any, ax: Axes | None = None) -> Axes:
+def sweep(result: "Sweep", ax: Axes | None = None) -> Axes:
     """Output against input scale for a sweep of "scale", and else the error of the moments."""
     if not hasattr(result, "comparisons"):
         raise InvalidInput(f"expected the result of dwave.sweep, not {type(result).__name__}")

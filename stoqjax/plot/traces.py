@@ -3,19 +3,21 @@
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from stoqjax.arrays import real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.ground import Measurement
 from stoqjax.plot import canvas
 from stoqjax.plot.canvas import BLUE, GREEN, GREY, INK, ORANGE
-from stoqjax.sampling.samples import Samples, Tempered
+from stoqjax.sampling.samples import Diagnostics, Samples, Tempered
 
 _POINTS, _CHAINS, _OBSERVABLES, _BATCHES = 600, 6, 16, 32
 
 
-def trace(draws: Any, ax: Axes | None = None, *, label: str | None = None) -> Axes:
+def trace(draws: Samples | ArrayLike, ax: Axes | None = None, *, label: str | None = None) -> Axes:
     """A quantity at each draw: of `Samples` the share of ones, or an array (draws, chains).
 
     A long series is drawn as the mean and the range of each stretch of draws.
@@ -39,7 +41,12 @@ def trace(draws: Any, ax: Axes | None = None, *, label: str | None = None) -> Ax
     return ax
 
 
-def convergence(result: Any, ax: Axes | None = None, *, label: str | None = None) -> Axes:
+def convergence(
+    result: Samples | ArrayLike | Measurement | Tempered | Diagnostics,
+    ax: Axes | None = None,
+    *,
+    label: str | None = None,
+) -> Axes:
     """How well a result is converged.
 
     `Samples` or an array, as in `trace`: the running mean and its error. A `Measurement`: the parts
@@ -49,7 +56,7 @@ def convergence(result: Any, ax: Axes | None = None, *, label: str | None = None
         return _error_budget(
             result, canvas.axes(ax, (6.4, 2 + 0.45 * min(len(result), _OBSERVABLES)))
         )
-    if isinstance(result, Tempered) or hasattr(result, "swap_rates"):
+    if isinstance(result, Tempered | Diagnostics):
         return _swap_rates(result, ax)
     values, label = _series(result, label)
     ax, (n, chains) = canvas.axes(ax), values.shape
@@ -58,7 +65,7 @@ def convergence(result: Any, ax: Axes | None = None, *, label: str | None = None
     counts = np.unique(np.geomspace(min(max(n // 1000, 4), n), n, 200).round().astype(int))
     means = centre + sums[counts - 1].mean(axis=1) / counts
     ax.plot(counts, means, color=BLUE, label="running mean")
-    # Chains, or else batches of draws, scatter as the mean does, whatever the autocorrelation.
+    # Chains, or else batches of draws, scatter as the mean does.
     errors = np.full(len(counts), np.nan)
     for point, count in enumerate(counts):
         if chains >= 8:
@@ -67,7 +74,7 @@ def convergence(result: Any, ax: Axes | None = None, *, label: str | None = None
             ends = sums[count // batches * np.arange(1, batches + 1) - 1]
             parts = np.diff(ends, axis=0, prepend=0) / (count // batches)
             between = parts.mean(axis=0).std(ddof=1) / np.sqrt(chains) if chains > 1 else 0
-            errors[point] = max(parts.std(ddof=1) / np.sqrt(parts.size), between)
+            errors[point] = max(_error_of_batches(parts), between)
     band: dict[str, Any] = {
         "color": BLUE,
         "alpha": 0.2,
@@ -83,21 +90,30 @@ def convergence(result: Any, ax: Axes | None = None, *, label: str | None = None
     return ax
 
 
-def _series(draws: Any, label: str | None) -> tuple[np.ndarray, str]:
+def _error_of_batches(means: Float[np.ndarray, "batches chains"]) -> float:
+    """Batches shorter than the autocorrelation time resemble their neighbours, as in AR(1)."""
+    if not (variance := means.var(ddof=1)):
+        return 0.0
+    alike = max(1 - np.mean(np.diff(means, axis=0) ** 2) / (2 * variance), 0)
+    independent = max(len(means) * (1 - alike) / (1 + alike), 1) * means.shape[1]
+    return float(np.sqrt(variance / independent))
+
+
+def _series(draws: object, label: str | None) -> tuple[Float[np.ndarray, "draws chains"], str]:
     is_samples = isinstance(draws, Samples)
-    if is_samples:
+    if isinstance(draws, Samples):
         values = np.asarray(draws.visible).sum(axis=1) / max(draws.visible.shape[1], 1)
     elif isinstance(draws, Measurement | Tempered):
         raise InvalidInput(f"a {type(draws).__name__} keeps no draws; use plot.convergence")
     else:
-        values = real_array(draws, "the draws")
+        values = np.asarray(real_array(draws, "the draws"))
     if values.ndim not in (1, 2) or not values.size or not np.isfinite(values).all():
         raise InvalidInput("the draws must be finite, with shape (draws,) or (draws, chains)")
     name = label if label is not None else "share of ones" if is_samples else "value"
     return values.reshape(len(values), -1), canvas.plain(name)
 
 
-def _verdict(draws: Any) -> str:
+def _verdict(draws: object) -> str:
     if not isinstance(draws, Samples):
         return ""
     return f"{len(draws.visible):,} samples: {draws.diagnostics}".replace("; ", "\n", 1)
@@ -145,7 +161,7 @@ def _error_budget(measurement: Measurement, ax: Axes) -> Axes:
     return ax
 
 
-def _swap_rates(result: Any, ax: Axes | None) -> Axes:
+def _swap_rates(result: Tempered | Diagnostics, ax: Axes | None) -> Axes:
     betas, rates = np.asarray(result.betas), np.asarray(result.swap_rates)
     if not len(betas):
         raise InvalidInput("these samples were not tempered; pass the samples themselves")

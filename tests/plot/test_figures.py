@@ -141,6 +141,15 @@ def test_the_error_of_the_running_mean_allows_for_autocorrelation(chains):
     assert_allclose(np.ptp(y[x == 20_000]) / 2, 10 / np.sqrt(values.size), rtol=0.3)
 
 
+def test_the_error_allows_for_batches_shorter_than_the_autocorrelation_time():
+    noise = np.random.default_rng(0).normal(size=(4000, 6))
+    errors = []
+    for values in scipy.signal.lfilter([1], [1, -0.995], noise, axis=0).T:
+        x, y = plot.convergence(values).collections[0].get_paths()[0].vertices.T
+        errors.append(np.ptp(y[x == 4000]) / 2)
+    assert_allclose(np.mean(errors), 200 / np.sqrt(4000), rtol=0.3)
+
+
 def test_parts_of_an_error_and_swap_rates():
     bars = plot.convergence(measurement("energy")).patches
     assert_allclose([bar.get_width() for bar in bars], [0.64, 0.36, 0])
