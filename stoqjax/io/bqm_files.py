@@ -38,7 +38,11 @@ def machine_of(
         raise InvalidInput("it must list each variable once, and a bias for each variable and pair")
     rows, columns = index_rows(edges, len(linear), "interaction {}".format, "variable").T.copy()
     bqm = dimod.BinaryQuadraticModel.from_numpy_vectors(
-        linear, (rows, columns, quadratic), float(offset), vartype, variable_order=labels
+        linear,
+        (rows, columns, quadratic),
+        float(offset),
+        dimod.as_vartype(vartype),
+        variable_order=labels,
     )
     return from_bqm(bqm)
 

@@ -20,7 +20,8 @@ MAX_TABLE_ENTRIES = 2**26
 
 _FLAGS = re.IGNORECASE | re.MULTILINE
 PROBLEM_LINE = re.compile(
-    r'^[ \t"]*p[ \t,;|"]+(edges?|col|w?cnf|qubo|sp|max|min|asn|sat|tw)[ \t,;|"].*[0-9].*', _FLAGS
+    r'^[ \t"]*p[ \t,;|"\xa0]+(edges?|col|w?cnf|qubo|sp|max|min|asn|sat|tw)[ \t,;|"\xa0].*[0-9].*',
+    _FLAGS,
 )
 # SATLIB's files end in a line "%" and a line "0".
 _COMMENT = re.compile(r'^[ \t"]*c.*|^%\s*^0\s*\Z', _FLAGS)

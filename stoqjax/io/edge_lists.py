@@ -114,7 +114,7 @@ class EdgeRows:
         self.refuse(edges[:, 0] == edges[:, 1], "an edge joins two nodes; use COO for biases")
         return edges
 
-    def refuse(self, faulty: np.ndarray, problem: str) -> None:
+    def refuse(self, faulty: np.ndarray | np.bool_, problem: str) -> None:
         if faulty.any():
             raise self.fault(int(faulty.argmax()), problem)
 

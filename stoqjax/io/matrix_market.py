@@ -2,6 +2,7 @@
 
 import io
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from stoqjax.io.edge_lists import (
 from stoqjax.io.text import parsing
 from stoqjax.machines import BoltzmannMachine, Ising
 
-BANNER = re.compile(r'^[ \t"]*%%?(MatrixMarket[ \t,;|"]+matrix.*)', re.IGNORECASE | re.MULTILINE)
+BANNER = re.compile(r'^[ \t"]*%%?(MatrixMarket\W+matrix.*)', re.IGNORECASE | re.MULTILINE)
 
 
 def parse_matrix_market(text: str, vartype: object = None) -> Ising | BoltzmannMachine:
@@ -45,7 +46,9 @@ def parse_matrix_market(text: str, vartype: object = None) -> Ising | BoltzmannM
         pairs = pairs / 2
     pairs, offset = pairs.tocoo(), stated_number(text, "offset", 0.0)
     edges, nodes = np.stack([pairs.row, pairs.col], axis=1), list(range(len(linear)))
-    return machine_of(vartypes.pop(), nodes, linear, edges, pairs.data, offset).replace(labels=None)
+    return replace(
+        machine_of(vartypes.pop(), nodes, linear, edges, pairs.data, offset), labels=None
+    )
 
 
 def _matrix(text: str) -> Any:

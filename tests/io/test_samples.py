@@ -178,6 +178,7 @@ def test_counts_and_choices(read, content, options):
         ('{"0x3": 5}', "in binary"),
         ('{"01": 0.25}', "probabilities"),
         ('{"01": 1, "01": 2}', "twice"),
+        ('// run 1\n[{"a": 0}]', "if it is JSON"),
         ("[[0, 1], [1", "not valid JSON"),
         ("[" * 100_000, "JSON"),
         (saved(np.save, np.ones((2, 2, 2))), r"shape \(2, 2, 2\)"),
@@ -309,6 +310,11 @@ def test_a_sample_set_keeps_the_order_of_its_labels(read):
     shots = dimod.SampleSet.from_samples(([[1, 0, 1]], labels), "BINARY", 0, sort_labels=False)
     rows = read(json.dumps(shots.to_serializable()))
     assert (rows.tolist(), rows.labels) == ([[1, 0, 1]], tuple(labels))
+
+
+def test_an_archive_may_list_its_variables(read):
+    rows = read(saved(np.savez, reads=BITS, variables=list("cab")))
+    assert (rows.tolist(), rows.labels) == (BITS, tuple("cab"))
 
 
 def test_bqpjson_solutions_follow_the_variable_ids(read):

@@ -12,10 +12,12 @@ from stoqjax.arrays import as_bits
 from stoqjax.errors import InvalidInput
 from stoqjax.io.samples.counts import check_bits, is_count_name, repeated
 from stoqjax.io.text import check_bytes, parsing, size_of
+from stoqjax.machines.labels import LabelledRows
 from stoqjax.storage import array_header, read_array
 
 MAX_ARRAY_BYTES = 2**30
 _USUAL_NAMES = ("samples", "sample", "visible", "bits")
+_LABEL_NAMES = ("variables", "variable_labels", "variable_ids", "columns")
 
 
 def read_npy(file: IO[bytes], packed: bool | int) -> Int8[np.ndarray, "samples bits"]:
@@ -46,18 +48,22 @@ def read_npz(
 
     with parsing("a .npz file"):
         if name is None:
-            tables = list(filter(is_table, members)) or list(members)
+            others = [other for other in members if other.lower() not in _LABEL_NAMES]
+            tables = list(filter(is_table, others)) or list(members)
             tables = [table for table in tables if table.lower() in _USUAL_NAMES] or tables
             name = tables[0] if len(tables) == 1 else None
         if name is None or name not in members:
             raise InvalidInput(f"choose one of its arrays with name=: {', '.join(members):.300}")
         bits = rows_of(load(name), packed)
         counts = [load(other) for other in members if is_count_name(other) and other != name]
+        labels = [load(other) for other in members if other.lower() in _LABEL_NAMES]
     # A single number called "shots" describes the run.
     counts = [array for array in counts if array.ndim]
     if len(counts) > 1:
         raise InvalidInput("several of its arrays are named as counts; keep one")
-    return repeated(bits, counts[0]) if counts else bits
+    bits = repeated(bits, counts[0]) if counts else bits
+    labels = [array for array in labels if array.shape == bits.shape[1:]]
+    return LabelledRows(bits, labels[0].tolist()) if labels else bits
 
 
 def rows_of(array: np.ndarray, packed: bool | int = False) -> Int8[np.ndarray, "samples bits"]:

@@ -50,7 +50,7 @@ def find_layout(lines: list[str], options: Options) -> Layout:
             if is_named or not (found and _are_numbered_names(found, below, options)):
                 break
         # A rule or a row of units may lie under the names.
-        is_worse = not found or None in found or len(set(found)) == 1 < width
+        is_worse = not found or None in found or len(set(found)) < len(set(names or []))
         if found and not (is_named and (is_worse or any(map(is_count_name, names or [])))):
             names, header = found, line
     else:
@@ -101,6 +101,8 @@ def _commonest_shape(lines: list[str]) -> tuple[str, int]:
             shapes[separator, len(row)] += 1
     if not shapes:
         seen = f"; lines such as {lines[-1]!r:.60} have no 0/1, -1/+1 or booleans" if lines else ""
+        if any(line.lstrip().startswith(("{", "[")) for line in lines[-1:] + lines[:2]):
+            seen += "; if it is JSON, remove the titles and comments around it"
         raise InvalidInput(f"it holds no rows of bits{seen}")
     return shapes.most_common(1)[0][0]
 
