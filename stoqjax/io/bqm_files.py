@@ -41,7 +41,7 @@ def machine_of(
         linear,
         (rows, columns, quadratic),
         float(offset),
-        dimod.as_vartype(vartype),
+        dimod.Vartype[vartype],
         variable_order=labels,
     )
     return from_bqm(bqm)
