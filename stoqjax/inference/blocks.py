@@ -1,42 +1,55 @@
 """Functions of each row of data, computed in blocks so that memory stays bounded."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import wraps
+from typing import Generic, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int8
 
 from stoqjax.arrays import Array
 from stoqjax.machines import DBM, RBM, Machine, SparseWeights
 from stoqjax.runtime.hardware import hardware
-from stoqjax.runtime.sharding import ShareProgram, on_each_core
+from stoqjax.runtime.programs import KERNEL_OPTIONS, Program
+from stoqjax.runtime.sharding import on_each_core
 
-# The numbers that a block may hold at once: what suits a CPU's cache, or enough to fill a GPU.
-_BLOCK_ENTRIES = {True: 1 << 18, False: 1 << 26}
+# A block holds this many tiles of numbers at once.
+_TILES_PER_BLOCK = 32
 _FEWEST_ROWS = 16
 
+_Shared = TypeVar("_Shared")
 
-def rowwise(function: Callable[[Any, Array], Array]) -> Callable[..., np.ndarray]:
-    """Turn `function(shared, float bits)` into one of `(shared, int8 rows, numbers per row)`."""
 
-    @ShareProgram
-    @jax.default_matmul_precision("highest")
-    def program(shared: Any, block: Array) -> Array:
-        return function(shared, block.astype(float))
+class Rowwise(Generic[_Shared]):
+    """Turns `function(shared, float bits)` into one of int8 rows, compiled at full precision."""
 
-    def mapped(shared: Any, rows: np.ndarray, width: int) -> np.ndarray:
+    def __init__(self, function: Callable[[_Shared, Array], Array]) -> None:
+        @wraps(function)
+        @jax.default_matmul_precision("highest")
+        def of_block(shared: _Shared, block: Array) -> Array:
+            return function(shared, block.astype(float))
+
+        self._program = Program(of_block, cpu_options=KERNEL_OPTIONS)
+
+    def __call__(
+        self, shared: _Shared, rows: Int8[np.ndarray, "rows visible"], width: int
+    ) -> Float[np.ndarray, "rows ..."]:
+        """The function holds `width` numbers for each row."""
         shared, results = jax.device_put(shared), np.zeros(0)
-        most, done = _BLOCK_ENTRIES[hardware().is_cpu] // max(width, 1), 0
+        most, done = _TILES_PER_BLOCK * hardware().tile // max(width, 1), 0
         blocks = list(padded_blocks(rows, most)) or [np.zeros((1, rows.shape[1]), np.int8)]
         for start in range(0, len(blocks), step := 8 * hardware().cores):
-            for block in on_each_core(program, shared, [*zip(blocks[start : start + step])]):
+            for block in on_each_core(self._program, shared, [*zip(blocks[start : start + step])]):
                 if not done:
                     results = np.empty((len(blocks) * len(block), *block.shape[1:]), block.dtype)
                 results[done : (done := done + len(block))] = block
         return results[: len(rows)]
 
-    mapped.function = function  # type: ignore[attr-defined]
-    return mapped
+
+def entries_at_once() -> int:
+    """For work whose every call has a fixed cost, such as a contraction."""
+    return min(16 * _TILES_PER_BLOCK * hardware().tile, int(hardware().memory / 1000))
 
 
 def padded_blocks(rows: np.ndarray, most: int) -> Iterator[np.ndarray]:

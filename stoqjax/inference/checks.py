@@ -1,14 +1,57 @@
-"""Checks of the machine, and of data in which bits are missing."""
+"""Checks of the machine and of its data, whose bits may be traced or missing."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int8
+from numpy.typing import ArrayLike
 
-from stoqjax.arrays import Array, as_bits, is_traced
+from stoqjax.arrays import CODINGS, Array, as_bits, is_traced
 from stoqjax.errors import InvalidInput
-from stoqjax.machines import HBM
+from stoqjax.machines import HBM, Machine
+from stoqjax.machines.labels import LabelledRows, in_node_order, labels_of
 from stoqjax.sampling.log_z import visible_rows
+
+# Rows in any coding: an array, lists, a sparse matrix, a data frame or a `SampleSet`.
+Data: TypeAlias = ArrayLike
+
+
+class Gaps(NamedTuple):
+    """Missing bits read 0. `as_given` puts rows back in the shape and the order of the data."""
+
+    bits: Int8[np.ndarray, "rows visible"]
+    missing: Bool[np.ndarray, "rows visible"]
+    as_given: Callable[[np.ndarray], np.ndarray]
+
+
+def checked_rows(
+    machine: Machine, data: Data
+) -> tuple[Int8[np.ndarray, "rows visible"], tuple[int, ...]]:
+    """Bits in the order of the machine's nodes, and the shape of the data's leading axes."""
+    n_visible = n_visible_of(machine)
+    return visible_rows(in_node_order(machine, data), n_visible)
+
+
+def decoded(
+    rows: Float[Array, "*rows visible"],
+) -> tuple[Float[jax.Array, "*rows visible"], Bool[jax.Array, "*rows"]]:
+    """Traceable: each row as bits if it holds one coding, or else as it is; and which rows do.
+
+    Rows that two codings share mean the same in both, so no row needs to see the others.
+    """
+    values = jnp.asarray(rows)
+    values = bits = values if jnp.issubdtype(values.dtype, jnp.floating) else values.astype(float)
+    is_coded = jnp.zeros(values.shape[:-1], bool)
+    for low, high in CODINGS:
+        fits = ((values == low) | (values == high)).all(axis=-1) & ~is_coded
+        if (low, high) != (0, 1):
+            # A row of zeros or of ones has been taken as bits, and keeps its gradient.
+            bits = jnp.where(fits[..., None], values == high, bits)
+        is_coded |= fits
+    return bits, is_coded
 
 
 def n_visible_of(machine: Any) -> int:
@@ -29,16 +72,36 @@ def n_visible_of(machine: Any) -> int:
     return machine.n_visible
 
 
-def with_gaps(data: Array, missing: Array, n_visible: int) -> tuple[np.ndarray, np.ndarray]:
-    """Bits and the mask of the missing ones, which read 0, in one shape (..., n_visible)."""
+def with_gaps(machine: Machine, data: Data, missing: Data | None) -> Gaps:
+    """A mask without labels lies over the data's columns as they are given."""
+    n_visible, labels = n_visible_of(machine), labels_of(data)
+    ordered, marked = in_node_order(machine, data), None
+    columns = np.arange(n_visible)
+    if labels is not None:
+        columns = in_node_order(machine, LabelledRows(np.arange(len(labels)), labels))
+    if labels_of(missing) is not None:
+        marked = _checked_mask(in_node_order(machine, missing, "missing", like=data), n_visible)
+    elif missing is not None:
+        marked = _checked_mask(missing, len(labels or columns))[..., columns]
+    bits, mask = _masked_bits(ordered, marked, n_visible)
+
+    def as_given(rows: np.ndarray) -> np.ndarray:
+        rows, order = rows.reshape(mask.shape), np.argsort(columns)
+        if labels is None or isinstance(labels, range):
+            return rows
+        return LabelledRows(rows[..., order], [labels[column] for column in columns[order]])
+
+    return Gaps(bits, mask.reshape(bits.shape), as_given)
+
+
+def _masked_bits(data: Any, marked: np.ndarray | None, n_visible: int) -> tuple[np.ndarray, ...]:
     try:
         values = np.asarray(data.toarray() if hasattr(data, "toarray") else data)
         values = values if values.dtype.kind in "biuf" else values.astype(float)
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"data must be a rectangular array of bits ({error})") from None
     mask = np.isnan(values) | (np.ma.getmask(data) if np.ma.isMaskedArray(data) else False)
-    if missing is not None:
-        marked = _checked_mask(missing, n_visible)
+    if marked is not None:
         try:
             values, mask = np.broadcast_arrays(values, mask | marked)
         except ValueError:
@@ -47,11 +110,11 @@ def with_gaps(data: Array, missing: Array, n_visible: int) -> tuple[np.ndarray, 
             ) from None
     # Whatever stands under the mask gives way to a value in the data's own coding.
     stand_in = 0 if mask.all() else values.flat[mask.argmin()]
-    bits = visible_rows(np.where(mask, stand_in, values), n_visible)[0].reshape(mask.shape)
-    return bits * ~mask, mask
+    bits = visible_rows(np.where(mask, stand_in, values), n_visible)[0]
+    return bits * ~mask.reshape(bits.shape), mask
 
 
-def _checked_mask(missing: Array, n_visible: int) -> np.ndarray:
+def _checked_mask(missing: Data | None, n_visible: int) -> np.ndarray:
     fault = f"missing must be a mask of shape (..., {n_visible}), true where a bit is to be drawn"
     try:
         mask = as_bits(missing, "missing")

@@ -3,24 +3,24 @@
 import math
 
 import numpy as np
+from jaxtyping import Bool, Int, Int8
 
-from stoqjax.arrays import Array, positive_number, whole_number
+from stoqjax.arrays import Key, positive_number, whole_number
 from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.exact.derivatives import possible
 from stoqjax.exact.engine import Task
 from stoqjax.exact.queries import checked_query
-from stoqjax.inference.blocks import as_layers, as_rbm, padded_blocks
-from stoqjax.inference.checks import n_visible_of, with_gaps
+from stoqjax.inference.blocks import as_rbm, padded_blocks
+from stoqjax.inference.checks import Data, with_gaps
+from stoqjax.inference.ensemble import FIRST_SWEEPS, Ensemble
 from stoqjax.inference.enumeration import draw_cheap_rows
-from stoqjax.inference.forgetting import FIRST_SWEEPS, Ensemble
-from stoqjax.inference.pinned import LayeredChains, PinnedChains, Pins
+from stoqjax.inference.pinned import Mask, PinnedChains, Pins
 from stoqjax.machines import Machine
 from stoqjax.runtime.hardware import hardware
-from stoqjax.runtime.random import fork, generator, key_of, seed_of
+from stoqjax.runtime.random import Seed, fork, generator, key_of, seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling import sample
 from stoqjax.sampling.choice import Contraction, check_method
-from stoqjax.sampling.kernels.dense_layout import dense_dbm
 
 # Rows are filled in batches of about this many nodes in all.
 _BATCH_NODES = 1 << 22
@@ -30,36 +30,37 @@ _PREFERENCE = 3.0
 # Chains that have not forgotten after this many sweeps leave their rows to `sample`.
 _MOST_SWEEPS = 1 << 16
 
+_Rows = Int[np.ndarray, " rows"]
+
 
 def fill_in(
-    key: Array,
+    key: Key,
     machine: Machine,
-    data: Array,
-    missing: Array | None = None,
+    data: Data,
+    missing: Data | None = None,
     *,
     method: str | None = None,
     sweeps: int | None = None,
     max_updates: float | None = None,
     progress: bool | None = None,
-) -> np.ndarray:
-    """`data`, shape (..., n_visible), as int8 bits, each missing one drawn given its row.
+) -> Int8[np.ndarray, "*rows visible"]:
+    """`data` as bits, each missing one drawn given its row.
 
     A bit is missing if it is NaN, masked, or true in `missing`, which broadcasts against `data`.
     Draws are exact where that is cheaper, unless `method` is "chains". Chains run until they have
     forgotten their starts, or raise `NotConverged` with their latest bits as `.partial`. With
     `sweeps`, one chain a row takes that many instead, and nothing is checked.
     """
-    seed, n_visible = seed_of(key), n_visible_of(machine)
+    seed = seed_of(key)
     check_method(method)
     if sweeps is not None and method == "exact":
         raise InvalidInput("sweeps belongs to chains, not to method='exact'")
     limit = math.inf if max_updates is None else positive_number(max_updates, "max_updates")
-    filled, mask = with_gaps(data, missing, n_visible)
-    bits, mask = (part.reshape(math.prod(part.shape[:-1]), n_visible) for part in (filled, mask))
+    bits, mask, as_given = with_gaps(machine, data, missing)
     pending = np.flatnonzero(mask.any(axis=1))
     with Runner(limit, progress, "fill in") as runner:
         filler = _Filler(seed, Pins(machine, mask[pending]), bits, mask, method, runner)
-        step = max(1, _BATCH_NODES // max(filler.pins.machine.n_nodes, 1))
+        step = max(1, _BATCH_NODES // max(filler.pins.n_nodes, 1))
         try:
             for start in range(0, len(pending), step):
                 if sweeps is None:
@@ -68,9 +69,8 @@ def fill_in(
                     filler.sweep(pending[start : start + step], whole_number(sweeps, "sweeps", 1))
         except NotConverged as error:
             advice = "fill_in(..., sweeps=N) gives draws that are not checked"
-            partial = bits.reshape(filled.shape)
-            raise NotConverged(f"{str(error).rstrip('.')}. {advice}.", partial) from None
-    return bits.reshape(filled.shape)
+            raise NotConverged(f"{str(error).rstrip('.')}. {advice}.", as_given(bits)) from None
+    return as_given(bits)
 
 
 class _Filler:
@@ -78,29 +78,27 @@ class _Filler:
 
     def __init__(
         self,
-        seed: Array,
+        seed: Seed,
         pins: Pins,
-        bits: np.ndarray,
-        missing: np.ndarray,
+        bits: Int8[np.ndarray, "rows visible"],
+        missing: Mask,
         method: str | None,
         runner: Runner,
     ) -> None:
         self.pins, self.bits, self.missing = pins, bits, missing
         self.method, self.runner, self.rng = method, runner, generator(fork(seed, 0))
-        dbm = dense_dbm(pins.machine) if as_layers(pins.machine) else None
-        self.chains = LayeredChains(pins, dbm) if dbm else PinnedChains(pins)
-        self.rbm = dbm and as_rbm(dbm)
+        self.chains, self.rbm = PinnedChains(pins), pins.dense and as_rbm(pins.dense)
         self._contraction: Contraction | None = None
 
-    def sweep(self, rows: np.ndarray, sweeps: int) -> None:
+    def sweep(self, rows: _Rows, sweeps: int) -> None:
         ensemble = self._ensemble(rows, 1)
         self.runner.reserve(len(rows) * sweeps * self.chains.sweep_cost, f"{sweeps:,} sweeps")
-        allowed = ensemble.advance(sweeps)[2]
+        allowed = ensemble.advance(sweeps).allowed
         self.bits[rows] = ensemble.visible
         if not allowed.all():
             raise NotConverged(f"row {rows[allowed.argmin()]} is still in a forbidden state")
 
-    def fill(self, rows: np.ndarray, n_all: int) -> None:
+    def fill(self, rows: _Rows, n_all: int) -> None:
         """Go on with chains for as long as no exact way is cheaper than they have become."""
         copies = max(2, _FEWEST_CHAINS // len(rows))
         work = copies * 6 * FIRST_SWEEPS * self.chains.sweep_cost + hardware().compile_cost / n_all
@@ -119,14 +117,14 @@ class _Filler:
             rows = rows[~is_done]
             ensemble.keep(~is_done)
 
-    def _ensemble(self, rows: np.ndarray, copies: int) -> Ensemble:
+    def _ensemble(self, rows: _Rows, copies: int) -> Ensemble:
         bits, missing = self.bits[rows], self.missing[rows]
         return Ensemble(self.chains, self._seeds(), bits, missing, copies, self.runner)
 
-    def _seeds(self, *shape: int) -> Array:
+    def _seeds(self, *shape: int) -> np.ndarray:
         return self.rng.integers(1 << 32, size=(*shape, 2), dtype=np.uint32)
 
-    def _draw_exactly(self, rows: np.ndarray, work: float, n_all: int) -> np.ndarray:
+    def _draw_exactly(self, rows: _Rows, work: float, n_all: int) -> Bool[np.ndarray, " rows"]:
         """Fill the rows for which that beats chains of so much work each, and mark them."""
         is_done = np.zeros(len(rows), bool)
         if self.method == "chains" or not len(rows):
@@ -153,7 +151,7 @@ class _Filler:
         self.bits[rows] = np.concatenate(parts)[: len(rows)]
         return is_done | True
 
-    def _cases(self, rows: np.ndarray) -> list[list[int]]:
+    def _cases(self, rows: _Rows) -> list[list[int]]:
         """The rows, grouped by what they show."""
         cases: dict[bytes, list[int]] = {}
         for row, shown in zip(rows, np.where(self.missing[rows], 2, self.bits[rows]), strict=True):

@@ -7,32 +7,39 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen
+from jax.typing import DTypeLike
+from jaxtyping import Float, Shaped
 
 from stoqjax.arrays import Array, namespace, real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.inference.blocks import as_rbm
-from stoqjax.machines import RBM, SparseWeights
+from stoqjax.inference.checks import decoded
+from stoqjax.machines import RBM, Machine, SparseWeights
 from stoqjax.machines.layered import INITIAL_WEIGHT_SCALE, _free_energy
+from stoqjax.machines.spin_layers import bit_form, spin_form
 
 _NAMES = "weights", "visible_bias", "hidden_bias"
 _SMALL = jax.nn.initializers.normal(INITIAL_WEIGHT_SCALE)
+
+_Inputs = Shaped[Array, "*rows visible"]
 
 
 class LinenRBM(linen.Module):
     """Bits (..., n_visible) in, `log sum_h exp(-E(x, h))` out. The parameters are those of `RBM`.
 
-    Inputs are not checked, so means between 0 and 1 from an earlier layer work too.
+    Rows of spins or of the levels 0/255 are read as bits. Other rows are taken as they are, so
+    means between 0 and 1 from an earlier layer work too.
     """
 
     n_hidden: int
     offset: float = 0.0
-    param_dtype: Any = float
+    param_dtype: DTypeLike = float
     weights_init: Callable[..., Array] = _SMALL
 
-    def __call__(self, bits: Array) -> Array:
+    def __call__(self, bits: _Inputs) -> Float[Array, "*rows"]:
         return log_weight(self.machine(bits.shape[-1]), bits)
 
-    def features(self, bits: Array) -> Array:
+    def features(self, bits: _Inputs) -> Float[Array, "*rows hidden"]:
         """P(hidden node = 1 | bits)."""
         return hidden_means(self.machine(bits.shape[-1]), bits)
 
@@ -62,11 +69,11 @@ class SpinRBM(linen.Module):
     n_hidden: int
     amplitudes: bool = True
     offset: float = 0.0
-    param_dtype: Any = float
+    param_dtype: DTypeLike = float
     weights_init: Callable[..., Array] = _SMALL
 
     @linen.compact
-    def __call__(self, spins: Array) -> Array:
+    def __call__(self, spins: _Inputs) -> Float[Array, "*rows"]:
         weights, visible_bias, hidden_bias = _declare(self, spins.shape[-1])
         spins = jnp.asarray(spins, weights.dtype)
         fields = _fields(spins, weights, hidden_bias)
@@ -77,10 +84,10 @@ class SpinRBM(linen.Module):
     @classmethod
     def from_rbm(cls, rbm: RBM, *, amplitudes: bool = False) -> tuple["SpinRBM", dict[str, Any]]:
         """A module and its variables. The RBM's weight is `psi**2`, or `psi` with `amplitudes`."""
-        W, a, b, offset = dense_arrays(rbm)
-        constant = a.sum() / 2 + b.sum() / 2 + W.sum() / 4 + len(b) * math.log(2) - offset
-        arrays = W / 4, -a / 2 - W.sum(axis=1) / 4, -b / 2 - W.sum(axis=0) / 4
-        return cls(len(b), amplitudes, float(constant)), _variables(arrays)
+        (W,), (a, b) = spin_form(RBM(*dense_arrays(rbm)).as_dbm())
+        # The log-weight of all zeros is minus the offset, and NetKet's spins have the other sign.
+        constant = bit_form(([W], [a, b])).offset - rbm.offset + len(b) * math.log(2)
+        return cls(len(b), amplitudes, float(constant)), _variables([W, -a, -b])
 
     def to_rbm(self, variables: Mapping[str, Any]) -> RBM:
         """The RBM whose weight is `|psi|**2`, with each hidden node twice under `amplitudes`."""
@@ -88,8 +95,9 @@ class SpinRBM(linen.Module):
         xp, constant = namespace(W, a, b), self.offset
         if self.amplitudes:
             W, a, b, constant = xp.tile(W, (1, 2)), 2 * a, xp.tile(b, 2), 2 * constant
-        offset = len(b) * math.log(2) - constant - a.sum() - b.sum() - W.sum()
-        return RBM.from_arrays(4 * W, -2 * (a + W.sum(axis=1)), -2 * (b + W.sum(axis=0)), offset)
+        dbm = bit_form(([W], [-a, -b]))
+        offset = dbm.offset + len(b) * math.log(2) - constant
+        return RBM.from_arrays(*dbm.weights, *dbm.biases, offset=offset)
 
 
 def _declare(module: LinenRBM | SpinRBM, n_visible: int) -> list[Array]:
@@ -105,14 +113,14 @@ def _fields(inputs: Array, weights: Array, bias: Array) -> Array:
 
 
 def log_weight(rbm: RBM, bits: Array) -> Array:
-    return -_free_energy(rbm, jnp.asarray(bits))
+    return -_free_energy(rbm, decoded(bits)[0])
 
 
 def hidden_means(rbm: RBM, bits: Array) -> Array:
-    return jax.nn.sigmoid(_fields(bits, rbm.weights, rbm.hidden_bias))
+    return jax.nn.sigmoid(_fields(decoded(bits)[0], rbm.weights, rbm.hidden_bias))
 
 
-def dense_arrays(machine: Any) -> list[Array]:
+def dense_arrays(machine: Machine) -> list[Array]:
     if not (rbm := as_rbm(machine)):
         raise InvalidInput(f"expected an RBM, not {type(machine).__name__}; see to_rbm and fit")
     weights = rbm.weights.toarray() if isinstance(rbm.weights, SparseWeights) else rbm.weights
@@ -120,7 +128,7 @@ def dense_arrays(machine: Any) -> list[Array]:
     return [namespace(rbm).asarray(array, float) for array in arrays]
 
 
-def _variables(arrays: Any) -> dict[str, Any]:
+def _variables(arrays: list[Array]) -> dict[str, Any]:
     return {"params": dict(zip(_NAMES, map(jnp.asarray, arrays), strict=True))}
 
 

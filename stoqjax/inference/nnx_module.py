@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Float, Shaped
 
 from stoqjax.arrays import Array
 from stoqjax.inference.modules import dense_arrays, hidden_means, log_weight
@@ -16,10 +17,10 @@ class NnxRBM(nnx.Module):
         self._take(RBM.init(rngs.params(), n_visible, n_hidden))
         self.offset = 0.0
 
-    def __call__(self, bits: Array) -> Array:
+    def __call__(self, bits: Shaped[Array, "*rows visible"]) -> Float[Array, "*rows"]:
         return log_weight(self.to_rbm(), bits)
 
-    def features(self, bits: Array) -> Array:
+    def features(self, bits: Shaped[Array, "*rows visible"]) -> Float[Array, "*rows hidden"]:
         return hidden_means(self.to_rbm(), bits)
 
     @classmethod
@@ -34,7 +35,7 @@ class NnxRBM(nnx.Module):
             self.weights[...],
             self.visible_bias[...],
             self.hidden_bias[...],
-            np.float64(self.offset),
+            np.array(self.offset),
         )
 
     def _take(self, rbm: RBM) -> None:

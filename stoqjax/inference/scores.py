@@ -3,59 +3,61 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from stoqjax import exact
-from stoqjax.arrays import Array, is_traced
+from stoqjax.arrays import Array, as_bits, is_traced
 from stoqjax.errors import TooLarge
 from stoqjax.exact.engine import is_staging
-from stoqjax.inference.blocks import as_rbm, row_width, rowwise
-from stoqjax.inference.checks import n_visible_of
+from stoqjax.inference.blocks import Rowwise, as_rbm, entries_at_once, row_width
+from stoqjax.inference.checks import Data, checked_rows, decoded
 from stoqjax.machines import HBM, RBM, Machine, SparseWeights
+from stoqjax.machines.labels import in_node_order
 from stoqjax.machines.sparse import entries_of
 from stoqjax.runtime.loops import loop
 from stoqjax.runtime.ops import get, pad_rows, unfused, working_precision
-from stoqjax.sampling.log_z import visible_rows
 
 # So many hidden nodes share a logarithm, if their product is sure to stay within e**+-80.
 _GROUP, _LARGEST_EXPONENT = 16, 80.0
-_ENTRIES_AT_ONCE = 1 << 22
 
 
-def free_energy(machine: Machine, data: Array) -> Array:
-    """`-log sum_h exp(-E(x, h))`, shape (...), for rows x of shape (..., n_visible).
+def free_energy(machine: Machine, data: Data) -> Float[Array, "*rows"]:
+    """`-log sum_h exp(-E(x, h))`, for rows x of shape (..., n_visible).
 
     It is exact, and raises `TooLarge` where the hidden nodes are too wide to contract. It can be
-    traced, and then takes only bits.
+    traced. A traced row that is not bits, spins or the levels 0/255 then gives NaN.
     """
     rbm = as_rbm(machine)
-    if is_traced(machine, data) or is_staging():
-        return -exact.log_weight(rbm or machine, data)
-    rows, shape = visible_rows(data, n_visible_of(machine))
+    if is_traced(data):
+        bits, is_coded = decoded(jnp.asarray(data))
+        # A product, so that the gradient of such a row is NaN too.
+        return exact.log_weight(rbm or machine, bits > 0) * jnp.where(is_coded, -1, np.nan)
+    if is_traced(machine) or is_staging():
+        return -exact.log_weight(rbm or machine, as_bits(in_node_order(machine, data), "data"))
+    rows, shape = checked_rows(machine, data)
     if rbm:
         return _rbm_free_energy(rbm, rows, row_width(rbm.as_dbm())).reshape(shape)
     return working_precision(-_log_weights(machine.to_hbm(), rows)).reshape(shape)
 
 
-def pseudo_likelihood(machine: Machine, data: Array) -> np.ndarray:
-    """`sum_i log p(x_i | all other bits of x)`, shape (...), for rows x of shape (..., n_visible).
+def pseudo_likelihood(machine: Machine, data: Data) -> Float[np.ndarray, "*rows"]:
+    """`sum_i log p(x_i | all other bits of x)`, for rows x of shape (..., n_visible).
 
     It is exact over all bits, and -inf for a forbidden row. It raises `TooLarge` where the hidden
     nodes are too wide to contract.
     """
-    rows, shape = visible_rows(data, n_visible_of(machine))
+    rows, shape = checked_rows(machine, data)
     if not (rbm := as_rbm(machine)):
         scores = _of_any_machine(machine.to_hbm(), rows)
     elif (groups := _grouped(rbm)) is not None:
         scores = _of_dense_rbm((rbm, groups), rows, 4 * rbm.n_nodes)
     else:
-        entries = entries_of(rbm.weights)
-        if isinstance(rbm.weights, SparseWeights):
-            entries = _without_repeats(rbm.weights)
-        scores = _of_listed_rbm((rbm, entries), rows, rbm.n_nodes + len(entries[0]))
+        listed = _listed(rbm.weights)
+        scores = _of_listed_rbm((rbm, listed), rows, rbm.n_nodes + len(listed.values))
     return working_precision(scores).reshape(shape)
 
 
-@rowwise
+@Rowwise
 def _rbm_free_energy(rbm: RBM, bits: Array) -> Array:
     return rbm.free_energy(bits)
 
@@ -63,7 +65,7 @@ def _rbm_free_energy(rbm: RBM, bits: Array) -> Array:
 def _log_weights(hbm: HBM, rows: np.ndarray) -> np.ndarray:
     logs = np.empty(len(rows))
     step = max(
-        1, _ENTRIES_AT_ONCE // (1 + hbm.n_visible + hbm.topology.n_factors * (not hbm.n_hidden))
+        1, entries_at_once() // (1 + hbm.n_visible + hbm.topology.n_factors * (not hbm.n_hidden))
     )
     with jax.enable_x64(True):
         for start in range(0, len(rows), step):
@@ -91,15 +93,16 @@ def _grouped(rbm: RBM) -> np.ndarray | None:
     return np.exp(np.stack([weights, -weights], axis=1))
 
 
-def _without_repeats(weights: SparseWeights) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _listed(weights: Array | SparseWeights) -> SparseWeights:
+    """With each position once."""
     from scipy import sparse
 
     rows, columns, values = entries_of(weights)
     matrix = sparse.csr_array((np.asarray(values), (rows, columns)), weights.shape).tocoo()
-    return matrix.row, matrix.col, matrix.data
+    return SparseWeights.from_entries(matrix.shape, matrix.row, matrix.col, matrix.data)
 
 
-@rowwise
+@Rowwise
 def _of_dense_rbm(shared: tuple[RBM, Array], bits: Array) -> Array:
     """A flip of bit i multiplies the weight by `1 - p + p exp(+-W_ij)` for each hidden node j."""
     rbm, groups = shared
@@ -107,7 +110,7 @@ def _of_dense_rbm(shared: tuple[RBM, Array], bits: Array) -> Array:
     chances = unfused(jax.nn.sigmoid(jnp.stack([-fields, fields])))
 
     def add_group(group: Array, gains: Array) -> Array:
-        product: Array = 1.0
+        product = jnp.ones(())
         for node in range(_GROUP):
             off, on = (get(part, group * _GROUP + node)[:, None] for part in chances)
             up, down = (
@@ -120,12 +123,14 @@ def _of_dense_rbm(shared: tuple[RBM, Array], bits: Array) -> Array:
     return _score(loop(len(groups), add_group, (1 - 2 * bits) * rbm.visible_bias[None]))
 
 
-@rowwise
-def _of_listed_rbm(shared: tuple[RBM, tuple[Array, Array, Array]], bits: Array) -> Array:
-    rbm, (rows, columns, values) = shared
+@Rowwise
+def _of_listed_rbm(shared: tuple[RBM, SparseWeights], bits: Array) -> Array:
+    rbm, (rows, columns, values) = shared[0], entries_of(shared[1])
     signs, fields = 1 - 2 * bits, (bits @ rbm.weights + rbm.hidden_bias[None])[:, columns]
     terms = jax.nn.softplus(fields + signs[:, rows] * values[None]) - jax.nn.softplus(fields)
-    return _score((signs * rbm.visible_bias[None]).at[:, rows].add(terms))
+    shape, entries = (len(rows), rbm.n_visible), np.arange(len(rows))
+    owners = SparseWeights.from_entries(shape, entries, rows, jnp.ones(len(rows)))
+    return _score(signs * rbm.visible_bias[None] + terms @ owners)
 
 
 def _score(gains: Array) -> Array:
@@ -136,7 +141,7 @@ def _score(gains: Array) -> Array:
 def _of_any_machine(hbm: HBM, rows: np.ndarray) -> np.ndarray:
     width, scores = hbm.n_visible, np.empty(len(rows))
     entries = width * width if hbm.n_hidden else sum(nodes.size for nodes, _ in hbm.groups)
-    for start in range(0, len(rows), step := max(1, _ENTRIES_AT_ONCE // (1 + entries))):
+    for start in range(0, len(rows), step := max(1, entries_at_once() // (1 + entries))):
         part = rows[start : start + step]
         with np.errstate(invalid="ignore"):
             own, gains = (_by_contraction if hbm.n_hidden else _by_tables)(hbm, part)

@@ -20,14 +20,20 @@ def layered(sizes, scale=1.5, seed=0, density=None):
     return sx.DBM.from_arrays(weights, biases, offset=2.0)
 
 
-def on_graph(kind, n_nodes, scale=1.0):
+def on_graph(kind, n_nodes, scale=1.0, labels=None):
     rng = np.random.default_rng(1)
     edges = rng.permutation(list(itertools.combinations(range(n_nodes), 2)))[: 2 * n_nodes]
     return kind.from_arrays(
-        rng.normal(size=n_nodes), edges, rng.normal(0, scale, len(edges)), 1.0, n_visible=6
+        rng.normal(size=n_nodes),
+        edges,
+        rng.normal(0, scale, len(edges)),
+        1.0,
+        n_visible=6,
+        labels=labels,
     )
 
 
+LABELLED = on_graph(sx.Ising, 9, labels="abcdefxyz")
 MACHINES = {
     "rbm": layered((6, 3)),
     "sparse rbm": layered((6, 3), density=0.6),

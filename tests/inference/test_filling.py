@@ -3,12 +3,13 @@ import numpy as np
 import pytest
 from scipy import stats
 from scipy.special import softmax
-from stoqjax.sampling.driver import Chunk
 
 import stoqjax as sx
 from stoqjax.inference import enumeration, fill_in, filling, pinned
-from tests.inference.machines import MACHINES, layered
-from tests.lowering import assert_lowers_for_cuda
+from stoqjax.machines.labels import LabelledRows
+from stoqjax.sampling import check_kernel
+from stoqjax.stats.memory import Memory
+from tests.inference.machines import LABELLED, MACHINES, layered
 from tests.oracles import all_bits, log_output
 from tests.sampling.models import MeanField
 from tests.sampling.test_kernels import CONSTRAINED
@@ -115,10 +116,28 @@ def test_a_bad_mask_is_refused(missing):
         fill_in(KEY, MACHINES["rbm"], ROWS, missing)
 
 
-def test_the_kernel_lowers_for_cuda():
-    chains = pinned.LayeredChains(pinned.Pins(MACHINES["dbm"], MASKS), MACHINES["dbm"])
-    state = chains.state_of(np.zeros((11, 3), np.int8), MASKS.T)
-    state = state, tuple(part.astype(np.int32) for part in state[0])
-    chunk = Chunk(chains.kernel, np.zeros(2, np.uint32), np.int32(0), np.int32(5))
-    share = np.arange(3, dtype=np.uint32), state
-    assert_lowers_for_cuda(pinned.count_ones.function, chunk, share)
+def test_labelled_rows_come_back_in_their_own_order():
+    order = np.random.default_rng(0).permutation(6)
+    wanted = fill_in(KEY, LABELLED, ROWS, MASKS)[:, order]
+    rows, masks = LabelledRows(ROWS, "abcdef")[:, order], LabelledRows(MASKS, "abcdef")
+    gaps = np.where(MASKS[:, order], np.nan, 0)
+    for data, missing in (rows, masks), (rows, MASKS[:, order]), (rows + gaps, None):
+        filled = fill_in(KEY, LABELLED, data, missing)
+        np.testing.assert_array_equal(filled, wanted)
+        assert filled.labels == rows.labels
+
+
+def test_the_masked_kernel_keeps_the_protocol_and_the_weights():
+    dbm = layered((3, 2, 2), 1.0)
+    pins = pinned.Pins(dbm, np.array([[1, 1, 1], [1, 0, 0]], bool))
+    check_kernel(KEY, pinned.MaskedGibbs.of(dbm, pins), pins.target.hbm, mixes_in=None)
+
+
+def test_memory_fades_only_where_chains_forget():
+    rng = np.random.default_rng(0)
+    first, second, third = rng.normal(0.5, 0.1, (3, 200, 4, 30))
+    valid = np.ones(200, bool)
+    assert Memory(first).has_faded(second, valid).mean() > 0.97
+    assert not Memory(first).has_faded(0.8 * first + 0.2 * second, valid).any()
+    first[7, :, 0] = third[7, :, 0] = 0, 1, 0, 1
+    assert np.flatnonzero(~Memory(first).has_faded(third, valid)).tolist() == [7]

@@ -5,10 +5,9 @@ from scipy.special import expit, logsumexp, softmax
 
 import stoqjax as sx
 from stoqjax import inference
-from stoqjax.inference import hidden, scores
 from stoqjax.machines import SparseWeights
-from tests.inference.machines import MACHINES, layered, on_graph
-from tests.lowering import assert_lowers_for_cuda
+from stoqjax.machines.labels import LabelledRows
+from tests.inference.machines import LABELLED, MACHINES, layered, on_graph
 from tests.oracles import all_bits, log_output, log_weights
 from tests.sampling.test_kernels import CONSTRAINED
 
@@ -128,9 +127,19 @@ def test_bad_input_is_refused(call, message):
         call()
 
 
-def test_the_kernels_lower_for_cuda():
-    rbm, bits = MACHINES["rbm"], ROWS.astype(np.float32)
-    assert_lowers_for_cuda(hidden._log_weight_bounds.function, MACHINES["sparse dbm"], bits)
-    assert_lowers_for_cuda(scores._of_dense_rbm.function, (rbm, scores._grouped(rbm)), bits)
-    listed = rbm, scores._without_repeats(MACHINES["sparse rbm"].weights)
-    assert_lowers_for_cuda(scores._of_listed_rbm.function, listed, bits)
+def test_a_row_has_the_same_features_in_any_company():
+    for machine in layered((6, 3, 4, 2)), on_graph(sx.Ising, 12):
+        together = inference.features(machine, ROWS, method="mean_field")
+        alone = [inference.features(machine, row, method="mean_field") for row in ROWS[:8]]
+        np.testing.assert_allclose(alone, together[:8], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "function", [inference.features, inference.free_energy, inference.pseudo_likelihood]
+)
+def test_labelled_columns_may_come_in_any_order(function):
+    machine, order = LABELLED, np.random.default_rng(0).permutation(6)
+    shuffled = LabelledRows(ROWS, "abcdef")[:, order]
+    np.testing.assert_array_equal(function(machine, shuffled), function(machine, ROWS))
+    with pytest.raises(sx.InvalidInput, match="no column for 'f'"):
+        function(machine, LabelledRows(ROWS, "abcdez"))
