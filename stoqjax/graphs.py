@@ -1,5 +1,6 @@
 """Vectorised host algorithms on graphs given as arrays of edges, shape (edges, 2)."""
 
+import heapq
 from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
@@ -12,6 +13,8 @@ from stoqjax.arrays import ranks_within
 _CHUNK = 1 << 15
 # Past these sizes, colours are left as the greedy rule made them.
 _BALANCED_COLOURS, _BALANCED_NODES = 64, 1 << 17
+# Rules that colour one node at a time take about a second on so many nodes and ends of edges.
+_THOROUGH_SIZE = 1 << 20
 
 
 def chunks(count: int, row_size: int = 1) -> Iterator[slice]:
@@ -46,15 +49,21 @@ def clique_edges(hyperedges: list[np.ndarray] | tuple[np.ndarray, ...]) -> np.nd
     return pairs[0] if len(pairs) == 1 else np.concatenate([np.empty((0, 2), np.int32), *pairs])
 
 
-def colour(n_nodes: int, edges: np.ndarray, balanced: bool = False) -> np.ndarray:
+def colour(
+    n_nodes: int, edges: np.ndarray, balanced: bool = False, thorough: bool = False
+) -> np.ndarray:
     """Colours such that no edge joins equal ones: two if that is possible, else greedy.
 
-    Loops are ignored. With `balanced`, greedy colours are then given like numbers of nodes.
+    Loops are ignored. With `thorough`, slower rules are tried too, and the fewest colours win. With
+    `balanced`, greedy colours are then given like numbers of nodes.
     """
     if (sides := _sides(n_nodes, edges)) is not None:
         return sides
     graph = adjacency(n_nodes, edges)
     colours = _greedy_colours(graph)
+    if thorough and n_nodes + graph.nnz < _THOROUGH_SIZE:
+        neighbours = [row.tolist() for row in np.split(graph.indices, graph.indptr[1:-1])]
+        colours = min(colours, _in_order(neighbours), _by_saturation(neighbours), key=np.max)
     if balanced and colours.max() < _BALANCED_COLOURS and n_nodes < _BALANCED_NODES:
         _balance(graph, colours)
     return colours
@@ -125,6 +134,33 @@ def _greedy_colours(graph: Any) -> np.ndarray:
         waiting[released] -= times
         ready = released[waiting[released] == 0]
     return colours
+
+
+def _in_order(neighbours: list[list[int]]) -> np.ndarray:
+    """Greedy in the order of the nodes, whose numbers often follow a lattice's pattern."""
+    colours, seen = [], [0] * len(neighbours)
+    for node, others in enumerate(neighbours):
+        bit = ~seen[node] & (seen[node] + 1)
+        colours.append(bit.bit_length() - 1)
+        for other in others:
+            seen[other] |= bit
+    return np.array(colours, np.int32)
+
+
+def _by_saturation(neighbours: list[list[int]]) -> np.ndarray:
+    """Next is always the node that sees the most colours (DSATUR; Brelaz, 1979)."""
+    colours, seen = [-1] * len(neighbours), [0] * len(neighbours)
+    queue = sorted((0, -len(others), node) for node, others in enumerate(neighbours))
+    while queue:
+        if colours[node := heapq.heappop(queue)[2]] >= 0:
+            continue
+        bit = ~seen[node] & (seen[node] + 1)
+        colours[node] = bit.bit_length() - 1
+        for other in neighbours[node]:
+            if colours[other] < 0 and not seen[other] & bit:
+                seen[other] |= bit
+                heapq.heappush(queue, (-seen[other].bit_count(), -len(neighbours[other]), other))
+    return np.array(colours, np.int32)
 
 
 def next_ranks(labels: np.ndarray, seen: np.ndarray) -> np.ndarray:

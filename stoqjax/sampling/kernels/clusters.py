@@ -5,6 +5,8 @@ same when tied nodes flip together (Kandel and Domany). One pattern is drawn per
 cluster of tied nodes then flips with the odds left by fields and lopsided factors.
 """
 
+from collections.abc import Callable
+from functools import reduce
 from itertools import accumulate
 from typing import Any
 
@@ -13,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from stoqjax.arrays import Array, bit_table, is_traced, namespace, segment_sum
+from stoqjax.arrays import Array, bit_table, is_traced, namespace
 from stoqjax.machines.finite import FORBIDDEN
+from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.ops import (
     column,
     get_rows,
     look_up,
+    pad_rows,
     put_rows,
     take,
     unfused,
@@ -27,7 +31,8 @@ from stoqjax.runtime.ops import (
 from stoqjax.runtime.random import Stream
 from stoqjax.runtime.tiles import Tiles, cut, tile_width
 from stoqjax.sampling.kernels import union_find
-from stoqjax.sampling.kernels.sweep_layout import SweepPlan
+from stoqjax.sampling.kernels.fixed_point import repeatable_sums
+from stoqjax.sampling.kernels.gibbs import SweepPlan
 
 # The three ways to pair four nodes: node 0's partner, and the other two.
 _PAIRINGS = ((2, (1, 3)), (1, (2, 3)), (3, (1, 2)))
@@ -53,7 +58,9 @@ class Clusters:
     biased: bool = struct.field(pytree_node=False)
 
     def scratch(self, slots: int, chains: int) -> Any:
-        """The forest, the log-odds of flipping each slot or cluster, and the bonds left undone."""
+        """A CPU's forest, log-odds of flipping each slot or cluster, and bonds left undone."""
+        if not hardware().is_cpu:
+            return None
         n_edges = max((bonds.tiles.arrays[-1].size for bonds in self.bonds), default=0)
         return (
             jax.ShapeDtypeStruct((slots, chains), np.int32),
@@ -62,6 +69,41 @@ class Clusters:
         )
 
     def move(self, stream: Stream, bits: Array, beta: Array, scratch: Any) -> tuple[Array, Any]:
+        if hardware().is_cpu:
+            return self._move_by_tiles(stream, bits, beta, scratch)
+        return self._move_at_once(stream, bits, beta), None
+
+    def _move_at_once(self, stream: Stream, bits: Array, beta: Array) -> Array:
+        """An accelerator's form, in which each array is a single tile."""
+        (slots, chains), edges = bits.shape, []
+        own = union_find.own_indices(column(0, slots), chains)
+        fields = pad_rows(self.fields.arrays[0], slots)
+        odds, owners = [beta * fields[:, None] * (1 - 2 * bits)], [jnp.arange(slots)]
+        for group, bonds in enumerate(self.bonds):
+            tile = bonds.tiles[0]
+            tied, log_odds = _draw_ties(stream.fork(group), 0, tile, bits, beta, bonds.lopsided)
+            edges.append((*tile[-2:], tied))
+            if log_odds is not None:
+                odds, owners = [*odds, log_odds], [*owners, tile[0][0]]
+        roots = own
+        if edges:
+            lower, upper, tied = map(jnp.concatenate, zip(*edges, strict=True))
+            roots = union_find.label(lower, upper, tied, slots)
+        if not self.biased:
+            return bits ^ self._flips(stream, roots, None)
+        terms = jnp.clip(jnp.concatenate(odds), -FORBIDDEN, FORBIDDEN)
+        sums = repeatable_sums(terms, take(roots, jnp.concatenate(owners)), bits.size, len(terms))
+        return bits ^ self._flips(stream, roots, sums)
+
+    def _flips(self, stream: Stream, roots: Array, odds: Array | None) -> Array:
+        """Clamped slots come first, so one of them is the root of any cluster that holds some."""
+        slots = (roots.astype(jnp.uint32) // roots.shape[1]).astype(jnp.int32)
+        flips = stream.coins(slots) if odds is None else stream.bernoulli(take(odds, roots), slots)
+        return flips & (slots >= self.n_clamped) if self.n_clamped else flips
+
+    def _move_by_tiles(
+        self, stream: Stream, bits: Array, beta: Array, scratch: Any
+    ) -> tuple[Array, Any]:
         width, chains = self.fields.arrays.shape[1], bits.shape[1]
 
         def reset(index: Array, fields: Array, scratch: Any) -> Any:
@@ -70,10 +112,7 @@ class Clusters:
             slots = column(start, width)
             if self.biased:
                 signs = 1 - 2 * get_rows(bits, start, width)
-                local = jnp.where(
-                    slots < self.n_clamped, -FORBIDDEN, beta * fields[:, None] * signs
-                )
-                odds = put_rows(odds, start, local)
+                odds = put_rows(odds, start, beta * fields[:, None] * signs)
             return put_rows(parents, start, union_find.own_indices(slots, chains)), odds
 
         def flatten(parents: Array) -> Array:
@@ -104,11 +143,7 @@ class Clusters:
 
         def flip(index: Array, _: Array, bits: Array) -> Array:
             roots = get_rows(parents, index * width, width)
-            slots = (roots.astype(jnp.uint32) // chains).astype(jnp.int32)
-            if self.biased:
-                flips = stream.bernoulli(take(odds.reshape(-1), roots), slots)
-            else:
-                flips = stream.coins(slots)
+            flips = self._flips(stream, roots, odds.reshape(-1) if self.biased else None)
             return put_rows(bits, index * width, get_rows(bits, index * width, width) ^ flips)
 
         return self.fields.fold(flip, bits), (parents, odds, words.reshape(scratch[2].shape))
@@ -117,7 +152,7 @@ class Clusters:
 def bind_clusters(
     plan: SweepPlan, factors: tuple[np.ndarray, ...], tables: list[Array], width: int | None = None
 ) -> Clusters:
-    """Split `finite_tables` into fields and the rest. `width` fixes the size of the tiles."""
+    """Split `finite_tables` into fields and the rest. `width` fixes the size of a CPU's tiles."""
     xp = namespace(tables)
     fields, bonds = np.zeros(plan.n_slots), []
     for nodes, energies in zip(factors, tables, strict=True):
@@ -127,7 +162,7 @@ def bind_clusters(
         # A forbidden state has no finite average, so such a factor keeps its own fields.
         separable = (arity == 1) | (highest < FORBIDDEN / 2)
         linear = xp.where(separable[:, None], energies, 0) @ spins / len(spins)
-        fields = fields - 2 * segment_sum(linear.ravel(), slots.ravel(), plan.n_slots)
+        fields = fields - 2 * repeatable_sums(linear, slots, plan.n_slots)
         if arity > 1:
             energies = energies - linear @ spins.T
             lopsided = (
@@ -136,51 +171,62 @@ def bind_clusters(
             # In this order, most unions attach a node that is still alone.
             order = np.argsort(slots.max(axis=1), kind="stable")
             arrays = slots, working_precision(energies), working_precision(energies.max(axis=1))
-            tiles = tuple(cut(array[order], width or tile_width(len(slots))) for array in arrays)
+            tiles = tuple(cut(array[order], _width(len(slots), width)) for array in arrays)
             ends = np.sort(tiles[0][:, _edges(arity)], axis=2).swapaxes(1, 2)
             lower, upper = ends.reshape(len(ends), 2, -1).swapaxes(0, 1)
             bonds.append(Bonds(Tiles.of((*tiles, lower, upper)), bool(lopsided)))
-    biased = is_traced(fields) or plan.n_clamped or np.abs(fields).max(initial=0) > _NEGLIGIBLE
+    biased = is_traced(fields) or np.abs(fields).max(initial=0) > _NEGLIGIBLE
     return Clusters(
         tuple(bonds),
-        Tiles.of(cut(working_precision(fields), width or tile_width(plan.n_slots))),
+        Tiles.of(cut(working_precision(fields), _width(plan.n_slots, width))),
         plan.n_clamped,
         bool(biased) or any(group.lopsided for group in bonds),
     )
 
 
+def _width(count: int, chosen: int | None) -> int:
+    return (chosen or tile_width(count)) if hardware().is_cpu else max(count, 1)
+
+
 def _tie(bonds: Bonds, stream: Stream, bits: Array, beta: Array, scratch: Any) -> Any:
     def tie_tile(index: Array, tile: Any, scratch: Any) -> Any:
-        slots, energies, highest, lower, upper = unfused(tile)
+        slots, *_, lower, upper = tile = unfused(tile)
         parents, odds, words = scratch
-        arity, width = slots.shape
-        state = list(take(bits, slots))
-        energy = look_up(energies, state)
-
-        def weight(flipped: int) -> Array:
-            """The weight after flipping some nodes, relative to the present one."""
-            return jnp.exp(jnp.minimum(beta * (energy - look_up(energies, state, flipped)), 80))
-
-        # The lowest weight of the table needs no ties.
-        untied = jnp.exp(beta * (energy - highest[:, None]))
-        shares = _pairing_shares(weight, untied, bonds.lopsided) if arity == 4 else []
-        bounds = list(accumulate([untied, *shares]))
-        uniform, bound = stream.uniform(column(index * width, width)), bounds[-1]
-        pattern = unfused(sum((uniform >= b).astype(jnp.int8) for b in bounds))
-        all_tied = pattern == len(bounds)
-        tied = (_ties(arity)[:, None, None] >> pattern[None] & 1).reshape(len(lower), -1) != 0
+        tied, log_odds = _draw_ties(stream, index, tile, bits, beta, bonds.lopsided)
         parents, undone = union_find.hook(parents, lower, upper, tied)
-        words = put_rows(words, index * len(undone), undone)
-
-        if bonds.lopsided:
-            # What the other patterns leave of each weight, in logarithms to keep forbidden states.
-            gain = beta * (energy - look_up(energies, state, (1 << arity) - 1))
-            left = jnp.log(jnp.maximum(1 - bound * jnp.exp(jnp.minimum(-gain, 80)), 0))
-            log_odds = jnp.maximum(gain + left - jnp.log1p(-bound), -FORBIDDEN)
-            odds = odds.at[slots[0]].add(jnp.where(all_tied, log_odds, 0))
-        return parents, odds, words
+        odds = odds if log_odds is None else odds.at[slots[0]].add(log_odds)
+        return parents, odds, put_rows(words, index * len(undone), undone)
 
     return bonds.tiles.fold(tie_tile, scratch)
+
+
+def _draw_ties(
+    stream: Stream, index: Array | int, tile: Any, bits: Array, beta: Array, lopsided: bool
+) -> tuple[Array, Array | None]:
+    """Which edges of a tile are tied, and the log-odds that lopsided factors give their flip."""
+    slots, energies, highest, lower, _ = tile
+    arity, width = slots.shape
+    state = list(take(bits, slots))
+    energy = look_up(energies, state)
+
+    def weight(flipped: int) -> Array:
+        """The weight after flipping some nodes, relative to the present one."""
+        return jnp.exp(jnp.minimum(beta * (energy - look_up(energies, state, flipped)), 80))
+
+    # The lowest weight of the table needs no ties.
+    untied = jnp.exp(beta * (energy - highest[:, None]))
+    shares = _pairing_shares(weight, untied, lopsided) if arity == 4 else []
+    bounds = list(accumulate([untied, *shares]))
+    uniform, bound = stream.uniform(column(index * width, width)), bounds[-1]
+    pattern = unfused(reduce(jnp.add, ((uniform >= b).astype(jnp.int8) for b in bounds)))
+    tied = (_ties(arity)[:, None, None] >> pattern[None] & 1).reshape(len(lower), -1) != 0
+    if not lopsided:
+        return tied, None
+    # What the other patterns leave of each weight, in logarithms to keep forbidden states.
+    gain = beta * (energy - look_up(energies, state, (1 << arity) - 1))
+    left = jnp.log(jnp.maximum(1 - bound * jnp.exp(jnp.minimum(-gain, 80)), 0))
+    log_odds = jnp.maximum(gain + left - jnp.log1p(-bound), -FORBIDDEN)
+    return tied, jnp.where(pattern == len(bounds), log_odds, 0)
 
 
 def _edges(arity: int) -> list[tuple[int, int]]:
@@ -197,7 +243,7 @@ def _ties(arity: int) -> np.ndarray:
     return np.array(bits, np.int8)
 
 
-def _pairing_shares(weight: Any, untied: Array, lopsided: bool) -> list[Array]:
+def _pairing_shares(weight: Callable[[int], Array], untied: Array, lopsided: bool) -> list[Array]:
     """The part of a four-node factor's weight that each pairing carries.
 
     Up to a flip of all nodes, flipping pairs leads to four states, and each pairing joins them two

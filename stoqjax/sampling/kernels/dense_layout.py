@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from stoqjax import graphs
-from stoqjax.arrays import Array, is_traced, namespace, segment_sum
+from stoqjax.arrays import Array, is_traced, namespace
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, RBM, Machine, SparseWeights
 from stoqjax.machines.finite import FORBIDDEN
 from stoqjax.machines.topology import Topology
 from stoqjax.sampling.kernels.dense import DenseGibbs, padded_size
+from stoqjax.sampling.kernels.fixed_point import repeatable_sums
 
 # Products win from this mean degree, if this share of the matrices' entries are edges.
 _LEAST_DEGREE = 16
@@ -104,7 +105,7 @@ def bind_tables(plan: LayerPlan, topology: Topology, tables: list[Array]) -> Den
     terms = [(first, both_off - first_on), (second, both_off - second_on)]
     if len(tables) > 1:
         terms.append((topology.factors[0][:, 0], tables[0][:, 0] - tables[0][:, 1]))
-    biases = sum(segment_sum(values, nodes, topology.n_nodes) for nodes, values in terms)
+    biases = sum(repeatable_sums(values, nodes, topology.n_nodes) for nodes, values in terms)
     couplings = first_on + second_on - both_off - both_on
 
     layer_of, place = np.empty((2, topology.n_nodes), np.int64)
@@ -119,7 +120,7 @@ def bind_tables(plan: LayerPlan, topology: Topology, tables: list[Array]) -> Den
     offsets = np.full((len(sizes), len(sizes)), bounds[-1])
     offsets[lower, upper] = bounds[:-1]
     at = offsets[layer_of[low], layer_of[high]] + place[low] * sizes[layer_of[high]] + place[high]
-    entries = segment_sum(couplings, np.minimum(at, bounds[-1]), int(bounds[-1]) + 1)
+    entries = repeatable_sums(couplings, np.minimum(at, bounds[-1]), int(bounds[-1]) + 1)
     matrices = [
         entries[bounds[index] : bounds[index + 1]].reshape(sizes[low], sizes[high])
         for index, (low, high) in enumerate(plan.joined)

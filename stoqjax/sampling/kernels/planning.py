@@ -17,11 +17,10 @@ from stoqjax.runtime.hardware import Hardware, hardware
 from stoqjax.sampling.kernels import dense_layout
 from stoqjax.sampling.kernels.clusters import bind_clusters
 from stoqjax.sampling.kernels.dense import SWEEP_OVERHEAD, dense_sweep_cost
-from stoqjax.sampling.kernels.gibbs import bind_tapes
+from stoqjax.sampling.kernels.gibbs import SweepPlan, bind_sweep, plan_sweep
 from stoqjax.sampling.kernels.paths import Paths, find_paths
 from stoqjax.sampling.kernels.protocol import Composed, Kernel
 from stoqjax.sampling.kernels.sweep import InSlots, Sweep
-from stoqjax.sampling.kernels.sweep_layout import SweepPlan, plan_sweep
 
 KERNELS = ("gibbs", "paths", "cluster")
 # Matrix products cancel a table's entries against each other, so larger ones would lose accuracy.
@@ -68,7 +67,7 @@ class Plan(Static):
         finite = [finite_tables(table) for table in tables if self.clusters or layers]
         clusters = bind_clusters(sweep, factors, finite, cluster_width) if self.clusters else None
         if not layers:
-            return Sweep(bind_tapes(sweep, tables), clusters, sweep.n_clamped)
+            return Sweep(bind_sweep(sweep, tables), clusters, sweep.n_clamped)
         products = dense_layout.bind_tables(layers, self.topology, finite)
         return Composed((products, Sweep((), clusters, sweep.n_clamped))) if clusters else products
 

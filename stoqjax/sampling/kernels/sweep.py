@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 from jaxtyping import Int, Int8
 
 from stoqjax.arrays import Array, Scalar, is_traced, namespace
 from stoqjax.errors import TooLarge
-from stoqjax.runtime.hardware import Hardware
+from stoqjax.runtime.hardware import Hardware, hardware
 from stoqjax.runtime.loops import Scratch, once_if
 from stoqjax.runtime.ops import pad_rows, take
 from stoqjax.runtime.random import Stream
 from stoqjax.sampling.kernels.clusters import Clusters
 from stoqjax.sampling.kernels.draws import MAX_SLOTS
-from stoqjax.sampling.kernels.gibbs import Tape
+from stoqjax.sampling.kernels.gibbs import Colours, Tape
 from stoqjax.sampling.kernels.protocol import Betas, Bits, Info, Kernel
 
 # Kernels index the bits of one share of the chains with int32.
@@ -29,9 +30,12 @@ class Slots(NamedTuple):
 
 @struct.dataclass
 class Sweep:
-    """Block Gibbs over the tapes, and then a cluster move: at every step, or once a period."""
+    """Block Gibbs over the tapes, and then a cluster move: at every step, or once a period.
 
-    tapes: tuple[Tape, ...]
+    An accelerator waits for the host to learn whether a period is over.
+    """
+
+    tapes: tuple[Tape | Colours, ...]
     clusters: Clusters | None
     n_clamped: int = struct.field(pytree_node=False)
     cluster_period: Scalar | None = None
@@ -69,7 +73,10 @@ class Sweep:
                 bits, forest = move((bits, forest))
             else:
                 is_due = stream.step % jnp.uint32(self.cluster_period) == 0
-                bits, forest = once_if(is_due, move, (bits, forest))
+                if hardware().is_cpu:
+                    bits, forest = once_if(is_due, move, (bits, forest))
+                else:
+                    bits, forest = lax.cond(is_due, move, lambda same: same, (bits, forest))
         return Slots(bits, state.scratch.written((messages, forest))), {}
 
     def bits(self, state: Slots) -> Int8[Array, "slots chains"]:

@@ -1,26 +1,68 @@
 """Union-find over all (slot, chain) pairs, in vector operations alone.
 
 `parents` has shape (slots, chains) and holds flat indices into itself; no parent exceeds its child.
-Most bonds join a node that is still alone, which `hook` does a row of chains at a time. The rest
-are left as bits, and `unite` works through them with work in proportion to their number.
+
+On a CPU, most bonds join a node that is still alone, which `hook` does a row of chains at a time.
+The rest are left as bits, and `unite` works through them with work in proportion to their number.
+An accelerator uses `label`, which treats all bonds at once.
 """
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Bool, Int
 
 from stoqjax.arrays import Array
-from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.loops import loop
 from stoqjax.runtime.ops import column, get_rows, put_rows, take, unfused
 
 WORD = 32
 # Steps towards the roots per turn of a lane. A step costs a tenth of a turn.
 _CLIMBS = 3
+_LANES = 1024
+# Rounds between two tests of completion, and the pointers that a node follows in each of its jumps.
+_ROUNDS, _JUMPS = 8, (3, 3)
 
 
 def own_indices(slots: Array, chains: int) -> Array:
     """The flat index of each chain of `slots`, shape (rows, 1)."""
     return slots * chains + column(0, chains).T
+
+
+def label(
+    lower: Int[Array, " edges"],
+    upper: Int[Array, " edges"],
+    bonds: Bool[Array, "edges chains"],
+    slots: int,
+) -> Int[Array, "slots chains"]:
+    """The root of each slot, which is the lowest of its cluster (after Shiloach and Vishkin, 1982).
+
+    A round hangs the higher parent of each bond under the lower, and then shortens all branches.
+    Parents never leave their cluster, so they are its root once no bond joins two different ones.
+    """
+    size = slots * bonds.shape[1]
+
+    def ends(flat: Array) -> tuple[Array, Array, Array]:
+        first, second = (take(flat.reshape(slots, -1), end) for end in (lower, upper))
+        return jnp.minimum(first, second), jnp.maximum(first, second), bonds & (first != second)
+
+    def one_round(_: Array, flat: Array) -> Array:
+        low, high, is_open = ends(flat)
+        # Settled bonds aim past the end, so that they do not queue up to write to their root.
+        flat = flat.at[jnp.where(is_open, high, size)].min(
+            low, mode="drop", wrap_negative_indices=False
+        )
+        for hops in _JUMPS:
+            parents = flat
+            for _hop in range(hops):
+                flat = take(parents, flat)
+        return flat
+
+    def rounds(flat: Array) -> Array:
+        return loop(_ROUNDS, one_round, flat)
+
+    flat = rounds(jnp.arange(size, dtype=np.int32))
+    return lax.while_loop(lambda flat: ends(flat)[2].any(), rounds, flat).reshape(slots, -1)
 
 
 def hook(parents: Array, lower: Array, upper: Array, bonds: Array) -> tuple[Array, Array]:
@@ -42,7 +84,7 @@ def unite(parents: Array, lower: Array, upper: Array, words: Array, n_words: Arr
     lowest value wins: the winner goes on to join the old parent, and the others join the winner.
     """
     chains = parents.shape[1]
-    lanes = min(len(words), 1024 if hardware().is_cpu else 1 << 18)
+    lanes = min(len(words), _LANES)
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         flat, index, word, x, y = state

@@ -1,4 +1,4 @@
-"""Block Gibbs: each node, or each whole path, is drawn exactly given all other nodes.
+"""A CPU's sweep: loops over rows that fit its cache, with lengths that are data.
 
 A path is drawn by filtering forward and sampling backward, in logarithms.
 """
@@ -7,28 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
-from jax import lax
 
-from stoqjax.arrays import Array, is_traced, namespace, reordering
-from stoqjax.graphs import chunks
-from stoqjax.machines.finite import finite_tables
-from stoqjax.runtime.hardware import hardware
+from stoqjax.arrays import Array, Scalar
 from stoqjax.runtime.loops import loop
-from stoqjax.runtime.ops import (
-    SELECT_BITS,
-    get,
-    look_up,
-    put_rows,
-    select,
-    unfused,
-    working_precision,
-)
+from stoqjax.runtime.ops import SELECT_BITS, get, look_up, put_rows, select, unfused
 from stoqjax.runtime.random import Stream
 from stoqjax.runtime.tiles import Tiles
 from stoqjax.sampling.kernels.draws import FlatBits, draw_rows
-from stoqjax.sampling.kernels.sweep_layout import Kind, SweepPlan, View, pieces
+from stoqjax.sampling.kernels.gibbs.factors import own_slice, pass_on
 
 
 @struct.dataclass
@@ -36,7 +23,7 @@ class Tape:
     """A tile is a row: `(others, tables)` pairs for the factors on nodes, then on links."""
 
     rows: Tiles
-    first_slot: Array
+    first_slot: Scalar
     n_segments: int = struct.field(pytree_node=False)
     width: int = struct.field(pytree_node=False)
     has_paths: bool = struct.field(pytree_node=False)
@@ -75,10 +62,7 @@ class Tape:
         def forward(position: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             messages, previous = carry
             link = [beta * entry for entry in self._link(flat, first + position)]
-            zero, one = jnp.minimum(-previous, 0), jnp.minimum(previous, 0)
-            log_odds = beta * self._field(flat, first + position) + _log_ratio(
-                zero + link[1], one + link[3], zero + link[0], one + link[2]
-            )
+            log_odds = beta * self._field(flat, first + position) + pass_on(previous, link)
             return put_rows(messages, position, log_odds[None]), log_odds
 
         messages, _ = loop(length, forward, (messages, jnp.zeros_like(messages[0])))
@@ -119,76 +103,17 @@ class Tape:
     def _states(self, bits: FlatBits, others: Array, row: Array) -> list[list[Array]]:
         """For each factor of a row, the bits of its other nodes."""
         n_factors, n_others = others.shape[1:3]
-        if bits.chains == 1 and n_others and hardware().is_cpu:
-            return [list(state) for state in bits.read_apart(_part(others, row))]
+        if bits.chains == 1 and n_others:
+            return [list(state) for state in bits.read_apart(own_slice(others, row))]
         return [
-            [bits.read(_part(others, row, factor, other)) for other in range(n_others)]
+            [bits.read(own_slice(others, row, factor, other)) for other in range(n_others)]
             for factor in range(n_factors)
         ]
 
 
-def bind_tapes(plan: SweepPlan, tables: tuple[Array, ...]) -> tuple[Tape, ...]:
-    """Fill a plan with the tables of an HBM."""
-    conditionals = {kind: _conditionals(kind, views, tables) for kind, views in plan.views.items()}
-    tapes = []
-    for tape in plan.tapes:
-        rows: Any = [], [], np.empty((tape.n_segments * tape.length, 0))
-        for kind, sources, others in tape.incidences:
-            rows[kind.n_own - 1].append((others, _arrange(conditionals[kind], sources)))
-        first_slot = np.int32(tape.first_slot)
-        tapes.append(Tape(Tiles.of(rows), first_slot, tape.n_segments, tape.width, tape.length > 1))
-    return tuple(tapes)
-
-
-def _conditionals(kind: Kind, views: list[View], tables: tuple[Array, ...]) -> Array:
-    """Shape (1 + factors, 1 or 4, 2**n_others): log-odds of a node, or log-weights of a link."""
-
-    def entries(view: View, rows: Any) -> Array:
-        energies = finite_tables(tables[view.group][rows])[:, reordering(np.array(view.columns))]
-        energies = energies.reshape(len(energies), 1 << kind.n_own, -1)
-        return energies[:, :1] - energies[:, 1:] if kind.n_own == 1 else -energies
-
-    shape = kind.n_own**2, 1 << kind.n_others
-    if is_traced(tables):
-        parts = [entries(v, slice(None) if isinstance(v.rows, range) else v.rows) for v in views]
-        return working_precision(jnp.concatenate([jnp.zeros((1, *shape)), *parts]))
-    tables = tuple(map(np.asarray, tables))
-    result = np.zeros((1 + sum(len(view.rows) for view in views), *shape), jnp.result_type(float))
-    for view, rows, numbers in pieces(views):
-        result[numbers] = entries(view, rows)
-    return result
-
-
-def _arrange(conditionals: Array, sources: np.ndarray) -> Array:
-    """The tables of `sources`, shape (rows, factors, 1 or 4, 2**n_others, passes * width)."""
-
-    def arranged(part: np.ndarray) -> Array:
-        return namespace(conditionals).take(conditionals, part, axis=0).transpose(0, 1, 3, 4, 2)
-
-    if is_traced(conditionals):
-        return arranged(sources)
-    shape = *sources.shape[:2], *conditionals.shape[1:], sources.shape[2]
-    result = np.empty(shape, conditionals.dtype)
-    for part in chunks(len(sources), sources[0].size):
-        result[part] = arranged(sources[part])
-    return result
-
-
 def _entry(tables: Array, at: tuple[Array, ...], state: list[Array]) -> Array:
     if len(state) > SELECT_BITS:
-        return look_up(_part(tables, *at), state)
-    return select([_part(tables, *at, entry)[:, None] for entry in range(1 << len(state))], state)
-
-
-def _part(array: Array, *index: Array) -> Array:
-    """`array[index]` as a slice of its own: a CPU does not vectorise slices of a shared one."""
-    rest = array.shape[len(index) :]
-    corner = [np.int32(i) if isinstance(i, int) else i for i in (*index, *(0 for _ in rest))]
-    part = lax.dynamic_slice(array, corner, (1,) * len(index) + rest, allow_negative_indices=False)
-    return lax.reshape(part, rest)
-
-
-def _log_ratio(a: Array, b: Array, c: Array, d: Array) -> Array:
-    """`log((e^a + e^b) / (e^c + e^d))` with a single logarithm."""
-    ratio = (1 + jnp.exp(-jnp.abs(a - b))) / (1 + jnp.exp(-jnp.abs(c - d)))
-    return jnp.maximum(a, b) - jnp.maximum(c, d) + jnp.log(ratio)
+        return look_up(own_slice(tables, *at), state)
+    return select(
+        [own_slice(tables, *at, entry)[:, None] for entry in range(1 << len(state))], state
+    )
