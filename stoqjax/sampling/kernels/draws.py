@@ -1,12 +1,12 @@
 """Drawing rows of nodes from their log-odds.
 
-A draw compares a uniform number with the chance of the rarer outcome. On an accelerator each draw
-has a block of the generator to itself, so that the number never leaves its register.
+On an accelerator each draw has a block of the generator to itself, which never leaves a register.
 
-A CPU takes four draws from a block. A number's top 16 bits are the draw's own quarter of it, and
-settle all but one draw in 65,536. The 47 bits below them come from a spare block that a row shares.
-So every number is uniform on 63 bits, chains are independent, and two draws of a chain are
-independent except with chance 2**-32.
+A CPU takes four draws from a block, and compares a uniform number with the chance of the rarer
+outcome. A number's top 16 bits are the draw's own quarter of the block, and settle all but one draw
+in 65,536. The 47 bits below them come from a spare block that a row shares. So every number is
+uniform on 63 bits, chains are independent, and two draws of a chain are independent except with
+chance 2**-32.
 """
 
 import math
@@ -16,9 +16,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float, Int8
+from jaxtyping import Float, Int, Int8
 
-from stoqjax.arrays import Array
+from stoqjax.arrays import Array, Scalar
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.loops import loop
 from stoqjax.runtime.ops import column, get_rows, put_rows, unfused
@@ -105,21 +105,40 @@ def draw_layer(
     With the present bits as `leaving`, the result is not a fresh draw but a move that keeps the
     same distribution and flips more often, which mixes sooner (Peskun, 1973).
     """
-    shape, exp = log_odds.shape, _exp if hardware().is_cpu else jnp.exp
+    shape = log_odds.shape
     if hardware().is_cpu:
         width, counter = shape[0] // DRAWS_PER_BLOCK, np.uint32((1 + DRAWS_PER_BLOCK) * first)
         blocks = _blocks(stream, counter, width + DRAWS_PER_BLOCK)
         rows = lax.broadcasted_iota(np.int32, (DRAWS_PER_BLOCK, 1, 1), 0)
         numbers = _uniform(blocks[None, :width], blocks[width:, None], rows)
+    elif leaving is None:
+        return (log_odds > thresholds(stream, first, shape[0])).astype(np.int8)
     else:
-        numbers = 2.0**32 * stream.uniform(column(first, shape[0]))
+        numbers = 2.0**32 * stream.uniform(_counters(stream, first, shape[0]))
     log_odds = log_odds.reshape(numbers.shape)
     if leaving is None:
-        return _decide(numbers, log_odds, exp).reshape(shape)
+        return _decide(numbers, log_odds).reshape(shape)
     likely = log_odds > 0
     limit = jnp.where((leaving.reshape(numbers.shape) != 0) == likely, 2.0**32, _STAYING * 2.0**32)
-    rare = numbers * (exp(jnp.abs(log_odds)) + _STAYING) < limit
+    rare = numbers * (_exp(jnp.abs(log_odds)) + _STAYING) < limit
     return (rare ^ likely).astype(np.int8).reshape(shape)
+
+
+def thresholds(stream: Stream, first: Scalar, count: int) -> Float[Array, "slots chains"]:
+    """Logistic noise, precise in both tails: a bit is 1 if its log-odds exceed its threshold.
+
+    Log-odds that are used only once stay in the kernel that sums them, and never reach memory.
+    """
+    counters = _counters(stream, first, count)
+    size = jnp.log(2 / stream.uniform(counters) - 1)
+    # `uniform` leaves the lowest bit of the same block unused.
+    return jnp.where(stream.words(counters)[0] & 1 == 0, size, -size)
+
+
+def _counters(stream: Stream, first: Scalar, count: int) -> Int[Array, "slots chains"]:
+    """Shifted by the chain's number, since XLA would give a mere column a launch of its own."""
+    rows = lax.broadcasted_iota(np.uint32, (count, len(stream.chains)), 0)
+    return rows + stream.chains[None] + jnp.uint32(first)
 
 
 def _blocks(stream: Stream, counter: Array, count: int) -> Array:
@@ -149,9 +168,14 @@ def _words(blocks: Array) -> list[Array]:
     return [lax.bitcast_convert_type(half, np.uint32) for half in (blocks.real, blocks.imag)]
 
 
+def _decide(numbers: Array, log_odds: Array) -> Array:
+    rare = numbers * _exp(jnp.abs(log_odds)) + numbers < 2.0**32
+    return (rare ^ (log_odds > 0)).astype(np.int8)
+
+
 def _exp(x: Array) -> Array:
-    """`exp(x)` for x >= 0, capped at 2**80, in half the operations of the general function."""
-    if x.dtype != np.float32:
+    """`exp(x)` for x >= 0. A CPU caps it at 2**80, and so saves half of the operations."""
+    if x.dtype != np.float32 or not hardware().is_cpu:
         return jnp.exp(x)
     power = x * float(np.log2(np.e))
     power = jnp.where(power < 80, power, 80)
@@ -163,8 +187,3 @@ def _exp(x: Array) -> Array:
     # Adding 2**23 leaves the whole number in the lowest bits, whence it moves to the exponent.
     exponent = lax.bitcast_convert_type(whole + (2.0**23 + 127), np.int32) << 23
     return mantissa * lax.bitcast_convert_type(exponent, np.float32)
-
-
-def _decide(numbers: Array, log_odds: Array, exp: Callable[[Array], Array] = _exp) -> Array:
-    rare = numbers * exp(jnp.abs(log_odds)) + numbers < 2.0**32
-    return (rare ^ (log_odds > 0)).astype(np.int8)

@@ -1,17 +1,19 @@
 """The plan of an accelerator's sweep: one colouring of the whole graph, and each colour's sums."""
 
+import math
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from stoqjax import graphs
-from stoqjax.arrays import Array
+from stoqjax.arrays import Array, ranks_within
 from stoqjax.machines.topology import Topology
 from stoqjax.sampling.kernels.gibbs.colours import Colours, Sums, Terms
 from stoqjax.sampling.kernels.gibbs.factors import (
     Incidences,
     Kind,
+    View,
     Views,
     arrange,
     colour_blocks,
@@ -23,10 +25,10 @@ from stoqjax.sampling.kernels.paths import Paths
 
 # The neighbours that one kernel reads in straight code. A node with more is a hub.
 _NEAR_READS = 24
-# The most parts into which a hub's sum is cut.
-_PASSES = 12
+# The most terms that one level of a hub's sum adds.
+_FAN_IN = 32
 # Up to this many colours get code of their own. Beyond, like ones share a loop.
-_UNROLLED_COLOURS = 8
+_UNROLLED_COLOURS = 12
 # Padding may multiply work by this, and add so many reads, which a launch hides.
 _PADDING, _FREE_READS = 1.5, 1024
 
@@ -34,7 +36,9 @@ _PADDING, _FREE_READS = 1.5, 1024
 class SumsPlan(NamedTuple):
     near: list[Incidences]
     far: list[Incidences]
+    merges: tuple[np.ndarray, ...]
     rows: np.ndarray | None
+    n_pieces: int
     passes: tuple[int, ...]
 
     def bind(self, conditionals: dict[Kind, Array]) -> Sums:
@@ -42,7 +46,7 @@ class SumsPlan(NamedTuple):
             tuple(Terms(one.others, arrange(conditionals[one.kind], one.sources)) for one in part)
             for part in (self.near, self.far)
         )
-        return Sums(near, far, self.rows, self.passes)
+        return Sums(near, far, self.merges, self.rows, self.n_pieces, self.passes)
 
 
 class ColoursPlan(NamedTuple):
@@ -83,7 +87,7 @@ def plan_colours(
         colour_of[blocks] = np.unique(colours[blocks], return_inverse=True)[1]
     # Node -1 stands for padding, and has no factors.
     degrees = np.pad(node_degrees(topology, views), ((0, 0), (0, 1)))
-    reads, position = np.array([k.n_others for k in views], int) @ degrees, np.append(position, 0)
+    reads, position = np.array([k.n_others for k in views], int) @ degrees, np.pad(position, (0, 1))
     nodes = paths.nodes[np.argsort(colour_of[path[paths.nodes]], kind="stable")]
     counts = np.bincount(colour_of[path] + 1, minlength=1)
     clamped, *classes = np.split(nodes, np.cumsum(counts)[:-1])
@@ -104,9 +108,8 @@ def plan_colours(
         has_paths = bool(position[run].any())
         fields, links = ([one for one in listed if one.kind.n_own == n_own] for n_own in (1, 2))
         on_links = _plan_sums(run, links) if has_paths else None
-        plans.append(
-            ColoursPlan(int(slots[run[0, 0]]), position[run], _plan_sums(run, fields), on_links)
-        )
+        on_nodes = _plan_sums(run, fields, is_looped=len(run) > 1 and not has_paths)
+        plans.append(ColoursPlan(int(slots[run[0, 0]]), position[run], on_nodes, on_links))
     return slots[:-1], len(in_slots), plans
 
 
@@ -137,7 +140,7 @@ def _runs(classes: list[np.ndarray], reads: np.ndarray, position: np.ndarray) ->
 
 
 def _list(
-    topology: Topology, kind: Kind, views: list, degrees: np.ndarray, slots: np.ndarray
+    topology: Topology, kind: Kind, views: list[View], degrees: np.ndarray, slots: np.ndarray
 ) -> _Listed:
     parts = [members(topology, view, rows, kind.n_own - 1) for view, rows, _ in pieces(views)]
     nodes = np.concatenate(parts, axis=1)
@@ -145,11 +148,11 @@ def _list(
     return _Listed(kind, degrees, nodes[0], ranks, slots[nodes[1:]])
 
 
-def _plan_sums(run: np.ndarray, listed: list[_Listed]) -> SumsPlan:
+def _plan_sums(run: np.ndarray, listed: list[_Listed], is_looped: bool = False) -> SumsPlan:
     """For the nodes (colours, width) of a run."""
     listed = [one for one in listed if one.degrees[run].any()]
     if not listed:
-        return SumsPlan([], [], None, ())
+        return SumsPlan([], [], (), None, 0, ())
     degrees = np.stack([one.degrees[run] for one in listed])
     n_others = np.array([one.kind.n_others for one in listed])
     order = np.argsort(-np.tensordot(n_others, degrees, 1), axis=1, kind="stable")
@@ -157,12 +160,9 @@ def _plan_sums(run: np.ndarray, listed: list[_Listed]) -> SumsPlan:
     place = np.full(len(listed[0].degrees), -1)
     place[run] = rows + run.shape[1] * np.arange(len(run))[:, None]
 
-    is_far = _are_far(degrees, n_others)
+    is_far = _are_far(degrees, n_others, is_looped)
     most = _envelope((degrees * is_far).max(axis=0))
-    depth = int(most[0])
-    if depth * np.count_nonzero(most) > _PADDING * most.sum() + _FREE_READS:
-        depth = -(-depth // _PASSES)
-    passes = tuple(int(np.sum(most > done)) for done in range(0, most[0], depth or 1))
+    depth, starts, merges, passes = _tree(most, int(n_others @ is_far.any(axis=(1, 2))))
     near, far = [], []
     for one, own, is_hub in zip(listed, degrees, is_far, strict=True):
         found = np.flatnonzero(place[one.nodes] >= 0)
@@ -170,21 +170,45 @@ def _plan_sums(run: np.ndarray, listed: list[_Listed]) -> SumsPlan:
         of_hub = is_hub[colour, row]
         if of_hub.any():
             part, level = np.divmod(rank[of_hub], depth)
-            lane = np.cumsum([0, *passes])[part] + row[of_hub]
+            lane = starts[part] + row[of_hub]
             far.append(_placed(one, found[of_hub], len(run), colour[of_hub], level, lane))
         for low, high in pairwise(_steps(_envelope(own * ~is_hub))):
             at = ~of_hub & (rank >= low) & (rank < high)
             near.append(_placed(one, found[at], len(run), colour[at], rank[at] - low, row[at]))
     is_sorted = bool(np.all(rows == np.arange(run.shape[1])))
-    return SumsPlan(near, far, None if is_sorted else rows.astype(np.int32), passes)
+    moved = None if is_sorted else rows.astype(np.int32)
+    return SumsPlan(near, far, merges, moved, int(starts[-1]) + 1, passes)
 
 
-def _are_far(degrees: np.ndarray, n_others: np.ndarray) -> np.ndarray:
+def _tree(degrees: np.ndarray, reads: int) -> tuple[int, np.ndarray, tuple[np.ndarray, ...], tuple[int, ...]]:
+    """How sums of these falling degrees are added, as a tree of few levels; see `Sums`.
+
+    One factor of each kind takes `reads` together. Returns the factors of a kind in one of the
+    first pieces, where each pass of those pieces starts, `merges` and `passes`.
+    """
+    most = max(int(degrees[0]), 1)
+    depth = min(math.isqrt(most - 1) + 1, max(_FAN_IN // max(reads, 1), 1))
+    passes = np.searchsorted(-degrees, -np.arange(0, most, depth))
+    levels = max(1, math.ceil(math.log(len(passes), _FAN_IN)))
+    fan = math.ceil(len(passes) ** (1 / levels))
+    first = starts = np.cumsum([0, *passes])
+    merges = []
+    for _ in range(levels - 1):
+        merged = passes[::fan]
+        old = fan * np.repeat(np.arange(len(merged)), merged) + np.arange(fan)[:, None]
+        old, row = np.minimum(old, len(passes)), ranks_within(merged)
+        found = np.where(row < np.pad(passes, (0, 1))[old], starts[old] + row, starts[-1])
+        merges.append(np.pad(found, ((0, 0), (0, 1)), constant_values=starts[-1]).astype(np.int32))
+        passes, starts = merged, np.cumsum([0, *merged])
+    return depth, first, tuple(merges), tuple(passes.tolist())
+
+
+def _are_far(degrees: np.ndarray, n_others: np.ndarray, is_looped: bool) -> np.ndarray:
     """Whether a node's factors of a kind are too many for straight code, by (kind, colour, row)."""
     most = _NEAR_READS // (np.maximum(n_others, 1) * max(np.count_nonzero(n_others), 1))
     is_far = degrees > np.maximum(most, 1)[:, None, None]
-    if len(is_far[0]) > 1 and is_far.any():
-        # If only the reduction reads bits, one kernel both draws and writes them.
+    if is_looped:
+        # If only pieces read bits, one kernel both draws and writes, which leaves one for the loop.
         is_far |= (n_others > 0)[:, None, None]
     return is_far
 

@@ -4,24 +4,24 @@ One kernel reads a node's neighbours, adds its factors, runs the generator and d
 writes the bits. Chains lie side by side, so every read is coalesced.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
+from jax import lax
 from jaxtyping import Float, Int, Int8, UInt32
 
 from stoqjax.arrays import Array, Scalar
 from stoqjax.runtime.loops import loop
-from stoqjax.runtime.ops import column, put_rows, select, take
+from stoqjax.runtime.ops import put_rows, select, take
 from stoqjax.runtime.random import Stream
+from stoqjax.sampling.kernels.draws import thresholds
 from stoqjax.sampling.kernels.gibbs.factors import own_slice
 from stoqjax.sampling.kernels.gibbs.scans import draw_paths
-
-# Larger tables are read by index, since selecting loads every entry.
-_SELECTED_BITS = 2
 
 _Bits = Int8[Array, "slots chains"]
 
@@ -32,18 +32,24 @@ class Terms(NamedTuple):
     others: UInt32[Array, "colours depth n_others count"]
     tables: Float[Array, "colours depth outputs states count"]
 
-    def entries(self, bits: _Bits, *at: Scalar) -> Float[Array, "... outputs count #chains"]:
-        """Those that the bits pick, for a colour or for one depth of a colour."""
-        state = [
-            take(bits, own_slice(self.others[:, :, other], *at))[..., None, :, :]
-            for other in range(self.others.shape[2])
-        ]
-        if len(state) <= _SELECTED_BITS:
-            tables = (self.tables[:, :, :, entry] for entry in range(1 << len(state)))
+    def total(self, bits: _Bits, colour: Scalar) -> Float[Array, "outputs count #chains"]:
+        """In straight code, since a reduction would take launches of its own."""
+        depths = range(self.others.shape[1])
+        return reduce(jnp.add, (self._entries(bits, colour, depth) for depth in depths))
+
+    def _entries(self, bits: _Bits, *at: Scalar) -> Array:
+        others = range(self.others.shape[2])
+        state = [take(bits, own_slice(self.others, *at, other))[None] for other in others]
+        _, depth, outputs, states, count = self.tables.shape
+        if states <= 2:
+            tables = (self.tables[:, :, :, entry] for entry in range(states))
             return select([own_slice(table, *at)[..., None] for table in tables], state)
-        index = reduce(lambda high, bit: 2 * high + bit, state, jnp.int32(0))[..., None, :, :]
-        tables = own_slice(self.tables, *at)[..., None]
-        return jnp.take_along_axis(tables, index, axis=-3, mode="promise_in_bounds")[..., 0, :, :]
+        # Larger tables are read by index, since selecting loads every entry.
+        grid = partial(lax.broadcasted_iota, np.uint32, (outputs, count, bits.shape[1]))
+        index = jnp.uint32(at[0] * depth + at[1]) * outputs + grid(0)
+        for bit in state:
+            index = 2 * index + bit.astype(np.uint32)
+        return take(self.tables.ravel(), index * count + grid(1))
 
 
 @struct.dataclass
@@ -52,32 +58,31 @@ class Sums:
 
     Rows run from the most factors to the fewest, so that ever shorter `Terms` hold them all with
     little padding (jagged diagonal storage). The `near` ones are added in the kernel that uses the
-    sum. The `far` ones, of hubs, are first reduced over their depth; the result lists one part of
-    the sum for each of the first `passes[0]` rows, another for the first `passes[1]`, and so on.
+    sum. The `far` ones, of hubs, are added beforehand in pieces, and the pieces by each of `merges`
+    in turn. That leaves one piece for each of the first `passes[0]` rows, another for the first
+    `passes[1]`, and so on. Every list of pieces ends in a zero.
     `rows` gives each node's row, unless they agree.
     """
 
     near: tuple[Terms, ...]
     far: tuple[Terms, ...]
+    merges: tuple[Int[Array, "terms pieces"], ...]
     rows: Int[Array, "colours width"] | None
+    n_pieces: int = struct.field(pytree_node=False)
     passes: tuple[int, ...] = struct.field(pytree_node=False)
 
     def __call__(
         self, bits: _Bits, colour: Scalar, outputs: int, width: int
     ) -> Float[Array, "outputs width chains"]:
-        chains, parts = bits.shape[1], []
-        for terms in self.near:
-            each = (terms.entries(bits, colour, at) for at in range(terms.others.shape[1]))
-            parts.append(reduce(jnp.add, each))
+        chains, parts = bits.shape[1], [terms.total(bits, colour) for terms in self.near]
         if self.far:
-            depth = max(terms.others.shape[1] for terms in self.far)
-            shape = depth, outputs, sum(self.passes), chains
-            reduced = _added([terms.entries(bits, colour) for terms in self.far], shape).sum(axis=0)
-            parts += jnp.split(reduced, list(accumulate(self.passes[:-1])), axis=1)
+            far = [terms.total(bits, colour) for terms in self.far]
+            pieces = _added(far, (outputs, self.n_pieces, chains))
+            for merge in self.merges:
+                pieces = reduce(jnp.add, (_rows(pieces, rows) for rows in merge))
+            parts += jnp.split(pieces, list(accumulate(self.passes)), axis=1)[:-1]
         total = _added(parts, (outputs, width, chains))
-        if self.rows is None:
-            return total
-        return total.at[:, own_slice(self.rows, colour)].get(mode="promise_in_bounds")
+        return total if self.rows is None else _rows(total, own_slice(self.rows, colour))
 
 
 @struct.dataclass
@@ -118,13 +123,17 @@ class Colours:
 
     def _draw(self, stream: Stream, bits: _Bits, beta: Array, colour: Scalar) -> _Bits:
         first = jnp.int32(self.first_slot + colour * self.width)
-        slots, fields = column(first, self.width), self.fields(bits, colour, 1, self.width)[0]
+        noise = thresholds(stream, first, self.width)
+        fields = beta * self.fields(bits, colour, 1, self.width)[0]
         if self.links is None or self.positions is None:
-            return put_rows(bits, first, stream.bernoulli(beta * fields, slots))
+            return put_rows(bits, first, (fields > noise).astype(np.int8))
         links = beta[None] * self.links(bits, colour, 4, self.width)
-        positions, numbers = own_slice(self.positions, colour), stream.uniform(slots)
-        drawn = draw_paths(numbers, beta * fields, links, positions, self.longest)
+        drawn = draw_paths(noise, fields, links, own_slice(self.positions, colour), self.longest)
         return put_rows(bits, first, drawn)
+
+
+def _rows(sums: Array, rows: Array) -> Array:
+    return jnp.asarray(sums).at[:, rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _added(parts: list[Array], shape: tuple[int, ...]) -> Array:

@@ -19,13 +19,13 @@ _LOWEST = -1e36
 
 
 def draw_paths(
-    numbers: Float[Array, "nodes chains"],
+    thresholds: Float[Array, "nodes chains"],
     fields: Float[Array, "nodes chains"],
     links: Float[Array, "4 nodes chains"],
     positions: Int[Array, " nodes"],
     longest: int,
 ) -> Int8[Array, "nodes chains"]:
-    """The bits of paths that lie end to end, from a uniform number for each node.
+    """The bits of paths that lie end to end, from the logistic noise in `thresholds`.
 
     `fields` are log-odds. `links` are log-weights, at most 0, of (previous node, node) = 00, 01, 10
     and 11; they are 0 where `positions` is, at the start of a path.
@@ -56,8 +56,7 @@ def draw_paths(
     maps = jnp.zeros(fields.shape, np.int8)
     for bit in (0, 1):
         log_odds = filtered + (following[2 + bit] - following[bit])
-        rare = numbers * (1 + jnp.exp(jnp.abs(log_odds))) < 1
-        maps |= (rare ^ (log_odds > 0)).astype(np.int8) << bit
+        maps |= (log_odds > thresholds).astype(np.int8) << bit
     return _scan(_chained, _image, maps[::-1], levels)[::-1]
 
 
