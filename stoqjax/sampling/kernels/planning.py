@@ -89,7 +89,7 @@ def _cached_sweep(plan: Plan, _: Hardware) -> SweepPlan:
 
 
 def sweep_cost(machine: Machine, kernel: str) -> float:
-    """Of one sweep of one chain, in node updates of block Gibbs on a lattice. Nothing is planned."""
+    """Of one sweep of one chain, in node updates of Gibbs on a lattice. Nothing is planned."""
     dbm = dense_layout.dense_dbm(machine)
     if dbm and dbm.weights and kernel == "gibbs":
         return dense_sweep_cost(dbm.sizes)

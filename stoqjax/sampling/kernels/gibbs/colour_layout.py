@@ -27,7 +27,7 @@ from stoqjax.sampling.kernels.paths import Paths
 _NEAR_READS = 24
 # The most terms that one level of a hub's sum adds.
 _FAN_IN = 32
-# Up to this many colours get code of their own. Beyond, like ones share a loop.
+# Up to this many colours get code of their own. More, or a row of single nodes, share loops.
 _UNROLLED_COLOURS = 12
 # Padding may multiply work by this, and add so many reads, which a launch hides.
 _PADDING, _FREE_READS = 1.5, 1024
@@ -118,12 +118,13 @@ def _runs(classes: list[np.ndarray], reads: np.ndarray, position: np.ndarray) ->
     runs: list[list[np.ndarray]] = []
     # Of the latest run: whether it has paths, its work, and the most work in each of its rows.
     had_paths, work, envelope = False, 0, np.zeros(0, int)
-    if len(classes) > _UNROLLED_COLOURS or position.any():
+    may_loop = len(classes) > _UNROLLED_COLOURS or sum(len(nodes) == 1 for nodes in classes) > 3
+    if may_loop or position.any():
         classes = sorted(classes, key=lambda nodes: (position[nodes].any(), -len(nodes)))
     for nodes in classes:
         has_paths, own = bool(position[nodes].any()), -np.sort(-1 - reads[nodes])
         # Scans are slow to compile, so colours of paths share theirs wherever they can.
-        if runs and has_paths == had_paths and (has_paths or len(classes) > _UNROLLED_COLOURS):
+        if runs and has_paths == had_paths and (has_paths or may_loop):
             merged = np.maximum(envelope, np.pad(own, (0, len(envelope) - len(own))))
             if (merged.sum() - _FREE_READS) * (len(runs[-1]) + 1) <= _PADDING * (work + own.sum()):
                 runs[-1].append(nodes)
@@ -180,7 +181,9 @@ def _plan_sums(run: np.ndarray, listed: list[_Listed], is_looped: bool = False) 
     return SumsPlan(near, far, merges, moved, int(starts[-1]) + 1, passes)
 
 
-def _tree(degrees: np.ndarray, reads: int) -> tuple[int, np.ndarray, tuple[np.ndarray, ...], tuple[int, ...]]:
+def _tree(
+    degrees: np.ndarray, reads: int
+) -> tuple[int, np.ndarray, tuple[np.ndarray, ...], tuple[int, ...]]:
     """How sums of these falling degrees are added, as a tree of few levels; see `Sums`.
 
     One factor of each kind takes `reads` together. Returns the factors of a kind in one of the

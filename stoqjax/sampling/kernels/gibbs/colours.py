@@ -6,7 +6,7 @@ writes the bits. Chains lie side by side, so every read is coalesced.
 
 from functools import partial, reduce
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from stoqjax.runtime.random import Stream
 from stoqjax.sampling.kernels.draws import thresholds
 from stoqjax.sampling.kernels.gibbs.factors import own_slice
 from stoqjax.sampling.kernels.gibbs.scans import draw_paths
+
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 _Bits = Int8[Array, "slots chains"]
 
@@ -126,14 +128,20 @@ class Colours:
         noise = thresholds(stream, first, self.width)
         fields = beta * self.fields(bits, colour, 1, self.width)[0]
         if self.links is None or self.positions is None:
-            return put_rows(bits, first, (fields > noise).astype(np.int8))
-        links = beta[None] * self.links(bits, colour, 4, self.width)
-        drawn = draw_paths(noise, fields, links, own_slice(self.positions, colour), self.longest)
-        return put_rows(bits, first, drawn)
+            drawn: Array = (fields > noise).astype(np.int8)
+        else:
+            links = beta[None] * self.links(bits, colour, 4, self.width)
+            positions = own_slice(self.positions, colour)
+            drawn = draw_paths(noise, fields, links, positions, self.longest)
+        if self.count > 1 or self.width == 1:
+            return put_rows(bits, first, drawn)
+        # XLA would make a plain copy asynchronous, and the next colour would have to join it.
+        rows = jnp.asarray(bits).at[first + jnp.arange(self.width, dtype=np.int32)]
+        return rows.set(drawn, unique_indices=True, **_IN_BOUNDS)
 
 
 def _rows(sums: Array, rows: Array) -> Array:
-    return jnp.asarray(sums).at[:, rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(sums).at[:, rows].get(**_IN_BOUNDS)
 
 
 def _added(parts: list[Array], shape: tuple[int, ...]) -> Array:
