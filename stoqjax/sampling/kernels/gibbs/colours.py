@@ -114,7 +114,7 @@ class Colours:
 
         def turn(number: jax.Array, bits: _Bits) -> _Bits:
             for offset in range(per_turn):
-                bits = self._draw(stream, bits, beta, per_turn * number + offset)
+                bits = self._draw(stream, bits, beta, per_turn * jnp.int32(number) + offset)
             return bits
 
         turns = self.count // per_turn if self.count >= 2 * per_turn else 0
