@@ -1,7 +1,7 @@
 """Circuits whose 2-norm error is proved, at any size, from a lower bound on the gap."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from stoqjax.qmc.trial_states import start_vector
 from stoqjax.quantum import Hamiltonian, statevector
 from stoqjax.quantum.imaginary_time import Schedule, Splitting, flips_site_of
 from stoqjax.quantum.projectors import GroundSpaces
+from stoqjax.quantum.scales import flips_freely
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 # Candidate steps, in units of 1 / gap: about 0.5% apart.
 _STEPS = np.geomspace(1e-30, 30, 15_000)
@@ -59,7 +63,7 @@ class Promise(NamedTuple):
             if positive_number(overlap, "overlap") > most * _LEEWAY:
                 raise InvalidInput(f"overlap={overlap:g} is no lower bound: it is at most {most:g}")
             log_overlap = max(log_overlap, math.log(min(overlap, 1)))
-        return cls(gap, log_overlap, bool(unique), log_least)
+        return cls(gap, log_overlap, bool(unique) or flips_freely(stoquastic), log_least)
 
 
 def certify_sweeps(
@@ -93,7 +97,7 @@ def certify_trotter(
     with np.errstate(all="ignore"):  # Steps that are too long give NaN, and are dropped below.
         # How far a step is from exp(-step (H - E0)), in norm.
         defects = constant * steps**3 * np.exp(steps * excess)
-        if promise.unique or _flips_freely(splitting.n_sites, spaces):
+        if promise.unique:
             counts, angles = _davis_kahan(defects, log_least, log_overlap, angle)
         else:
             counts, angles = _telescope(defects, log_overlap, angle)
@@ -151,21 +155,10 @@ def _commutator_bound(splitting: Splitting) -> float:
     return float(total)
 
 
-def _clashes(splitting: Splitting) -> Any:
+def _clashes(splitting: Splitting) -> "csr_array":
     """A sparse matrix of ones, for two terms of which one flips a site of the other."""
     from scipy import sparse
 
     meets = flips_site_of(splitting.n_sites, splitting.generators)
     upper = sparse.triu(meets + meets.T, k=1, format="csr").astype(float)
     return upper + upper.T
-
-
-def _flips_freely(n_sites: int, spaces: list[GroundSpaces]) -> bool:
-    """Whether each site can flip alone in every state, which makes the ground state unique."""
-    free = np.zeros(n_sites, bool)
-    for batch in spaces:
-        states = np.arange(batch.matrices.shape[1])
-        for shift, sites in enumerate(batch.sites.T[::-1]):
-            always = batch.matrices[:, states, states ^ 1 << shift].max(axis=1) < 0
-            free[sites[always[batch.which]]] = True
-    return bool(free.all())

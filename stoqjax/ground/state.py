@@ -8,9 +8,8 @@ from flax import struct
 from stoqjax.arrays import positive_number
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.ground import patches
-from stoqjax.ground import projector_count as sweeps
 from stoqjax.ground.certificates import Promise, certify_sweeps, certify_trotter
-from stoqjax.ground.step_search import Search
+from stoqjax.ground.step_search import Search, fewest_sweeps
 from stoqjax.machines import HBM, Machine, square
 from stoqjax.qmc.trial_states import check_start, start_vector
 from stoqjax.quantum import Circuit, Hamiltonian, statevector
@@ -204,7 +203,7 @@ class _Recipe:
         elif search and is_free:
             try:
                 self.schedule, kind = (
-                    sweeps.verified(self.splitting, search.error, epsilon, vector),
+                    fewest_sweeps(self.splitting, search.target, epsilon, vector),
                     "exact",
                 )
             except NotConverged:
@@ -215,10 +214,13 @@ class _Recipe:
         elif search:
             self.schedule, kind = search.cheapest(), "exact"
         elif is_free:
-            self.schedule, kind = sweeps.estimated(self.splitting, spaces, epsilon), "estimated"
+            self.schedule, kind = (
+                patches.estimate_sweeps(self.splitting, spaces, epsilon),
+                "estimated",
+            )
         else:
             self.schedule, kind = (
-                patches.estimate(stoquastic, self.splitting, epsilon, start),
+                patches.estimate_steps(stoquastic, self.splitting, epsilon, start),
                 "estimated",
             )
         self.tuned = None

@@ -1,7 +1,6 @@
 """The shortest circuit that comes close enough to a ground state known as a vector."""
 
 import math
-from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -10,9 +9,11 @@ from stoqjax.errors import NotConverged
 from stoqjax.quantum import Circuit, Hamiltonian, statevector
 from stoqjax.quantum.imaginary_time import Schedule, Splitting
 from stoqjax.quantum.scales import site_scales
+from stoqjax.quantum.statevector import Target
 from stoqjax.variational.steps import MAX_STEPS, tune_steps
 
 _MAX_VERIFIED_STEPS = 200_000
+_MAX_SWEEPS = 50_000
 
 
 class Search:
@@ -26,20 +27,12 @@ class Search:
         norm: str,
         start: np.ndarray | None,
     ) -> None:
-        self.splitting, self.epsilon, self.norm = splitting, epsilon, norm
+        self.splitting, self.epsilon = splitting, epsilon
         self.stoquastic, self.start = stoquastic, start
         self.frequency = site_scales(stoquastic).frequency.max()
         self.spectrum = statevector.lowest(stoquastic, start)
         self.longest_time = self.spectrum.time_to(epsilon / 5)
-
-    @cached_property
-    def probabilities(self) -> np.ndarray:
-        return self.spectrum.state**2
-
-    def error(self, state: np.ndarray) -> float:
-        if self.norm == "l2":
-            return float(np.linalg.norm(state - self.spectrum.state))
-        return float(np.abs(state**2 - self.probabilities).sum() / 2)
+        self.target = Target(self.spectrum.state, norm)
 
     def attempt(self, step: float, most: float = math.inf) -> Schedule:
         """The first number of steps that is close enough, or else the closest."""
@@ -51,8 +44,8 @@ class Search:
             )
         closest = Schedule(step, 0, math.inf)
         states = statevector.trajectory(self.splitting, step, self.start)
-        for n_steps, state in enumerate(islice(states, count), 1):
-            if (error := self.error(state)) < closest.error:
+        for n_steps, error in enumerate(self.target.distances(islice(states, count)), 1):
+            if error < closest.error:
                 closest = Schedule(step, n_steps, error)
             if error <= self.epsilon:
                 break
@@ -60,9 +53,8 @@ class Search:
 
     def cheapest(self) -> Schedule:
         size = len(self.spectrum.state)
-        if (
-            error := self.error(statevector.or_plus(self.start, self.splitting.n_sites))
-        ) <= self.epsilon:
+        first = statevector.or_plus(self.start, self.splitting.n_sites)
+        if (error := self.target.distance(first)) <= self.epsilon:
             return Schedule(1.0, 0, error)
         # One long step is exact when all terms commute.
         best = self.attempt(self.longest_time, 1) if self.splitting.commutes else None
@@ -90,8 +82,27 @@ class Search:
         n_steps = 1
         while n_steps < min(plain_steps, MAX_STEPS):
             circuit, times, _ = tune_steps(self.stoquastic, n_steps)
-            if (error := self.error(next(statevector.repeated(circuit)))) <= self.epsilon:
+            if (error := self.target.distance(next(statevector.repeated(circuit)))) <= self.epsilon:
                 step = times.sum() / self.splitting.pattern(n_steps)[1].sum()
                 return circuit, Schedule(float(step), n_steps, error)
             n_steps += 1 + n_steps // 3
         return None
+
+
+def fewest_sweeps(
+    sweeps: Splitting, target: Target, epsilon: float, start: np.ndarray | None = None
+) -> Schedule:
+    """The fewest sweeps of projectors that come within `epsilon` of the target."""
+    if (reached := target.distance(statevector.or_plus(start, sweeps.n_sites))) <= epsilon:
+        return Schedule(math.inf, 0, reached)
+    states = islice(statevector.trajectory(sweeps, 1.0, start), _MAX_SWEEPS)
+    for count, error in enumerate(target.distances(states), 1):
+        before, reached = reached, error
+        if reached <= epsilon:
+            return Schedule(math.inf, count, reached)
+        if count > 1000 and abs(before - reached) * _MAX_SWEEPS < (reached - epsilon) / 10:
+            break
+    raise NotConverged(
+        f"the error is still {reached:.1e} after {count:,} sweeps of projectors, as the gap is "
+        "tiny; raise epsilon"
+    )

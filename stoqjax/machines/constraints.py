@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from stoqjax import graphs
-from stoqjax.arrays import bit_table, positive_number
+from stoqjax.arrays import Array, bit_table, positive_number
 from stoqjax.machines.hbm import HBM, Machine
 from stoqjax.machines.tables import on_host
 
@@ -77,5 +77,5 @@ def _has_safe_values(hbm: HBM) -> bool:
     return not breaks.all(axis=0).any()
 
 
-def _highest(tables: np.ndarray) -> np.ndarray:
-    return tables.max(axis=1, where=np.isfinite(tables), initial=-np.inf)
+def _highest(tables: Array) -> np.ndarray:
+    return np.max(tables, axis=1, where=np.isfinite(tables), initial=-np.inf)

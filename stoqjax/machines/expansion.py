@@ -36,9 +36,9 @@ class _Placed(NamedTuple):
 def expand(hbm: HBM, epsilon: float, method: str | None, kept: np.ndarray) -> Expansion:
     """Replace interactions by units, except those of pairs with a node marked in `kept`."""
     wide, narrow, offset, rounding = [], [], float(hbm.offset), 0.0
-    for nodes, tables in hbm.groups:
-        lowest = tables.min(axis=1, keepdims=True)
-        tables, offset = tables - lowest, offset + lowest.sum()
+    for nodes, given in hbm.groups:
+        lowest = np.min(given, axis=1, keepdims=True)
+        tables, offset = np.asarray(given) - lowest, offset + float(lowest.sum())
         # Weights mix a table's entries, so its largest one blurs the others.
         rounding += np.finfo(float).eps * nodes.shape[1] * tables.max(axis=1).sum()
         is_wide = np.full(len(nodes), nodes.shape[1] > 2)

@@ -8,11 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Float, Int
 
-from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
+from stoqjax.arrays import Array, Scalar, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines.topology import MAX_ARITY, NodeCounts, Topology, index_rows, positions_by_key
 from stoqjax.storage import storable
+
+# The factors of one arity k.
+Group = tuple[Int[np.ndarray, "factors k"], Float[Array, "factors 2**k"]]
 
 
 @storable
@@ -20,13 +24,13 @@ from stoqjax.storage import storable
 class HBM(NodeCounts):
     """A machine with weight `exp(-offset - sum of table entries)`; +inf forbids a state.
 
-    `tables[g]` has shape (factors, 2**arity) and belongs to `topology.factors[g]`. A factor's first
-    node is the most significant bit of its table index.
+    `tables[g]` belongs to `topology.factors[g]`. A factor's first node is the most significant bit
+    of its table index.
     """
 
     topology: Topology = struct.field(pytree_node=False)
-    tables: tuple[Array, ...]
-    offset: Array
+    tables: tuple[Float[Array, "factors 2**k"], ...]
+    offset: Float[Array, ""]
 
     @classmethod
     def from_factors(
@@ -73,10 +77,10 @@ class HBM(NodeCounts):
         cls,
         n_visible: int,
         n_hidden: int,
-        groups: Iterable[tuple[np.ndarray, Array]],
-        offset: Array = 0.0,
+        groups: Iterable[Group],
+        offset: Scalar = 0.0,
     ) -> "HBM":
-        """Build, unchecked, from pairs of nodes (factors, k) and energies (factors, 2**k)."""
+        """Build, unchecked, from pairs of nodes and energies."""
         groups = [group for group in groups if len(group[0])]
         xp = namespace([tables for _, tables in groups], offset)
         factors, stacked = [], []
@@ -91,7 +95,7 @@ class HBM(NodeCounts):
         return cls(topology, tuple(stacked), xp.asarray(offset, dtype=float))
 
     @property
-    def groups(self) -> list[tuple[np.ndarray, Array]]:
+    def groups(self) -> list[Group]:
         """The `(nodes, tables)` pair of each arity."""
         return list(zip(self.topology.factors, self.tables, strict=True))
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Float
 
-from stoqjax.arrays import Array, namespace, whole_number
+from stoqjax.arrays import Array, Key, namespace, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.hbm import HBM, checked_states
 from stoqjax.machines.pairwise import BoltzmannMachine, finite_array
@@ -27,9 +28,9 @@ INITIAL_WEIGHT_SCALE = 0.01
 class DBM:
     """`E = offset - sum_l biases[l].x_l - sum_l x_l.weights[l].x_(l+1)`; layer 0 is visible."""
 
-    weights: tuple[Array | SparseWeights, ...]
-    biases: tuple[Array, ...]
-    offset: Array
+    weights: tuple[Float[Array, "lower upper"] | SparseWeights, ...]
+    biases: tuple[Float[Array, " layer"], ...]
+    offset: Float[Array, ""]
 
     @classmethod
     def from_arrays(cls, weights: Iterable[Any], biases: Iterable[Any], offset: Any = 0.0) -> "DBM":
@@ -56,7 +57,7 @@ class DBM:
         return cls(matrices, vectors, finite_array(offset, "offset", ndim=0))
 
     @classmethod
-    def init(cls, key: Array, sizes: Iterable[int]) -> "DBM":
+    def init(cls, key: Key, sizes: Iterable[int]) -> "DBM":
         """Small random weights and zero biases, for layers of these sizes."""
         counts = tuple(whole_number(size, "a layer's size", minimum=1) for size in sizes)
         if not counts:
@@ -91,7 +92,8 @@ class DBM:
         """The same machine as a list of edges."""
         xp = namespace(self)
         starts = [0, *accumulate(self.sizes)]
-        edges, values = [np.zeros((0, 2), np.int32)], [np.zeros(0)]
+        edges = [np.zeros((0, 2), np.int32)]
+        values: list[Array] = [np.zeros(0)]
         for layer, matrix in enumerate(self.weights):
             rows, columns, entries = entries_of(matrix)
             edges.append(np.stack([rows + starts[layer], columns + starts[layer + 1]], axis=1))
@@ -107,12 +109,12 @@ class DBM:
 @storable
 @struct.dataclass
 class RBM:
-    """`E = offset - a.x - x.W.h - b.h`, with `weights` W of shape (visible, hidden)."""
+    """`E = offset - a.x - x.W.h - b.h`, where W is `weights`."""
 
-    weights: Array | SparseWeights
-    visible_bias: Array
-    hidden_bias: Array
-    offset: Array
+    weights: Float[Array, "visible hidden"] | SparseWeights
+    visible_bias: Float[Array, " visible"]
+    hidden_bias: Float[Array, " hidden"]
+    offset: Float[Array, ""]
 
     @classmethod
     def from_arrays(cls, W: Any, a: Any, b: Any, offset: Any = 0.0) -> "RBM":
@@ -120,7 +122,7 @@ class RBM:
         return cls._from_layers(DBM.from_arrays([W], [a, b], offset))
 
     @classmethod
-    def init(cls, key: Array, n_visible: int, n_hidden: int) -> "RBM":
+    def init(cls, key: Key, n_visible: int, n_hidden: int) -> "RBM":
         """Small random weights and zero biases."""
         return cls._from_layers(DBM.init(key, (n_visible, n_hidden)))
 
@@ -165,7 +167,7 @@ def as_visible_bits(states: Array, machine: Any) -> Array:
 
 
 @partial(jax.jit, static_argnums=1)
-def _random_dbm(key: Array, sizes: tuple[int, ...]) -> DBM:
+def _random_dbm(key: Key, sizes: tuple[int, ...]) -> DBM:
     weights = tuple(
         INITIAL_WEIGHT_SCALE * jax.random.normal(jax.random.fold_in(key, layer), shape)
         for layer, shape in enumerate(pairwise(sizes))
@@ -180,7 +182,7 @@ def _energy(dbm: DBM, states: Array) -> jax.Array:
     total = dbm.offset - sum(bits @ bias for bits, bias in zip(layers, dbm.biases, strict=True))
     for (lower, upper), matrix in zip(pairwise(layers), dbm.weights, strict=True):
         total = total - ((lower @ matrix) * upper).sum(axis=-1)
-    return total
+    return jnp.asarray(total)
 
 
 @jax.jit

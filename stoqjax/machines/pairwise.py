@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from flax import struct
+from jaxtyping import Float, Int
 
 from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput
@@ -23,7 +24,7 @@ class _OnGraph(NodeCounts, ABC):
     labels: tuple[Hashable, ...] | None = struct.field(pytree_node=False)
 
     @property
-    def edges(self) -> np.ndarray:
+    def edges(self) -> Int[np.ndarray, "edges 2"]:
         return self.topology.factors[0]
 
     def energy(self, states: Array) -> jax.Array:
@@ -53,9 +54,9 @@ class _OnGraph(NodeCounts, ABC):
 class Ising(_OnGraph):
     """`E = offset + sum h s + sum J s s` with spins `s = 2x - 1`, as in dimod."""
 
-    h: Array
-    J: Array
-    offset: Array
+    h: Float[Array, " nodes"]
+    J: Float[Array, " edges"]
+    offset: Float[Array, ""]
 
     @classmethod
     def from_arrays(
@@ -84,9 +85,9 @@ class Ising(_OnGraph):
 class BoltzmannMachine(_OnGraph):
     """`E = offset - sum biases x - sum weights x x` over bits x."""
 
-    biases: Array
-    weights: Array
-    offset: Array
+    biases: Float[Array, " nodes"]
+    weights: Float[Array, " edges"]
+    offset: Float[Array, ""]
 
     @classmethod
     def from_arrays(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from flax import struct
 from stoqjax.arrays import Array, Static, namespace
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.pairwise import finite_array
+from stoqjax.machines.segments import SegmentSum
 from stoqjax.storage import storable
 
 
@@ -22,6 +24,10 @@ class Pattern(Static):
     shape: tuple[int, int]
     rows: np.ndarray
     columns: np.ndarray
+
+    @cached_property
+    def column_sums(self) -> SegmentSum:
+        return SegmentSum.of(self.columns, self.shape[1])
 
 
 @storable
@@ -67,8 +73,7 @@ class SparseWeights:
         """`vectors @ weights` for vectors of shape (..., rows)."""
         gathered = jnp.asarray(vectors)[..., self.pattern.rows]
         terms = gathered * jnp.broadcast_to(self.values, gathered.shape)
-        total = jnp.zeros((*terms.shape[:-1], self.shape[1]), terms.dtype)
-        return total.at[..., self.pattern.columns].add(terms)
+        return jnp.moveaxis(self.pattern.column_sums(jnp.moveaxis(terms, -1, 0)), 0, -1)
 
 
 def weight_matrix(weights: Any, what: str) -> Array | SparseWeights:

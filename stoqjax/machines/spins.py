@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoqjax.arrays import Array, namespace, segment_sum, unique_rows
+from stoqjax.machines.hbm import Group
 from stoqjax.machines.pairwise import BoltzmannMachine, Ising
 from stoqjax.machines.tables import walsh
 from stoqjax.machines.topology import Topology
@@ -51,9 +52,7 @@ def _at_nodes(machine: Ising | BoltzmannMachine, on_edges: Array) -> Array:
     return segment_sum(on_ends, machine.edges.ravel(), machine.n_nodes)
 
 
-def quadratic_part(
-    topology: Topology, groups: Iterable[tuple[np.ndarray, np.ndarray]], offset: float
-) -> Ising:
+def quadratic_part(topology: Topology, groups: Iterable[Group], offset: float) -> Ising:
     """The terms of finite tables in at most two spins, with one edge for each coupled pair."""
     h = np.zeros(topology.n_nodes)
     edges, couplings = [np.zeros((0, 2), np.int32)], [np.zeros(0)]

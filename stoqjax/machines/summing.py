@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 
 from stoqjax.arrays import bit_table, reordering, segment_sum, unique_rows
-from stoqjax.machines.hbm import HBM, Machine
+from stoqjax.machines.hbm import HBM, Group, Machine
 from stoqjax.machines.tables import closed_adjacency, neighbourhoods, on_host
 
 _WIDEST_UNIT = 6
@@ -38,7 +38,7 @@ def sum_out(hbm: HBM, candidates: np.ndarray, max_neighbours: int) -> tuple[HBM,
     return without_nodes(hbm, groups, ~removed), ~removed
 
 
-def without_nodes(hbm: HBM, groups: list[tuple[np.ndarray, np.ndarray]], left: np.ndarray) -> HBM:
+def without_nodes(hbm: HBM, groups: list[Group], left: np.ndarray) -> HBM:
     """The machine of `groups`, which touch only the nodes marked in `left`."""
     numbers = np.cumsum(left) - 1
     renumbered = [(numbers[nodes], tables) for nodes, tables in groups]
@@ -59,7 +59,7 @@ def without_units(machine: Machine) -> Machine:
     small[: hbm.n_visible] = False
     if not small.any() or np.isinf(tables).any():
         return machine
-    strong = edges[np.abs(tables @ [1, -1, -1, 1]) > _PINNING_WEIGHT]
+    strong = edges[np.abs(tables @ np.array([1, -1, -1, 1])) > _PINNING_WEIGHT]
     # Two strong edges make a path, which the kernels can already move whole.
     if not np.any(small & (np.bincount(strong.ravel(), minlength=hbm.n_nodes) > 2)):
         return machine

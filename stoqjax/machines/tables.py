@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoqjax import graphs
-from stoqjax.arrays import bit_table, is_traced
+from stoqjax.arrays import Array, bit_table, is_traced
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.hbm import HBM, Machine, to_hbm
 
@@ -49,7 +49,7 @@ def without_constants(hbm: HBM) -> HBM:
     return HBM.from_groups(hbm.n_visible, hbm.n_hidden, groups, offset)
 
 
-def walsh(tables: np.ndarray) -> np.ndarray:
+def walsh(tables: Array) -> np.ndarray:
     """Coefficients of the products of spins `2x - 1`. A product's index marks its spins as bits."""
     size = tables.shape[1]
     columns = np.array(tables.T, order="C") / size

@@ -3,8 +3,7 @@
 That is hard to decide in general. Small systems are enumerated, and large ones need a certificate.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +14,9 @@ from stoqjax.machines.tables import walsh
 from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.projectors import GroundSpaces, ground_spaces, mean_excess
 from stoqjax.quantum.signs import stoquastic_form
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 ENUMERATED_SITES = 18
 
@@ -81,27 +83,28 @@ def is_lowest(energy: float, stoquastic: Hamiltonian, spaces: list[GroundSpaces]
 
 
 def has_frustrated_patch(n_sites: int, spaces: list[GroundSpaces]) -> bool:
-    patches = (order[:_PATCH_SITES] for order, _ in surroundings(n_sites, spaces, _PATCHES))
+    from scipy.sparse import csgraph
+
+    graph = joined_sites(n_sites, spaces)
+    patches = (
+        csgraph.breadth_first_order(graph, seed, return_predecessors=False)[:_PATCH_SITES]
+        for seed in telling_sites(spaces, _PATCHES)
+    )
     return any(not classes(len(patch), within(spaces, patch)).dimension for patch in patches)
 
 
-def surroundings(
-    n_sites: int, spaces: list[GroundSpaces], count: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For some sites, all that terms join to each, nearest first, and their distances.
+def joined_sites(n_sites: int, spaces: list[GroundSpaces]) -> "csr_array":
+    """The adjacency matrix of the sites that share a term."""
+    return graphs.adjacency(n_sites, graphs.clique_edges([batch.sites for batch in spaces]))
 
-    They are evenly spaced, and include one of the term with the smallest amplitude, the slowest.
-    """
-    from scipy.sparse import csgraph
 
-    graph = graphs.adjacency(n_sites, graphs.clique_edges([batch.sites for batch in spaces]))
+def telling_sites(spaces: list[GroundSpaces], count: int) -> list[int]:
+    """Evenly spaced sites, and one of the term with the smallest amplitude, the slowest."""
     used = np.unique(np.concatenate([batch.sites.ravel() for batch in spaces]))
     heights = np.concatenate([batch.log_amplitudes.min(axis=1)[batch.which] for batch in spaces])
     middles = np.concatenate([batch.sites[:, batch.sites.shape[1] // 2] for batch in spaces])
     spaced = used[np.linspace(0, len(used) - 1, count).astype(int)]
-    for seed in np.unique([*spaced, middles[heights.argmin()]]):
-        order = csgraph.breadth_first_order(graph, seed, return_predecessors=False)
-        yield order, csgraph.dijkstra(graph, indices=seed, unweighted=True)[order]
+    return np.unique([*spaced, middles[heights.argmin()]]).tolist()
 
 
 def within(spaces: list[GroundSpaces], sites: np.ndarray) -> list[GroundSpaces]:

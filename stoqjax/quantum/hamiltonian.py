@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from flax import struct
+from jaxtyping import Float, Int, Int8
 
 from stoqjax.arrays import (
     Array,
+    Scalar,
     Static,
     bit_table,
     is_traced,
@@ -44,14 +46,14 @@ _PAULIS: dict[str, Array] = {
 @storable
 @dataclass(frozen=True, eq=False)
 class Layout(Static):
-    """Where the terms act: per locality k, `sites` (terms, k) and `signs` (terms, 2**k).
+    """Where the terms of each locality k act.
 
     `signs` (see `entry_signs`) lets circuits be planned while the matrices are being traced.
     """
 
     n_sites: int
-    sites: tuple[np.ndarray, ...]
-    signs: tuple[np.ndarray, ...]
+    sites: tuple[Int[np.ndarray, "terms k"], ...]
+    signs: tuple[Int8[np.ndarray, "terms 2**k"], ...]
 
 
 class Flips(NamedTuple):
@@ -60,9 +62,9 @@ class Flips(NamedTuple):
     With `x` the bits on a row of `sites`, `values[row, x]` is `<x flipped|term|x>`.
     """
 
-    sites: np.ndarray
+    sites: Int[np.ndarray, "parts k"]
     n_flipped: int
-    values: Array
+    values: Float[Array, "parts 2**k"]
 
 
 @storable
@@ -75,7 +77,7 @@ class Hamiltonian:
     """
 
     layout: Layout = struct.field(pytree_node=False)
-    matrices: tuple[Array, ...]
+    matrices: tuple[Float[Array, "terms 2**k 2**k"], ...]
 
     @classmethod
     def from_terms(
@@ -216,7 +218,7 @@ class Hamiltonian:
             return NotImplemented
         return self.from_batches(self.batches() + other.batches(), max(self.n_sites, other.n_sites))
 
-    def __mul__(self, factor: Array) -> "Hamiltonian":
+    def __mul__(self, factor: Scalar) -> "Hamiltonian":
         factor = real_array(factor, "a Hamiltonian's factor")
         if factor.ndim:
             raise InvalidInput("a Hamiltonian can only be multiplied by a number")

@@ -5,9 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from stoqjax import graphs
-from stoqjax.arrays import Array, is_traced, namespace, positive_number, unique_rows, whole_number
+from stoqjax.arrays import (
+    Array,
+    Scalar,
+    is_traced,
+    namespace,
+    positive_number,
+    unique_rows,
+    whole_number,
+)
 from stoqjax.errors import TooLarge
 from stoqjax.machines.topology import MAX_NODES
 from stoqjax.quantum.circuit import Circuit, Wiring, control_blocks, flipped_sites, minus_log
@@ -20,12 +29,12 @@ _TRACED_SQUARINGS = 24
 
 
 class Generators(NamedTuple):
-    """Terms of one shape: `blocks` is (term, controls, after, before), flipped sites come first."""
+    """Terms of one shape. The flipped sites come first."""
 
-    sites: np.ndarray
+    sites: Int[np.ndarray, "terms k"]
     n_flipped: int
-    blocks: Array
-    layers: np.ndarray
+    blocks: Float[Array, "terms controls after before"]
+    layers: Int[np.ndarray, " terms"]
 
 
 class Schedule(NamedTuple):
@@ -73,7 +82,7 @@ class Splitting(NamedTuple):
         tables = (_energies(b.blocks[rows], times[at, None, None, None]) for b, (at, rows) in banks)
         return Circuit(wiring, tuple(tables), np.zeros(())), places
 
-    def circuit(self, step: Array, n_steps: int, keep_slices: bool = False) -> Circuit:
+    def circuit(self, step: Scalar, n_steps: int, keep_slices: bool = False) -> Circuit:
         """`n_steps` symmetric steps. The first layer is outermost, and its halves merge.
 
         With `keep_slices`, only diagonal halves merge, so each step begins on a set of nodes.
@@ -121,7 +130,7 @@ class Splitting(NamedTuple):
         )
 
 
-def trotter(hamiltonian: Hamiltonian, step: Array, n_steps: int) -> Circuit:
+def trotter(hamiltonian: Hamiltonian, step: Scalar, n_steps: int) -> Circuit:
     """The second-order circuit for `exp(-step * n_steps * H)`, with signs cured.
 
     Diagonal terms are outermost. `step` and the Hamiltonian may be traced; `n_steps` is static.
@@ -163,7 +172,7 @@ def _commuting_layers(n_sites: int, banks: list[Generators]) -> list[np.ndarray]
     return np.split(by_size[colours], np.cumsum([len(bank.sites) for bank in banks])[:-1])
 
 
-def _energies(blocks: Array, time: Array) -> Array:
+def _energies(blocks: Array, time: Scalar) -> Array:
     """Tables of `-log exp(-time * block)`.
 
     After a shift the exponent has no negative entry, so its Taylor series and the squarings add
@@ -182,10 +191,10 @@ def _energies(blocks: Array, time: Array) -> Array:
     squarings = xp.ceil(xp.log2(xp.maximum(norm, 1.0)))
     exponent = exponent / 2**squarings
 
-    def add_term(done: Array, power: Array) -> Array:
+    def add_term(done: Scalar, power: Array) -> Array:
         return identity + exponent @ power / (_TAYLOR_ORDER - done)
 
-    def square(done: Array, scaled: tuple[Array, Array]) -> tuple[Array, Array]:
+    def square(done: Scalar, scaled: tuple[Array, Array]) -> tuple[Array, Array]:
         power, log_scale = scaled
         peak = power.max(axis=(2, 3), keepdims=True)
         return (
@@ -201,7 +210,7 @@ def _energies(blocks: Array, time: Array) -> Array:
     return energies.transpose(0, 2, 3, 1).reshape(len(blocks), -1)
 
 
-def _repeat(count: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
+def _repeat(count: int, body: Callable[[Scalar, Any], Any], state: Any) -> Any:
     if is_traced(state):
         return jax.lax.fori_loop(0, count, body, state)
     for done in range(count):

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from stoqjax.arrays import Array
 from stoqjax.errors import TooLarge
 from stoqjax.machines.topology import MAX_NODES
 from stoqjax.quantum.circuit import Circuit, Wiring
@@ -48,7 +49,7 @@ def _half_steps(splitting: Splitting, step: float) -> Circuit:
     )
 
 
-def _padded(width: int, n_flipped: int, energies: np.ndarray, log_alpha: float) -> np.ndarray:
+def _padded(width: int, n_flipped: int, energies: Array, log_alpha: float) -> np.ndarray:
     """Tables over (after, before) of all sites. Alpha is relative to the largest entry."""
     n_controls = width - n_flipped
     after, before = np.divmod(np.arange(4**width), 1 << width)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
-from stoqjax.arrays import Array, positive_number
+from stoqjax.arrays import Array, Scalar, positive_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.signs import conjugate
@@ -16,6 +17,9 @@ from stoqjax.quantum.signs import conjugate
 ENERGY = "energy"
 DEFAULT_RTOL = 1e-3
 MAX_COMPONENTS = 2**16
+
+# An observable that is diagonal in Z.
+Function = Callable[[Int[jax.Array, " sites"]], Scalar]
 
 
 class Tolerance(NamedTuple):
@@ -31,7 +35,7 @@ class Observables(NamedTuple):
     """Quantities are numbered: the energy, the operators, then each entry of each function."""
 
     operators: dict[str, Hamiltonian]
-    functions: dict[str, Callable[[Array], Array]]
+    functions: dict[str, Function]
     shapes: dict[str, tuple[int, ...]]
 
     @classmethod
@@ -87,8 +91,9 @@ class Observables(NamedTuple):
         return {name: positive_number(value, what) for name, value in named.items()}
 
 
-def evaluate(functions: tuple[Callable[[Array], Array], ...], bits: Array) -> Array:
-    """The entries of all functions, shape (entries, states), for bits (sites, states)."""
+def evaluate(
+    functions: tuple[Function, ...], bits: Int[Array, "sites states"]
+) -> Float[jax.Array, "entries states"]:
     # Narrower integers would overflow in a user's sums and products.
     bits = bits.astype(jnp.int32)
     values = [
@@ -97,7 +102,7 @@ def evaluate(functions: tuple[Callable[[Array], Array], ...], bits: Array) -> Ar
     return jnp.concatenate([jnp.zeros((0, bits.shape[1])), *values])
 
 
-def _shape(name: str, function: Callable[[Array], Array], n_sites: int) -> tuple[int, ...]:
+def _shape(name: str, function: Function, n_sites: int) -> tuple[int, ...]:
     try:
         result = jax.eval_shape(
             lambda bits: jnp.asarray(function(bits)), jax.ShapeDtypeStruct((n_sites,), jnp.int32)

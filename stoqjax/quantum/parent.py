@@ -13,8 +13,8 @@ from stoqjax.machines.tables import (
     on_host,
     without_constants,
 )
+from stoqjax.quantum.conversions.marginals import finite_machine
 from stoqjax.quantum.hamiltonian import Hamiltonian, Layout
-from stoqjax.quantum.marginals import finite_machine
 from stoqjax.quantum.terms import Terms, check_size, entry_signs
 
 # Twice the largest exponent of float64, less room for sums.

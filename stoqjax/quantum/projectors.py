@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoqjax import graphs
-from stoqjax.arrays import Array, is_traced
+from stoqjax.arrays import Scalar, is_traced
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines.tables import distinct_rows
 from stoqjax.machines.topology import MAX_NODES
@@ -55,7 +55,7 @@ def ground_spaces(stoquastic: Hamiltonian) -> list[GroundSpaces]:
         varies = batch.signs[:, 1:].any(axis=1)
         varies |= np.ptp(batch.matrices.diagonal(axis1=1, axis2=2), axis=1) > 0
         if varies.any():
-            distinct, which = distinct_rows(batch.matrices[varies].reshape(varies.sum(), -1))
+            distinct, which = distinct_rows(np.reshape(batch.matrices[varies], (varies.sum(), -1)))
             matrices = distinct.reshape(-1, *batch.matrices.shape[1:])
             found.append(GroundSpaces(batch.sites[varies], which, *_diagonalise(matrices)))
     return found
@@ -116,7 +116,7 @@ class Sweeps(Splitting):
         layout = Layout(n_sites, sites, tuple(map(entry_signs, matrices)))
         return cls(*split(Hamiltonian(layout, matrices)))
 
-    def circuit(self, step: Array, n_steps: int, keep_slices: bool = False) -> Circuit:
+    def circuit(self, step: Scalar, n_steps: int, keep_slices: bool = False) -> Circuit:
         """`n_steps` sweeps, whatever the step. Each ends on the diagonal projectors."""
         banks = self.generators
         layers = np.concatenate([np.empty(0, int), *(bank.layers for bank in banks)])

@@ -72,3 +72,28 @@ def symmetry_breaking(hamiltonian: Hamiltonian) -> float:
     changes = [np.abs(d - d[:, ::-1]).max(axis=1) for d in diagonals]
     floors = [1e-12 * np.abs(d).max(axis=1) for d in diagonals]
     return float(sum(c[c > floor].sum() for c, floor in zip(changes, floors, strict=True)))
+
+
+def rough_energy(stoquastic: Hamiltonian) -> tuple[float, float]:
+    """The mean level, and about how far below it the ground state lies.
+
+    That is the kinetic energy of |+>, or the sum of the diagonal terms' depths if that is more.
+    """
+    mean = kinetic = potential = 0.0
+    for _, n_flipped, values in stoquastic.flips():
+        means = values.mean(axis=1)
+        if n_flipped:
+            kinetic -= float(means.sum())
+        else:
+            mean += float(means.sum())
+            potential += float((means - values.min(axis=1)).sum())
+    return mean, max(kinetic, potential)
+
+
+def flips_freely(stoquastic: Hamiltonian) -> bool:
+    """Whether each site can flip alone in every state, which makes the ground state unique."""
+    free = np.zeros(stoquastic.n_sites, bool)
+    for sites, n_flipped, values in stoquastic.flips():
+        if n_flipped == 1:
+            free[sites[values.max(axis=1) < 0, 0]] = True
+    return bool(free.all())

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int, Int8
 
 from stoqjax.arrays import Array, is_traced, namespace, reordering, segment_sum, unique_rows
 from stoqjax.errors import InvalidInput, TooLarge
@@ -19,14 +20,14 @@ _INPUT_ROUNDING = 1e-6
 
 
 class Terms(NamedTuple):
-    """`sites` (terms, k), `matrices` (terms, 2**k, 2**k) and their `entry_signs`.
+    """Matrices on k sites each, and their `entry_signs`.
 
     `signs` matters only where the matrices cannot be read. `name` describes a row in an error.
     """
 
-    sites: np.ndarray
-    matrices: Array
-    signs: np.ndarray
+    sites: Int[np.ndarray, "terms k"]
+    matrices: Float[Array, "terms 2**k 2**k"]
+    signs: Int[np.ndarray, "..."]
     name: Callable[[int], str] | None = None
 
     def describe(self, row: int) -> str:
@@ -50,7 +51,7 @@ def check_size(count: int, locality: int, name: str) -> None:
         )
 
 
-def entry_signs(matrices: np.ndarray) -> np.ndarray:
+def entry_signs(matrices: Float[Array, "terms states states"]) -> Int8[np.ndarray, "terms masks"]:
     """Per term and mask m, whether the entries (x, x ^ m) are NEGATIVE, POSITIVE, MIXED or 0."""
     states = np.arange(matrices.shape[-1])
     by_mask = matrices[:, states[:, None], states[:, None] ^ states]
@@ -93,10 +94,11 @@ def merge_terms(batches: list[Terms]) -> Terms:
     magnitude = segment_sum(np.abs(matrices), owner, len(sites))
     # The diagonal is left out of the scale, so that a large shift hides no fault.
     scale = (magnitude * (1 - np.eye(index.shape[1]))).max(axis=(1, 2), keepdims=True)
-    for defect, fault in (
+    defects: tuple[tuple[Callable[[Array], Array], str], ...] = (
         (lambda m: m - m.conj().swapaxes(1, 2), "is not Hermitian"),
         (np.imag, "is complex; a stoquastic Hamiltonian is real"),
-    ):
+    )
+    for defect, fault in defects:
         faulty = np.abs(defect(merged)) > _INPUT_ROUNDING * scale + _CANCELLATION * magnitude
         if faulty.any():
             refuse(faulty[owner] & (defect(matrices) != 0), fault)

@@ -1,7 +1,7 @@
 import numpy as np
 
 
-def assert_covers(estimate, truth, rtol=None):
+def assert_covers(estimate, truth, rtol=0.0, *, atol=0.0):
+    """Within three error bars, which must themselves be within a tolerance."""
     assert np.all(np.abs(estimate.value - truth) <= 3 * estimate.error), (estimate, truth)
-    if rtol:
-        assert np.max(estimate.error) <= rtol * np.max(np.abs(estimate.value))
+    assert np.max(estimate.error) <= max(rtol * np.max(np.abs(estimate.value)), atol), estimate

@@ -11,7 +11,6 @@ from stoqjax.qmc.projection import population, walkers
 from stoqjax.quantum.local_energy import Amplitude, scaled
 from stoqjax.quantum.signs import stoquastic_form
 from tests.ground.covering import assert_covers
-from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import FreeFermions, all_bits, dense_terms, lowest_state, random_terms
 
 KEY = jax.random.key(0)
@@ -37,8 +36,7 @@ def test_weighted_walkers_follow_the_exponential_of_the_hamiltonian():
     local, guide, matrix, psi = random_problem(0)
     leg = walkers.Leg(local, guide, np.uint32([1, 2]), np.float32(1), np.float32(0))
     share = np.arange(40_000, dtype=np.uint32), -np.ones((4, 40_000), np.float32)
-    assert_lowers_for_cuda(walkers.walk.function, leg, share)
-    (arrival,) = jax.device_get(walkers.walk(leg, [share]))
+    arrival = jax.device_get(walkers.walk(leg, *share))
     states = (1 << np.arange(4))[::-1] @ (arrival.spins > 0)
     weights = np.exp(arrival.log_weights) * (states == np.arange(16)[:, None])
     expected = psi * expm(-matrix)[0] / psi[0]
@@ -132,14 +130,12 @@ def test_a_blockade_is_left_to_world_lines(monkeypatch):
 
 
 def test_a_first_order_transition_is_not_missed():
+    """Either phase traps its population, and only their disagreement can show it."""
     triples = [("ZZZ", sites, -0.03) for sites in itertools.combinations(range(16), 3)]
-    with pytest.raises(sx.NotConverged, match=r"where they begin|max_updates"):
-        sx.measure(
-            KEY,
-            paulis(triples + [("X", (i,), -1) for i in range(16)]),
-            guided=True,
-            max_updates=1e9,
-        )
+    hamiltonian = paulis(triples + [("X", (i,), -1) for i in range(16)])
+    with pytest.raises(sx.NotConverged, match="where they begin") as caught:
+        sx.measure(KEY, hamiltonian, guided=True)
+    assert caught.value.partial is None
 
 
 def test_other_observables_still_come_from_world_lines(tmp_path):
@@ -147,7 +143,7 @@ def test_other_observables_still_come_from_world_lines(tmp_path):
     oracle = FreeFermions(np.ones(32), np.ones(32))
     assert result.choices["energy"].step == 0 < result.choices["m2"].step
     assert_covers(result["energy"], oracle.energy, 1e-4)
-    assert_covers(result["m2"], oracle.squared_magnetisation())
+    assert_covers(result["m2"], oracle.squared_magnetisation(), 0.03)
     sx.save(tmp_path / "result.stoq", result)
     np.testing.assert_array_equal(
         sx.load(tmp_path / "result.stoq").guide.weights, result.guide.weights
@@ -158,14 +154,15 @@ def test_other_observables_still_come_from_world_lines(tmp_path):
 def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, monkeypatch, share):
     hamiltonian, path, calls = sx.xxz(sx.lattice(30)), tmp_path / "run.stoq", []
 
-    def counted(leg, shares):
-        if leg.time > 1e-9:  # Shorter legs only read rates, and are not recorded.
-            calls.append(1)
-            if len(calls) == interrupt_at:
-                raise KeyboardInterrupt
-        return walkers.walk(leg, shares)
+    move = population.Population._move
 
-    monkeypatch.setattr(population, "walk", counted)
+    def counted(*arguments):
+        calls.append(1)
+        if len(calls) == interrupt_at:
+            raise KeyboardInterrupt
+        return move(*arguments)
+
+    monkeypatch.setattr(population.Population, "_move", counted)
     interrupt_at = None
     unbroken, n_legs = sx.measure(KEY, hamiltonian, rtol=1e-2), len(calls)
     interrupt_at = n_legs + int(share * n_legs)

@@ -6,7 +6,6 @@ import pytest
 from scipy.linalg import expm
 
 import stoqjax as sx
-from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import all_bits, dense_terms, log_output, random_terms
 
 
@@ -100,7 +99,7 @@ def test_traced_circuits_match_concrete_ones_and_their_gradients(model):
     np.testing.assert_allclose(gradient, differences, rtol=1e-4)
 
 
-def test_a_hamiltonian_passes_through_jit_and_vmap_and_lowers_for_cuda():
+def test_a_hamiltonian_passes_through_jit_and_vmap():
     def energy(hamiltonian, step):
         machine = sx.square(sx.trotter(hamiltonian, step, 2))
         return machine.energy(jnp.zeros(machine.n_nodes, int))
@@ -108,7 +107,6 @@ def test_a_hamiltonian_passes_through_jit_and_vmap_and_lowers_for_cuda():
     hamiltonian, steps = sx.xxz(nx.path_graph(3)), np.array([0.1, 0.2])
     batched = jax.jit(jax.vmap(energy, (None, 0)))(hamiltonian, steps)
     np.testing.assert_allclose(batched, [energy(hamiltonian, step) for step in steps], rtol=1e-5)
-    assert_lowers_for_cuda(energy, hamiltonian, 0.1)
 
 
 @pytest.mark.parametrize("matrix", [[[1, -1], [0, 1]], [[np.nan, 0], [0, 1]], np.eye(4)])

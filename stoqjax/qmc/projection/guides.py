@@ -10,7 +10,7 @@ from itertools import combinations
 import numpy as np
 
 from stoqjax import graphs
-from stoqjax.arrays import unique_rows
+from stoqjax.arrays import Array, unique_rows
 from stoqjax.machines import HBM, RBM, BoltzmannMachine, Ising, Machine, SparseWeights, to_hbm
 from stoqjax.machines.spins import quadratic_part, to_bits
 from stoqjax.qmc.projection.landscape import Landscape, flip_cost
@@ -60,10 +60,10 @@ def dense_couplings(classical: HBM) -> tuple[np.ndarray, np.ndarray]:
     """The fields and the symmetric matrix of couplings, over spins, of a machine's energy."""
     groups = [(nodes, np.asarray(tables, float)) for nodes, tables in classical.groups]
     ising = quadratic_part(classical.topology, groups, 0.0)
-    return ising.h, _symmetric(classical.n_nodes, ising.edges, ising.J)
+    return np.asarray(ising.h), _symmetric(classical.n_nodes, ising.edges, ising.J)
 
 
-def _symmetric(n_sites: int, edges: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _symmetric(n_sites: int, edges: np.ndarray, values: Array) -> np.ndarray:
     matrix = np.zeros((n_sites, n_sites))
     np.add.at(matrix, tuple(edges.T), values)
     return matrix + matrix.T
@@ -100,9 +100,11 @@ class Family:
         self.entries = np.maximum(entries.astype(float), _LEAST_RATE)
         self.is_always_open = np.concatenate([t.tables.min(axis=0) > 0 for t in local.moves])
         self.costs = landscape.scales.swing + 2 * landscape.scales.rate
-        self.moves = graphs.incidence([s.T for s in self.flipped], n_sites).astype(np.float32)
+        self.moves = graphs.incidence([np.transpose(s) for s in self.flipped], n_sites).astype(
+            np.float32
+        )
         self.keeps_count = keeps_count
-        supports = [terms.sites.T for terms in local.diagonal + local.moves]
+        supports = [np.transpose(terms.sites) for terms in local.diagonal + local.moves]
         self.edges = unique_rows(np.sort(graphs.clique_edges(supports), axis=1))[0]
         self.sites = np.arange(0 if is_flip_symmetric else n_sites)
         self.n_local = len(self.edges) + len(self.sites)
@@ -131,7 +133,7 @@ class Family:
         typical = np.sqrt(np.average(changes**2, weights=rates[:, few] + 1e-30))
         largest = np.abs(changes[rates[:, few] > 0]).max(initial=0)
         share = 1 / max(1, typical / _TYPICAL_CHANGE, largest / _LARGEST_CHANGE)
-        moved = guide.biases + share * biases, guide.pairs + share * pairs
+        moved = guide.biases + share * biases, np.asarray(guide.pairs) + share * pairs
         return Amplitude(*moved, guide.weights, guide.unit_biases)
 
     def starved_energy(self, rates: np.ndarray) -> float:
@@ -157,7 +159,7 @@ class Family:
         moves, states = np.divmod(picks, count)
         weights = rates[moves, states] / squares[moves, 0] * np.sqrt(totals[-1] / count)
         reached = spins[:, states] * (1 - 2 * self.moves[moves].toarray().T)
-        rows = self._rows(reached, *rates_at(reached))
+        rows = self._rows(reached, *map(np.asarray, rates_at(reached)))
         slopes, targets = (weights * (a - b[..., states]) for a, b in zip(rows, seen, strict=True))
         return slopes, targets
 
@@ -181,8 +183,8 @@ class Family:
         return np.concatenate(slopes), rates.sum(axis=0, dtype=float) - diagonal
 
 
-def _scaled(weights: np.ndarray) -> np.ndarray:
-    return weights / max(np.abs(weights).max(), 1e-9)
+def _scaled(weights: Array) -> np.ndarray:
+    return np.asarray(weights) / max(np.abs(weights).max(), 1e-9)
 
 
 def _centred(values: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -26,22 +26,19 @@ _ORDER = 3.0, 0.05
 
 
 class Landscape:
-    """`scales` are in the units of `local` and `classical`. `ones` fixes the conserved count."""
+    """`scales` are in the units of `local` and `classical`. `ones` fixes the conserved count.
 
-    def __init__(self, local: LocalEnergy, classical: HBM, scales: Scales) -> None:
+    It `is_connected` if each site can flip alone in every state.
+    """
+
+    def __init__(
+        self, local: LocalEnergy, classical: HBM, scales: Scales, is_connected: bool
+    ) -> None:
         self.local, self.classical, self.scales = local, classical, scales
+        self.is_connected = is_connected
         self.ones: int | None = None
         self.ising = quadratic_part(classical.topology, classical.groups, 0.0)
         self.is_pairwise = all(len(terms.sites) <= 2 for terms in local.diagonal)
-
-    @cached_property
-    def is_connected(self) -> bool:
-        """Whether each site can flip alone in every state."""
-        free = np.zeros(self.classical.n_nodes, bool)
-        for terms in self.local.moves:
-            if terms.n_flipped == 1:
-                free[terms.sites[0, terms.tables.min(axis=0) > 0]] = True
-        return bool(free.all())
 
     @property
     def needs_search(self) -> bool:
@@ -74,7 +71,9 @@ class Landscape:
     def n_conserved(self) -> int:
         """About how many numbers are conserved: one a group of sites in which none flips alone."""
         moves, n_sites = self.local.moves, self.classical.n_nodes
-        groups = graphs.components(n_sites, graphs.clique_edges([t.flipped.T for t in moves]))
+        groups = graphs.components(
+            n_sites, graphs.clique_edges([np.transpose(t.flipped) for t in moves])
+        )
         loose = [groups[terms.sites[0]] for terms in moves if terms.n_flipped == 1]
         felt = groups[self.scales.frequency > 0]
         return max(1, len(np.setdiff1d(felt, np.concatenate([[-1], *loose]))))

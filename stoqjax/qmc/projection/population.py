@@ -1,21 +1,24 @@
 """A population of walkers: each leg moves them all, then copies the heavy and drops the light."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged
 from stoqjax.qmc.projection.walkers import Arrival, Leg, walk
 from stoqjax.quantum.local_energy import Amplitude, LocalEnergy, Rates
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.ops import working_precision
-from stoqjax.runtime.random import fork, generator
+from stoqjax.runtime.random import Seed, fork, generator
 from stoqjax.runtime.runner import Runner
 from stoqjax.runtime.sharding import Spread
 
+LEAST_WALKERS = 256
 _INSTANT = 1e-30
+# A walker's spin needs this many bytes, with its working memory.
+_BYTES_PER_SPIN = 118
 
 
 class Report(NamedTuple):
@@ -33,9 +36,10 @@ class Report(NamedTuple):
     samples: tuple[np.ndarray, ...]
 
 
-def share_width() -> int:
-    """Walkers of one call. Populations are multiples of twice this, so one program serves all."""
-    return 128 if hardware().is_cpu else 2048
+def first_size(local: LocalEnergy, n_sites: int) -> int:
+    """The walkers of the smallest population: `LEAST_WALKERS`, or as many as fill a card."""
+    n_moves = sum(terms.sites.shape[1] for terms in local.moves)
+    return hardware().chains(LEAST_WALKERS, n_sites + n_moves)
 
 
 def jump_cost(local: LocalEnergy, n_sites: int, n_units: int) -> float:
@@ -46,13 +50,35 @@ def jump_cost(local: LocalEnergy, n_sites: int, n_units: int) -> float:
 
 
 class Population:
+    """Of its `size` walkers, only those that a CPU would run are `billed`.
+
+    Sizes are multiples of the first, so that one program serves them all.
+    """
+
     def __init__(
-        self, local: LocalEnergy, guide: Amplitude, spins: np.ndarray, seed: Array, runner: Runner
+        self, local: LocalEnergy, guide: Amplitude, spins: np.ndarray, seed: Seed, runner: Runner
     ) -> None:
         self.local, self.guide, self.spins = jax.device_put(local), guide, spins
         self.seed, self.runner, self.size, self._origin = seed, runner, spins.shape[1], spins[:, :1]
+        self._least, self.billed = self.size, LEAST_WALKERS
         self.cost = jump_cost(local, len(spins), 0 if guide.weights is None else len(guide.weights))
         self._reference, self._replay = 0.0, runner.log(seed, local, guide, spins).replay
+
+    def resize(self, wanted: float) -> None:
+        self.billed = LEAST_WALKERS * max(1, math.ceil(wanted / LEAST_WALKERS))
+        if self.billed > max(LEAST_WALKERS, self._most):
+            raise NotConverged(f"{self.billed:.1e} walkers would not fit in memory; loosen rtol")
+        self.size = self._least * math.ceil(self.billed / self._least)
+
+    def double(self) -> None:
+        spare = 2 * self.size
+        self.resize(2 * self.billed)
+        if spare <= self._most:
+            self.size = max(self.size, spare)
+
+    @property
+    def _most(self) -> float:
+        return hardware().memory / _BYTES_PER_SPIN / len(self.spins)
 
     def advance(self, time: float, *, training: bool = False, mutation: float = 0.0) -> Report:
         """With `training`, selection is mild and samples are kept.
@@ -70,14 +96,15 @@ class Population:
         return report
 
     def updates(self, report: Report, time: float) -> float:
-        return self.size * (report.jump_rate * time + 1) * self.cost
+        return self.billed * (report.jump_rate * time + 1) * self.cost
 
     def rates(self, spins: np.ndarray) -> Rates:
         """Of any states, from a leg too short for a jump, which needs no program of its own."""
         return self._walk(spins, self.seed, _INSTANT).rates
 
-    def _walk(self, starts: np.ndarray, seed: Array, time: float) -> Arrival:
-        spread = Spread(starts.shape[1], widest=share_width())
+    def _walk(self, starts: np.ndarray, seed: Seed, time: float) -> Arrival:
+        # Two halves keep two cores busy.
+        spread = Spread(starts.shape[1], widest=self._least // (2 if hardware().is_cpu else 1))
         guide, length, reference = jax.tree.map(
             working_precision, (self.guide, np.float64(time), np.float64(self._reference))
         )
@@ -86,11 +113,11 @@ class Population:
         return spread.gather(spread.map(walk, leg, *shares))
 
     def _move(
-        self, seed: Array, time: float, training: bool, mutation: float
+        self, seed: Seed, time: float, training: bool, mutation: float
     ) -> tuple[tuple, np.ndarray]:
         rng = generator(seed)
         arrival = self._walk(self.spins[:, np.arange(self.size) % self.spins.shape[1]], seed, time)
-        logs, spins = arrival.log_weights.astype(float), arrival.spins.astype(np.int8)
+        logs, spins = arrival.log_weights.astype(float), np.asarray(arrival.spins, np.int8)
         if arrival.time_left.any() or not np.isfinite(logs).all():
             raise NotConverged("the guide gives some moves enormous rates; use a smoother start")
 
@@ -104,7 +131,7 @@ class Population:
             float(logs.var()) / time,
             float(arrival.jumps.mean()) / time,
             np.stack([overlaps.mean(axis=1), overlaps @ (totals - totals.mean()) / self.size]),
-            (spins, *arrival.rates) if training else (),
+            (spins, *map(np.asarray, arrival.rates)) if training else (),
         )
         # One uniform number places all the copies, which adds the least noise.
         places = (rng.random() + np.arange(self.size)) / self.size * weights.sum()

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from stoqjax.errors import NotConverged
+from stoqjax.qmc import STOPPING
 from stoqjax.qmc.projection.guides import Family
 from stoqjax.qmc.projection.landscape import Landscape
-from stoqjax.qmc.projection.population import Population, Report, share_width
+from stoqjax.qmc.projection.population import Population, Report
 from stoqjax.stats.chains import Summary, summarise_draws
 
 _TRAINING_LEG, _TRAINING_ROUNDS, _TRAINING_SAMPLES = 2.5, 12, (512, 4096)
@@ -28,12 +29,11 @@ _SHORTEST_WARM_UP, _TOWER = 25.0, 0.8
 _TURNING_ERROR = 0.3
 # Walkers, in units of their noise over the tolerance. A finite population's bias is then small.
 # Hopping has soft modes, whose noise adds up over more time than one leg shows.
-_WALKERS, _HOPPING_WALKERS, _MOST_WALKER_BITS = 4.0, 64.0, 1 << 27
+_WALKERS, _HOPPING_WALKERS = 4.0, 64.0
 # Their bias that batches miss, in noise over walkers; measured on the 10x10 Heisenberg model.
 _HOPPING_BIAS = 30.0
 _LEG_VARIANCE, _LEG_JUMPS, _BATCHES = 0.5, 2000, 12
-# Runs stop when their scatter looks small enough, which favours understated scatters.
-_STOPPING, _LASTING = 1.1, 0.7
+_LASTING = 0.7
 _SINGLE_PRECISION = 3e-7
 # The noise a site past which the walkers' own guides do better.
 _POOR_NOISE = 0.005
@@ -105,7 +105,7 @@ class Run:
             report = self._search(report, landscape)
         allowed = allowed_at(report.energy)
         self.report, self.warm_up = report, _warm_up(allowed, landscape)
-        self._resize(self.crowd * report.noise / allowed)
+        self.population.resize(self.crowd * report.noise / allowed)
         self.leg = min(self._longest_leg(report), self.warm_up / _BATCHES)
         self.reports: list[Report] = []
         self._take(3 * self.warm_up)
@@ -120,7 +120,7 @@ class Run:
             self.population.updates(self.report, (growth - 1) * kept), "the walkers"
         )
         if widen:
-            self._resize(2 * self.population.size)
+            self.population.double()
             self.warm_up = self.time
         self._take(kept * (1 if widen else min(growth, 4) - 1))
 
@@ -135,7 +135,9 @@ class Run:
             # The walkers' own scatter gives a lower bound on the noise, which few batches may miss.
             least = math.sqrt(legs[:, 1].mean() / self.population.size / time)
             rounding = _SINGLE_PRECISION * abs(means.mean())
-            late = max(means[4:].std(ddof=1) / math.sqrt(_BATCHES), least, rounding)
+            late = max(
+                _batched(energies[4:], 8).error[0] * math.sqrt(8 / _BATCHES), least, rounding
+            )
             drift = means[:4].mean() - means[4:].mean()
             slow = _TURNING_ERROR * _turning_rate(kept, self.leg) if self.is_alone else 0
             is_level = drift <= 2.5 * late * math.sqrt(3 + 1.5)
@@ -144,8 +146,8 @@ class Run:
             self.warm_up = self.time / 2
             self._take(self.time / 2)
         # Slow clusters correlate neighbouring batches, which longer ones show.
-        scatters = [means.reshape(n, -1).mean(axis=1).var(ddof=1) / n for n in (_BATCHES, 6, 3)]
-        noise = _STOPPING * max(math.sqrt(max(scatters)), least)
+        scatter = max(_batched(energies, n).error[0] for n in (_BATCHES, 6, 3))
+        noise = STOPPING * max(scatter, least)
         if self.is_alone:  # Clusters that outlast the run drift with the population, unseen.
             noise *= 1 + _LASTING * abs(np.mean([report.order[0] for report in kept]))
         # The mean of a logarithm lies below the logarithm of the mean by half its variance.
@@ -153,9 +155,7 @@ class Run:
         unsettled = _WARM_UP_ERROR / self.warm_up
         unseen = self.hops * _HOPPING_BIAS * legs[:, 1].mean() / self.population.size
         bias = math.hypot(finite / 2, unseen, unsettled, slow, self.search_error, rounding)
-        return Reading(
-            means.mean() - finite, noise, bias, summarise_draws(energies.reshape(2, -1).T)
-        )
+        return Reading(means.mean() - finite, noise, bias, _batched(energies, 2))
 
     def _train(self) -> Report:
         population, best = self.population, None
@@ -189,13 +189,6 @@ class Run:
         is_starving = self.family.starved_energy(rates) > 0.01 * self.allowed_at(report.energy)
         return bool(is_astray or is_starving or report.noise > _POOR_NOISE * len(spins))
 
-    def _resize(self, wanted: float) -> None:
-        least = 2 * share_width()
-        size = least * max(1, math.ceil(wanted / least))
-        if size > max(least, _MOST_WALKER_BITS // len(self.population.spins)):
-            raise NotConverged(f"{size:.1e} walkers would not fit in memory; loosen rtol")
-        self.population.size = size
-
     def _longest_leg(self, report: Report) -> float:
         return 1 / max(report.noise / _LEG_VARIANCE, report.jump_rate / _LEG_JUMPS, 1e-30)
 
@@ -208,7 +201,7 @@ class Run:
         while True:
             report = self._train()
             time, self.search_error = _search_plan(self.allowed_at(report.energy), landscape)
-            self._resize(self.crowd * report.noise / self.allowed_at(report.energy))
+            self.population.resize(self.crowd * report.noise / self.allowed_at(report.energy))
             early, late = (self._mutate(report, time * 3 / 8, flips / time) for _ in range(2))
             if early.energy - late.energy <= self.search_error:
                 return late._replace(energy=report.energy)
@@ -229,6 +222,11 @@ class Run:
         self.runner.reserve(self.population.updates(self.report, time), "the walkers")
         for _ in range(math.ceil(time / self.leg) + 1):
             self.reports.append(self.population.advance(self.leg))
+
+
+def _batched(energies: np.ndarray, n_batches: int) -> Summary:
+    """Of one series, whose consecutive batches stand in for chains."""
+    return summarise_draws(energies.reshape(n_batches, -1).T)
 
 
 def _turning_rate(reports: list[Report], leg: float) -> float:

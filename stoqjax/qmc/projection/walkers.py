@@ -5,20 +5,23 @@ of its local energy. Weighted walkers then follow `exp(-time H)` exactly, with n
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from stoqjax.arrays import Array
+from stoqjax.arrays import Array, Scalar
 from stoqjax.quantum.local_energy import Amplitude, LocalEnergy, Rates, column_sums
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.loops import loop
 from stoqjax.runtime.ops import column, pad_rows, unfused
-from stoqjax.runtime.random import Stream
+from stoqjax.runtime.random import Seed, Stream
 from stoqjax.runtime.sharding import ShareProgram
 
 # Walkers that a bad guide keeps jumping stop here, and report the time that they had left.
 MAX_JUMPS = 20_000
+_JUMPS_PER_WAIT = 16
 
 
 class Leg(NamedTuple):
@@ -26,7 +29,7 @@ class Leg(NamedTuple):
 
     local: LocalEnergy
     guide: Amplitude
-    seed: Array
+    seed: Seed
     time: Array
     reference: Array
 
@@ -46,7 +49,7 @@ class Arrival(NamedTuple):
 def walk(leg: Leg, walkers: Array, spins: Array) -> Arrival:
     stream, flipped = Stream.of(leg.seed, walkers), _flipped_sites(leg.local)
 
-    def jump(carry: tuple[Array, Arrival]) -> tuple[Array, Arrival]:
+    def jump(carry: tuple[jax.Array, Arrival]) -> tuple[jax.Array, Arrival]:
         turn, (spins, _, log_weights, jumps, time_left) = carry
         rates = leg.local.rates(leg.guide, spins)
         wait, pick = stream.uniform(column(2 * turn, 2))
@@ -60,13 +63,15 @@ def walk(leg: Leg, walkers: Array, spins: Array) -> Arrival:
         spins = jnp.where(hit, -spins, spins)
         return turn + 1, Arrival(spins, rates, log_weights, jumps + leaves, time_left - stay)
 
-    def under_way(carry: tuple[Array, Arrival]) -> Array:
+    def under_way(carry: tuple[jax.Array, Arrival]) -> Scalar:
         return (carry[1].time_left.max() > 0) & (carry[0] < MAX_JUMPS)
 
     zeros = jnp.zeros(len(walkers))
     rates = Rates(zeros, jnp.zeros((flipped.shape[1], len(walkers))))
     first = Arrival(spins, rates, zeros, zeros, zeros + leg.time)
-    return jax.lax.while_loop(under_way, jump, (np.int32(0), first))[1]
+    # A walker that has arrived stays put, so a card can take many turns between two waits.
+    turns = jump if hardware().is_cpu else partial(loop, _JUMPS_PER_WAIT, lambda _, c: jump(c))
+    return jax.lax.while_loop(under_way, turns, (jnp.int32(0), first))[1]
 
 
 def _flipped_sites(local: LocalEnergy) -> Array:
@@ -79,7 +84,7 @@ def _choose(rates: Array, uniform: Array) -> tuple[Array, Array]:
     """A row for each column, drawn by rate, and the total rate: first a block, then its row."""
     size = math.isqrt(len(rates) - 1) + 1
     blocks = pad_rows(rates, -(-len(rates) // size) * size).reshape(-1, size, rates.shape[1])
-    block_rates = sum(blocks[:, row] for row in range(size))
+    block_rates = sum((blocks[:, row] for row in range(1, size)), blocks[:, 0])
     total = column_sums(block_rates)
     block, rest = _locate(block_rates, uniform * total)
     within = sum(jnp.where(block[None] == index, blocks[index], 0) for index in range(len(blocks)))

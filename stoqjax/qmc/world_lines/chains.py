@@ -1,5 +1,6 @@
 """Chains of world lines, run until the two halves of their history agree."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -50,10 +51,37 @@ class Welford:
         return _Running(draws, mean, totals.squares + (values - totals.mean) * (values - mean))
 
 
-class WatchedChains:
+class Draws(ABC):
+    """The statistics of draws from many chains, in a memory that does not grow with the run."""
+
+    def __init__(self, runner: Runner, n_chains: int, updates_per_draw: int) -> None:
+        self.runner, self.n_chains, self.updates_per_draw = runner, n_chains, updates_per_draw
+        self.history, self.warm_up = History(), 0
+
+    @property
+    def draws(self) -> int:
+        return self.history.draws
+
+    def summary(self) -> Summary:
+        return self.history.summary(self.warm_up)
+
+    def extend(self, draws: int) -> None:
+        total = self.draws + draws
+        while self.draws < total:
+            for batch in self._batches(total - self.draws):
+                if not np.isfinite(batch.squares).all():
+                    raise InvalidInput("an observable is NaN or infinite on a sampled state")
+                self.history.append(batch)
+
+    @abstractmethod
+    def _batches(self, wanted: int) -> list[Moments]:
+        """Some more draws, of which about so many are still wanted."""
+
+
+class WatchedChains(Draws):
     """Many chains of one kernel, and the statistics of `count` quantities.
 
-    Only `billed` of the chains count towards the budget. Memory does not grow with the run.
+    Only `billed` of the chains count towards the budget.
     """
 
     def __init__(
@@ -65,13 +93,14 @@ class WatchedChains:
         billed: int,
         runner: Runner,
     ) -> None:
-        self.kernel, self.runner = jax.device_put(kernel), runner
-        self.n_chains, self.updates_per_draw = start.shape[1], len(start) * billed
-        self.history, self.warm_up = History(), 0
+        super().__init__(runner, start.shape[1], len(start) * billed)
+        self.kernel = jax.device_put(kernel)
         chains, identity = Chains.of(kernel, start), None
         if runner.checkpoint:
             # The observer's program stands for the user's functions, which have no hash.
-            program = jax.make_jaxpr(observer.quantities.__call__)(chains.state.bits[:, :1])
+            program = jax.make_jaxpr(lambda bits: observer.quantities(bits))(
+                chains.state.bits[:, :1]
+            )
             identity = program.consts, str(program)
         step, cost = Sweeping(self.kernel), self.updates_per_draw
         self._run = runner.start(step, chains, seed, observer, cost=cost, identity=identity)
@@ -79,22 +108,11 @@ class WatchedChains:
     def set_cluster_period(self, period: int) -> None:
         self._run.switch(Sweeping(replace(self.kernel, cluster_period=np.int32(period))))
 
-    @property
-    def draws(self) -> int:
-        return self.history.draws
-
-    def summary(self) -> Summary:
-        return self.history.summary(self.warm_up)
-
-    def extend(self, draws: int) -> None:
-        """Take more draws, in batches small enough to place the end of the warm-up."""
-        total = self.draws + draws
-        while self.draws < total:
-            size = min(_BATCH_DRAWS, total - self.draws, max(8, self.draws // 6))
-            _, mean, squares = (part.astype(float) for part in self._run.observe(size))
-            if not np.isfinite(squares).all():
-                raise InvalidInput("an observable is NaN or infinite on a sampled state")
-            self.history.append(Moments(size, mean, squares))
+    def _batches(self, wanted: int) -> list[Moments]:
+        """Small enough to place the end of the warm-up."""
+        size = min(_BATCH_DRAWS, wanted, max(8, self.draws // 6))
+        _, mean, squares = (part.astype(float) for part in self._run.observe(size))
+        return [Moments(size, mean, squares)]
 
     def converge(self, max_r_hat: float, max_draws: float = np.inf) -> bool:
         """Run until every quantity's R-hat is low enough, or `max_draws` are taken.

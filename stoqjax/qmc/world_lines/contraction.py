@@ -7,16 +7,19 @@ import math
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from stoqjax import exact, graphs
 from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged
 from stoqjax.machines import HBM
+from stoqjax.qmc.world_lines.chains import Draws
 from stoqjax.qmc.world_lines.estimators import Estimators
 from stoqjax.quantum.imaginary_time import Schedule, Splitting
-from stoqjax.runtime.random import fork, key_of
+from stoqjax.runtime.programs import Program
+from stoqjax.runtime.random import Seed, fork, key_of
 from stoqjax.runtime.runner import Runner
-from stoqjax.stats.chains import History, Moments, Summary
+from stoqjax.stats.chains import Moments
 
 _WIDEST = 20
 _LARGEST_GROUP = 8
@@ -79,35 +82,26 @@ def _overlap(first: HBM, second: HBM) -> float:
         return float(exact.log_z(joined))
 
 
-class IndependentDraws:
+class IndependentDraws(Draws):
     """Stands in for a run of chains, with exact samples."""
 
     def __init__(
-        self, machine: HBM, estimators: Estimators, seed: Array, n_chains: int, runner: Runner
+        self, machine: HBM, estimators: Estimators, seed: Seed, n_chains: int, runner: Runner
     ) -> None:
-        self.machine, self.estimators, self.seed = machine, estimators, seed
-        self.n_chains, self.runner, self.history = n_chains, runner, History()
-        self.updates_per_draw = n_chains * machine.n_nodes
+        super().__init__(runner, n_chains, n_chains * machine.n_nodes)
+        self.machine, self.estimators, self.seed = machine, jax.device_put(estimators), seed
 
-    @property
-    def draws(self) -> int:
-        return self.history.draws
-
-    def summary(self) -> Summary:
-        return self.history.summary(warm_up=0)
-
-    def extend(self, draws: int) -> None:
+    def _batches(self, wanted: int) -> list[Moments]:
         # One size for all calls, so that each machine compiles once.
         size = int(np.clip(_BITS_PER_CALL // self.updates_per_draw, 2, 32)) // 2 * 2
-        for _ in range(-(-draws // size)):
-            key = key_of(fork(self.seed, self.draws))
-            bits = np.asarray(exact.sample(key, self.machine, size * self.n_chains, hidden=True))
-            values = np.asarray(_observe(self.estimators, bits.T), float)
-            for half in np.split(values.reshape(-1, size, self.n_chains), 2, axis=1):
-                self.history.append(
-                    Moments(size // 2, half.mean(axis=1), half.var(axis=1) * size / 2)
-                )
-            self.runner.spend(size * self.updates_per_draw)
+        key = key_of(fork(self.seed, self.draws))
+        rows = exact.sample(key, self.machine, size * self.n_chains, hidden=True)
+        values = np.asarray(_observe(self.estimators, rows), float)
+        self.runner.spend(size * self.updates_per_draw)
+        halves = np.split(values.reshape(-1, size, self.n_chains), 2, axis=1)
+        return [Moments(size // 2, h.mean(axis=1), h.var(axis=1) * size / 2) for h in halves]
 
 
-_observe = jax.jit(Estimators.__call__)
+@Program
+def _observe(estimators: Estimators, rows: Int[Array, "draws nodes"]) -> Array:
+    return estimators(rows.T)

@@ -1,6 +1,4 @@
-"""Whether world-line and cluster moves can reach every state, and at what cost."""
-
-import math
+"""Whether world-line and cluster moves can reach every state."""
 
 import numpy as np
 
@@ -8,15 +6,11 @@ from stoqjax.arrays import bit_table
 from stoqjax.errors import NotConverged
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.circuit import Circuit, flipped_sites
-from stoqjax.quantum.imaginary_time import split
+from stoqjax.quantum.imaginary_time import Splitting
 from stoqjax.quantum.scales import site_scales
 from stoqjax.quantum.statevector import MAX_SITES
 
 REMEDY = f"use method='exact', which takes up to {MAX_SITES} sites"
-# Without and with hopping, from square lattices.
-_UPDATES_AT_RTOL_1 = {False: 300.0, True: 10_000.0}
-# Their programs take this much longer to compile than that of guided walkers.
-_LONGER_COMPILE = 5e8
 
 
 def share_single_flips(stoquastic: Hamiltonian) -> Hamiltonian:
@@ -47,15 +41,12 @@ def share_single_flips(stoquastic: Hamiltonian) -> Hamiltonian:
     return Hamiltonian(stoquastic.layout, tuple(matrices))
 
 
-def expected_updates(stoquastic: Hamiltonian, rtol: float) -> float:
-    """Roughly what world lines spend on the energy. Noise averages out, so size matters little."""
-    splitting = split(share_single_flips(stoquastic))
+def can_move(stoquastic: Hamiltonian, splitting: Splitting) -> bool:
     try:
-        check_moves(splitting.circuit(1 / site_scales(stoquastic).frequency.max(), 1))
+        check_moves(splitting.circuit(1 / (site_scales(stoquastic).frequency.max() or 1), 1))
     except NotConverged:
-        return math.inf
-    hops = any(bank.n_flipped > 1 for bank in splitting.generators)
-    return _LONGER_COMPILE + _UPDATES_AT_RTOL_1[hops] / rtol**2
+        return False
+    return True
 
 
 def check_moves(step: Circuit) -> None:

@@ -4,19 +4,20 @@ The energy is minus the derivative of log Z with respect to the length of a step
 steps. Other observables are read on the slices in the middle third of the time.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Float, Int
 
 from stoqjax.arrays import Array
 from stoqjax.machines import HBM
 from stoqjax.qmc.world_lines.insertions import Insertions, plan_insertions
 from stoqjax.quantum.circuit import Circuit, WorldLines, world_lines
 from stoqjax.quantum.imaginary_time import Splitting
-from stoqjax.quantum.observables import Observables, evaluate
+from stoqjax.quantum.observables import Function, Observables, evaluate
 from stoqjax.runtime.ops import take, working_precision
 from stoqjax.runtime.tiles import Tiles
 from stoqjax.sampling.energies import FactorSum
@@ -38,13 +39,13 @@ class Estimators:
     probes: Array
     n_sites: int = struct.field(pytree_node=False)
     n_operators: int = struct.field(pytree_node=False)
-    functions: tuple[Any, ...] = struct.field(pytree_node=False)
+    functions: tuple[Function, ...] = struct.field(pytree_node=False)
 
-    def __call__(self, bits: Array) -> Array:
+    def __call__(self, bits: Int[Array, "slots chains"]) -> Float[Array, "quantities chains"]:
         def on_slice(tile: tuple[Array, Array]) -> Array:
             step = take(bits, tile[0])
             sites, zeros = step[: self.n_sites], jnp.zeros((self.n_operators, bits.shape[1]))
-            operators = sum((part(step, self.n_operators) for part in self.insertions), zeros)
+            operators = sum((part(step) for part in self.insertions), zeros)
             filling = sites.mean(axis=0, keepdims=True, dtype=zeros.dtype)
             parts = operators, evaluate(self.functions, sites), filling, take(sites, self.probes)
             return tile[1] * jnp.concatenate(parts, dtype=zeros.dtype)
@@ -119,7 +120,7 @@ def _energy_per_step(splitting: Splitting, step: float, circuit: Circuit, n_step
         for sign in (1, -1)
     )
 
-    def slope(after: np.ndarray, before: np.ndarray) -> np.ndarray:
+    def slope(after: Array, before: Array) -> np.ndarray:
         change = np.subtract(after, before, out=np.zeros(np.shape(after)), where=after < np.inf)
         return change / (2 * _DERIVATIVE_STEP * step * n_steps)
 

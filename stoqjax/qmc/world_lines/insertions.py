@@ -6,15 +6,18 @@ inserted at the Hamiltonian's own hopping factor on the same bond.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
 from stoqjax import graphs
 from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged, TooLarge
+from stoqjax.machines.segments import SegmentSum
 from stoqjax.qmc.world_lines.ergodicity import REMEDY
 from stoqjax.quantum.circuit import Circuit, world_lines
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
@@ -30,20 +33,21 @@ class Insertions(NamedTuple):
     touches and the energy (factors, 2**arity, parts) that it costs them.
     """
 
-    owners: Array
-    nodes: Array
-    values: Array
-    changes: list[tuple[Array, Array]]
+    owners: Int[Array, " parts"]
+    by_owner: SegmentSum
+    nodes: Int[Array, "sites parts"]
+    values: Float[Array, "states parts"]
+    changes: Sequence[tuple[Array, Array]]
 
-    def __call__(self, bits: Array, n_operators: int) -> Array:
-        def add(cost: Array, factor: tuple[Array, Array]) -> tuple[Array, None]:
+    def __call__(self, bits: Int[Array, "nodes chains"]) -> Float[Array, "operators chains"]:
+        def add(cost: jax.Array, factor: tuple[Array, Array]) -> tuple[jax.Array, None]:
             return cost + look_up(factor[1], list(take(bits, factor[0]))), None
 
         cost = jnp.zeros((len(self.owners), bits.shape[1]))
         for factors in self.changes:
             cost, _ = jax.lax.scan(add, cost, factors)
         terms = look_up(self.values, list(take(bits, self.nodes))) * jnp.exp(-cost)
-        return jax.ops.segment_sum(terms, self.owners, n_operators)
+        return self.by_owner(terms)
 
 
 def plan_insertions(
@@ -70,7 +74,7 @@ def plan_insertions(
                     by_shape[part.n_flipped, part.sites.shape[1]].append((owner, part))
                 else:
                     constants[owner] += part.values.sum()
-    factors = [(numbers[nodes], tables) for nodes, tables in step.to_hbm().groups]
+    factors = [(numbers[nodes], np.asarray(tables)) for nodes, tables in step.to_hbm().groups]
     insertions = []
     for (n_flipped, _), parts in by_shape.items():
         owners = np.concatenate([np.full(len(part.sites), i, np.int32) for i, part in parts])
@@ -80,7 +84,8 @@ def plan_insertions(
         gain = sum(-costs.min(axis=1).sum(axis=0) for _, costs in changes)
         np.maximum.at(jumps, owners, np.abs(values).max(axis=1) * np.exp(gain))
         changes = [(nodes, working_precision(costs)) for nodes, costs in changes if len(nodes)]
-        insertions.append(Insertions(owners, sites.T, values.T, changes))
+        by_owner = SegmentSum.of(owners, len(operators))
+        insertions.append(Insertions(owners, by_owner, sites.T, values.T, changes))
     return insertions, constants, jumps
 
 

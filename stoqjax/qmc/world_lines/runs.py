@@ -6,22 +6,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged
 from stoqjax.machines import Machine
-from stoqjax.qmc.world_lines import ergodicity as reach
-from stoqjax.qmc.world_lines.chains import WatchedChains, Welford
-from stoqjax.qmc.world_lines.contraction import IndependentDraws, is_narrow
+from stoqjax.qmc import STOPPING
+from stoqjax.qmc.world_lines.chains import Draws, WatchedChains, Welford
+from stoqjax.qmc.world_lines.contraction import IndependentDraws
+from stoqjax.qmc.world_lines.ergodicity import check_moves
 from stoqjax.qmc.world_lines.estimators import Bound, bind_estimators
 from stoqjax.qmc.world_lines.shape_padding import Room
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.circuit import attach, world_lines
-from stoqjax.quantum.imaginary_time import split
+from stoqjax.quantum.imaginary_time import Splitting
 from stoqjax.quantum.observables import Observables
 from stoqjax.quantum.scales import bottlenecks, coupling_matrix, site_scales, symmetry_breaking
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.ops import pad_rows
-from stoqjax.runtime.random import fork, generator, key_of
+from stoqjax.runtime.random import Seed, fork, generator, key_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling import sample
 from stoqjax.sampling.kernels.paths import Paths
@@ -51,8 +51,6 @@ _MIXING_SHARE = 0.02
 _CHAINS = 32
 # A bit of the state needs this many bytes, with its working memory.
 _BYTES_PER_BIT = 30
-# Runs stop when their scatter looks small enough, which favours understated scatters.
-_STOPPING = 1.1
 _SINGLE_PRECISION = 2e-7
 
 
@@ -76,7 +74,7 @@ class Read(NamedTuple):
 
 
 class Ensemble(NamedTuple):
-    run: WatchedChains | IndependentDraws
+    run: Draws
     bound: Bound
 
     def read(self, entries: slice) -> Read:
@@ -87,7 +85,7 @@ class Ensemble(NamedTuple):
         )
         floor = jumps / (summary.draws * summary.chains) + _SINGLE_PRECISION * np.abs(summary.mean)
         widths = (
-            np.hypot(_STOPPING * summary.error, floor),
+            np.hypot(STOPPING * summary.error, floor),
             summary.error * np.sqrt(summary.ess),
             floor,
         )
@@ -100,15 +98,16 @@ class Ensembles:
 
     def __init__(
         self,
-        seed: Array,
+        seed: Seed,
         stoquastic: Hamiltonian,
+        splitting: Splitting,
         observables: Observables,
         runner: Runner,
-        may_contract: bool,
+        contracts: bool,
         start: Machine | None,
     ) -> None:
         self.seed, self.observables, self.runner, self.start = seed, observables, runner, start
-        self.splitting = split(reach.share_single_flips(stoquastic))
+        self.splitting, self.contracts = splitting, contracts
         frequencies = site_scales(stoquastic).frequency
         frequencies = frequencies[frequencies > 0] if frequencies.any() else np.ones(1)
         self.base_step = _BASE_STEP / frequencies.max()
@@ -125,9 +124,8 @@ class Ensembles:
         self.probes = np.append(spread, pairs[: self.n_watched]).astype(np.int32)
 
         one_step = self.splitting.circuit(self.base_step, 1)
-        self.contracts = may_contract and start is None and is_narrow(self.splitting)
         if not self.contracts:
-            reach.check_moves(one_step)
+            check_moves(one_step)
         hops = any(np.isinf(energies).any() for energies in one_step.energies)
         # Whether every sweep has a cluster move; None until chains first prove slow.
         self.eager: bool | None = None
@@ -137,6 +135,7 @@ class Ensembles:
         self.n_chains = hardware().chains(_CHAINS, 16 * _BASE_STEPS * stoquastic.n_sites)
         self.tile = 512 if hardware().is_cpu else None
         self.built: dict[Level, Ensemble] = {}
+        self.failure: NotConverged | None = None
         self._room = Room()
 
     def time(self, level: Level) -> float:
@@ -212,12 +211,14 @@ class Ensembles:
         estimates = bound.estimators
         if hardware().is_cpu:
             kernel, estimates = self._room.fit((kernel, estimates), n_slots)
+        # Long world lines fill a card by themselves, and further chains might not fit.
+        n_chains = min(self.n_chains, hardware().chains(_CHAINS, n_slots))
         # Straight world lines are never forbidden.
         if self.start is None:
-            values = generator(seed).integers(2, size=(circuit.n_sites, self.n_chains))
+            values = generator(seed).integers(2, size=(circuit.n_sites, n_chains))
         else:
-            values = self._draws_of_start
-        bits = np.zeros((n_slots, self.n_chains), np.int8)
+            values = self._draws_of_start[:, :n_chains]
+        bits = np.zeros((n_slots, n_chains), np.int8)
         bits[plan.sweep.slots[paths.nodes]] = np.repeat(values.astype(np.int8), lengths, axis=0)
         observer = Welford(estimates, self.observables.size + 1 + len(self.probes))
         return Ensemble(WatchedChains(kernel, observer, seed, bits, _CHAINS, self.runner), bound)

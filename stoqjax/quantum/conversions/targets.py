@@ -16,7 +16,7 @@ from stoqjax.machines.expansion import METHODS, Expansion, expand
 from stoqjax.machines.folding import fold, middle_layer
 from stoqjax.machines.spins import to_bits, to_spins
 from stoqjax.machines.tables import on_host, without_constants
-from stoqjax.quantum.marginals import finite_machine, restricted
+from stoqjax.quantum.conversions.marginals import finite_machine, restricted
 
 EPSILON = 1e-3
 

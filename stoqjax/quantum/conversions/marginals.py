@@ -10,6 +10,7 @@ from stoqjax.errors import TooLarge
 from stoqjax.exact.queries import visible_table
 from stoqjax.machines import HBM
 from stoqjax.machines.constraints import constraints, safe_penalty, soften
+from stoqjax.machines.hbm import Group
 from stoqjax.machines.summing import sum_out, without_nodes
 
 MAX_BOUNDARY = 16
@@ -77,7 +78,7 @@ def restricted(hbm: HBM) -> HBM:
         raise _too_dear(f"they form {len(boundaries):,} parts that each need a contraction")
     owners = [part_of[nodes].max(axis=1) for nodes in hbm.topology.factors]
 
-    def factors_of(part: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    def factors_of(part: int) -> list[Group]:
         pairs = zip(hbm.groups, owners, strict=True)
         return [(nodes[of == part], tables[of == part]) for (nodes, tables), of in pairs]
 

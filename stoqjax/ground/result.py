@@ -1,0 +1,54 @@
+"""What `measure` returns."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stoqjax.machines import Machine
+from stoqjax.stats import Estimate
+from stoqjax.storage import storable
+
+
+@storable
+class Choices(NamedTuple):
+    """What was chosen for one observable, and the parts of its error (the largest, for an array).
+
+    `step` is the finest of three, and `time` the total imaginary time of bra and ket. `r_hat` and
+    `ess` are the worst over the runs that were combined. Guided walkers have a step of 0.
+    """
+
+    step: float
+    time: float
+    r_hat: float
+    ess: float
+    noise: float
+    step_error: float
+    time_error: float
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Measurement(Mapping[str, Estimate]):
+    """Estimates by name. `method` is "exact", "chains" or "contraction".
+
+    `guide` is the fitted wavefunction, if the energy came from guided walkers.
+    """
+
+    estimates: dict[str, Estimate]
+    method: str
+    choices: dict[str, Choices]
+    updates: int
+    guide: Machine | None = None
+
+    def __getitem__(self, name: str) -> Estimate:
+        return self.estimates[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.estimates)
+
+    def __len__(self) -> int:
+        return len(self.estimates)
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}: {estimate}" for name, estimate in self.items())
+        return f"Measurement({listed}; method={self.method!r})"

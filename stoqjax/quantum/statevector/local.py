@@ -1,0 +1,73 @@
+"""Matrices and tables on a few sites, acting on whole vectors."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from flax import struct
+from jaxtyping import Float
+
+from stoqjax.arrays import Array, namespace
+from stoqjax.quantum.statevector.vectors import HostVector
+
+# Terms are fused into matrices on this many sites, which costs about as much as one pass.
+_FUSED_SITES = 5
+
+Term = tuple[tuple[int, ...], Array]
+
+
+@struct.dataclass
+class Gate:
+    sites: tuple[int, ...] = struct.field(pytree_node=False)
+    matrix: Float[Array, "after before"]
+
+    def __call__(self, vector: Float[Array, " states *rest"]) -> Float[Array, " states *rest"]:
+        """The matrix times a vector, or times each column of a matrix."""
+        sites, matrix = self.sites, self.matrix
+        if not sites:
+            return matrix[0, 0] * vector
+        if sites == tuple(range(sites[0], sites[-1] + 1)):
+            view = vector.reshape(1 << sites[0], len(matrix), -1)
+            if view.shape[2] == 1:
+                return (view[:, :, 0] @ matrix.T).reshape(vector.shape)
+            if view.shape[2] >= 8:
+                return (matrix[None] @ view).reshape(vector.shape)
+        xp, gaps = namespace(vector), np.diff([-1, *sorted(sites)]) - 1
+        view = vector.reshape(*(size for gap in gaps for size in (1 << gap, 2)), -1)
+        axes = (2 * np.argsort(np.argsort(sites)) + 1).tolist()
+        moved = xp.moveaxis(view, axes, range(len(sites)))
+        product = (matrix @ moved.reshape(len(matrix), -1)).reshape(moved.shape)
+        return xp.moveaxis(product, range(len(sites)), axes).reshape(vector.shape)
+
+
+def diagonal_sum(terms: Iterable[Term], n_sites: int) -> HostVector:
+    """The sum of tables over sites, for every state. Adding one site at a time keeps it cheap."""
+    by_last_site: dict[int, list[Term]] = {}
+    for sites, table in terms:
+        by_last_site.setdefault(max(sites, default=0), []).append((sites, table))
+    total = np.zeros(())
+    for last in range(n_sites):
+        total = np.stack([total, total], axis=-1)
+        for sites, table in by_last_site.get(last, []):
+            shape = [1 + (site in sites) for site in range(last + 1)]
+            cube = np.asarray(table).reshape((2,) * len(sites))
+            total += cube.transpose(np.argsort(sites)).reshape(shape)
+    return total.ravel()
+
+
+def fuse(terms: Iterable[Term], multiply: bool) -> list[Gate]:
+    """Replace runs of terms on few sites by their sum, or by their product."""
+    runs: list[tuple[set[int], list[Term]]] = []
+    for term in terms:
+        if not runs or len(runs[-1][0] | set(term[0])) > _FUSED_SITES:
+            runs.append((set(), []))
+        runs[-1][0].update(term[0])
+        runs[-1][1].append(term)
+    fused = []
+    for support, members in runs:
+        sites, identity = tuple(sorted(support)), np.eye(1 << len(support))
+        total: Array = identity if multiply else 0 * identity
+        for own, matrix in members:
+            gate = Gate(tuple(sites.index(site) for site in own), matrix)
+            total = gate(total) if multiply else total + gate(identity)
+        fused.append(Gate(sites, total))
+    return fused

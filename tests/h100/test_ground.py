@@ -1,0 +1,81 @@
+"""What Lanczos iteration, world lines and walkers ask of an H100."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import stoqjax as sx
+from benchmarks import h100
+from stoqjax.ground.methods.protocol import Problem
+from stoqjax.ground.methods.world_lines import _ensembles
+from stoqjax.qmc.projection.population import Population, first_size
+from stoqjax.qmc.world_lines.runs import Level
+from stoqjax.quantum import statevector
+from stoqjax.quantum.imaginary_time import split
+from stoqjax.quantum.local_energy import Amplitude, scaled
+from stoqjax.quantum.observables import Observables
+from stoqjax.runtime.random import seed_of
+from stoqjax.runtime.runner import Runner
+
+SEED = seed_of(jax.random.key(0))
+FLOAT_SCATTER = r"= f\d+\[[^ ]* scatter\("
+
+
+def test_lanczos_never_waits_and_holds_a_few_vectors():
+    hamiltonian, found = sx.tfim(sx.lattice(4, 4), 3.0), []
+    counts = h100.count(lambda: found.append(statevector.lowest(hamiltonian)))
+    print(counts)
+    assert abs(found[0].energy - statevector.lowest(hamiltonian).energy) < 1e-10
+    # It takes fewer than 64 iterations.
+    assert 0 < counts.launches <= 64 * 10
+    assert counts.waits == 0
+    assert counts.memory <= 7 * (8 << 16)
+    assert counts.uploaded <= 3.1 * (8 << 16)
+    assert not counts.uses(r"f32\[\d{3}")
+
+
+def test_a_time_step_of_a_state_vector_never_waits():
+    splitting = split(sx.tfim(sx.lattice(4, 4), 3.0))
+    counts = h100.count(lambda: statevector.evolve(splitting, 0.1, 10))
+    print(counts)
+    assert 0 < counts.launches <= 10 * 20
+    assert counts.waits == 0
+    assert counts.memory <= 7 * (8 << 16)
+
+
+@pytest.mark.parametrize("sides", [(4,), (8,), (5, 5)])
+def test_world_lines_take_memory_in_proportion_to_their_state(sides):
+    hamiltonian, runs = sx.tfim(sx.lattice(*sides), 1.0), []
+    given = {"x": sx.Hamiltonian.from_paulis([("X", (1,), 1)]), "filling": jnp.mean}
+    wanted = Observables.read(given, hamiltonian.n_sites, np.empty(0, int))
+
+    def sweep_and_observe():
+        ensembles = _ensembles(Problem(hamiltonian, wanted, None, SEED), Runner())
+        runs.append(ensembles._build(Level(0, 1)).run)
+        runs[0].extend(4)
+
+    counts = h100.count(sweep_and_observe)
+    print(counts, runs[0].n_chains)
+    assert 0 < counts.launches <= 4 * 400
+    assert counts.waits <= 4 * 4
+    # World lines have 24 steps.
+    assert counts.memory <= 150 * 25 * hamiltonian.n_sites * runs[0].n_chains
+    assert not counts.uses(FLOAT_SCATTER)
+
+
+def test_walkers_wait_once_in_many_jumps():
+    local, sizes = scaled(sx.tfim(sx.lattice(6, 6), 3.0)).local, []
+
+    def leg():
+        sizes.append(first_size(local, 36))
+        guide, spins = Amplitude(np.zeros(36), np.zeros((36, 36))), np.ones((36, *sizes), np.int8)
+        Population(local, guide, spins, SEED, Runner()).advance(0.1)
+
+    counts = h100.count(leg)
+    print(counts, sizes)
+    # One turn of the open loop is 16 jumps.
+    assert counts.open_loops == 1
+    assert 16 < counts.launches <= 16 * 30
+    assert counts.memory <= 64 * 36 * sizes[0]
+    assert not counts.uses(FLOAT_SCATTER)
