@@ -51,7 +51,7 @@ def test_world_lines_take_memory_in_proportion_to_their_state(sides):
     wanted = Observables.read(given, hamiltonian.n_sites, np.empty(0, int))
 
     def sweep_and_observe():
-        ensembles = _ensembles(Problem(hamiltonian, wanted, None, SEED), Runner())
+        ensembles = _ensembles(Problem(hamiltonian, wanted, None, SEED, "chains"), Runner())
         runs.append(ensembles._build(Level(0, 1)).run)
         runs[0].extend(4)
 
