@@ -2,7 +2,20 @@
 
 from stoqjax.training import inference as inference
 from stoqjax.training.fitting import fit
-from stoqjax.training.negative import Contrastive, Exact, External, Persistent, Tempering
+from stoqjax.training.negative.chains import Contrastive, Persistent, Tempering
+from stoqjax.training.negative.external import External
+from stoqjax.training.negative.strategy import Context, Exact, Phase, Strategy
 from stoqjax.training.result import Fit
 
-__all__ = ["Contrastive", "Exact", "External", "Fit", "Persistent", "Tempering", "fit"]
+__all__ = [
+    "Context",
+    "Contrastive",
+    "Exact",
+    "External",
+    "Fit",
+    "Persistent",
+    "Phase",
+    "Strategy",
+    "Tempering",
+    "fit",
+]

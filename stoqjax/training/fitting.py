@@ -2,26 +2,30 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 
-from stoqjax.arrays import Array, as_bits, real_array, whole_number
+from stoqjax.arrays import Key, real_array, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, RBM
-from stoqjax.runtime.random import fork, key_of, seed_of
-from stoqjax.training import forms, trials
-from stoqjax.training.data import read_target
-from stoqjax.training.final import Final
-from stoqjax.training.negative import External, Strategy
-from stoqjax.training.noise import generator
-from stoqjax.training.pretraining import pretrained
+from stoqjax.runtime.random import Seed, fork, generator, key_of, seed_of
+from stoqjax.runtime.runner import Runner
+from stoqjax.training import trials
+from stoqjax.training.data.rows import Rows
+from stoqjax.training.data.targets import read_target
+from stoqjax.training.divergence import Callback, train_finally
+from stoqjax.training.negative.strategy import Strategy
+from stoqjax.training.networks import parametrisation
+from stoqjax.training.networks.parametrisation import Form, Model
+from stoqjax.training.pretraining import pretrained, within
 from stoqjax.training.recipe import (
-    Wishes,
+    Options,
+    Recipe,
     choose,
     for_stacked,
     for_trained,
@@ -29,9 +33,7 @@ from stoqjax.training.recipe import (
     strategy,
 )
 from stoqjax.training.result import Fit
-from stoqjax.training.rows import Rows
-from stoqjax.training.run import Figures, Run
-from stoqjax.training.session import Session
+from stoqjax.training.run import Trainer, Training
 
 CHECKS = 20
 # From this many observations on, the final model can spare some for validation.
@@ -41,13 +43,13 @@ _UPPER_LAYER_SAVING, _JOINT_SAVING = 10, 3
 
 
 def fit(
-    key: Array,
-    machine: Any,
+    key: Key,
+    machine: Model,
     data: Any,
     optimizer: optax.GradientTransformation | None = None,
     *,
     weights: Any = None,
-    negative: str | Strategy | Callable[[Array, Any, int], Any] | None = None,
+    negative: str | Strategy | Callable[[Key, Any, int], Any] | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
     decay: float | None = None,
@@ -57,7 +59,7 @@ def fit(
     pretrain: bool | None = None,
     parallel: bool | None = None,
     checks: int = CHECKS,
-    callback: Callable[[Fit], bool | None] | None = None,
+    callback: Callback | None = None,
     checkpoint: str | os.PathLike | None = None,
     save_seconds: float = 10.0,
     progress: bool | None = None,
@@ -71,10 +73,11 @@ def fit(
     `validation` is rows to validate on, or False for none; by default some of `data` are held out.
     `callback` gets the `Fit` so far at each of the `checks`, and ends the run by returning True.
     A call that is stopped resumes from `checkpoint`. Divergence raises `NotConverged`, whose
-    `partial` is the last good `Fit`. Whatever is left as None is chosen; see docs/training.md.
+    `partial` is the last good `Fit`, and a checkpoint that cannot be written raises `NotSaved`,
+    likewise. Whatever is left as None is chosen; see docs/training.md.
     """
-    seed, model, machine = seed_of(key), machine, forms.trainable(machine)
-    wishes = Wishes(
+    seed, start, form = seed_of(key), parametrisation.trainable(machine), Form.of(machine)
+    options = Options(
         _checked_optimizer(optimizer),
         strategy(negative),
         None if steps is None else whole_number(steps, "steps", 1),
@@ -87,92 +90,83 @@ def fit(
     decay = None if decay is None else _not_negative(decay, "decay")
     if not (callback is None or callable(callback)):
         raise InvalidInput(f"callback must be a function of a Fit, not {callback!r:.60}")
-    rows, stream = read_target(key_of(fork(seed, 0)), data, weights, machine.n_visible)
+    rows, reader = read_target(key_of(fork(seed, 0)), data, weights, machine)
     held = None
     if not isinstance(validation, bool | None):
-        held = read_target(key_of(fork(seed, 1)), validation, None, machine.n_visible)[0]
-    length = stream.length if stream else None
-    recipe, is_new = choose(machine, rows, length, wishes), forms.is_new(model)
+        held = read_target(key_of(fork(seed, 1)), validation, None, machine, "validation", data)[0]
+    length = reader.length if reader else None
+    recipe, is_new = choose(start, rows, length, options), parametrisation.is_new(machine)
     if not is_new and optimizer is None:
-        recipe = for_trained(recipe, machine, rows)
-    external = wishes.negative if isinstance(wishes.negative, External) else None
-    # A user's sampler may be costly, so the runs before the last use ours.
-    early_wishes = replace(wishes, negative=None) if external else wishes
-    machine = forms.without_symmetry(machine, generator(seed, 2))
-    is_deep = isinstance(machine, DBM) and len(machine.weights) > 1
+        recipe = for_trained(fork(seed, 9), recipe, start, rows)
+    start = parametrisation.without_symmetry(start, generator(seed, 2))
+    is_deep = isinstance(start, DBM) and len(start.weights) > 1
     if pretrain and not is_deep:
         raise InvalidInput("pretrain needs a DBM with dense weights and two or more hidden layers")
     if pretrain is None:
         pretrain = is_deep and is_new and recipe.method.hidden is None
+    # Pre-training sees every row, so its trials are those of the first RBM.
+    tried = RBM._from_layers(start) if pretrain else start
+    early, host_calls = options, recipe.method.negative.host_calls
+    if options.negative and (pretrain or host_calls):
+        # A sampler on the host may be costly, so only the last run calls it.
+        stand_in = None if host_calls else options.negative.for_pretraining()
+        early = replace(options, negative=stand_in)
+    trial = choose(tried, rows, length, early) if pretrain or host_calls else recipe
 
-    with Session(
-        progress=progress,
-        checkpoint=checkpoint,
-        save_seconds=_not_negative(save_seconds, "save_seconds"),
-        unit="steps",
-    ) as session:
-        # Pre-training sees every row, so its trials are those of the first RBM.
-        tried = RBM._from_layers(machine) if pretrain else machine
-        trial = choose(tried, rows, length, early_wishes) if pretrain or external else recipe
-        choice = trials.Choice(recipe.decay if decay is None else decay)
+    save_seconds = _not_negative(save_seconds, "save_seconds")
+    with Runner(
+        np.inf, progress, "", checkpoint, save_seconds=save_seconds, unit="steps"
+    ) as runner:
+        trainer, choice = Trainer(runner), trials.Choice(recipe.decay if decay is None else decay)
         # The first rows of a stream may not stand for the rest.
-        may_try = validation is not False and not stream
+        may_try = validation is not False and not reader
         if decay is None and may_try and trials.can_try(tried, trial, rows, held):
-            bold = forms.emboldened(tried, generator(seed, 8)) if is_new else None
-            choice = trials.Trials(session, fork(seed, 3), tried, bold, trial, rows, held).choose()
+            large = parametrisation.large_init(tried, generator(seed, 8)) if is_new else None
+            starts = tried, large, Form.of(tried) if pretrain else form
+            with within(start) if pretrain else nullcontext():
+                choice = trials.Trials(trainer, fork(seed, 3), *starts, trial, rows, held).choose()
         elif may_try and not held and _PLENTY <= rows.size < np.inf and not recipe.is_full_batch:
             ((rows, held),) = rows.folds(generator(seed, 4), _HELD / rows.size, 1)
-        if choice.is_bold:
-            machine = forms.emboldened(machine, generator(seed, 8))
+        if choice.is_large:
+            start = parametrisation.large_init(start, generator(seed, 8))
         if recipe.may_grow:
             recipe = replace(recipe, steps=max(recipe.steps, choice.steps))
         if pretrain:
-            train = partial(_train_layer, session, fork(seed, 5), early_wishes, choice, is_new)
-            machine = pretrained(machine, rows, generator(seed, 6), train)
-            recipe = for_stacked(recipe, machine)
-            recipe = recipe if steps or stream else shortened(recipe, _JOINT_SAVING)
+            train = partial(_train_layer, trainer, fork(seed, 5), early, choice, is_new)
+            start = pretrained(start, rows, generator(seed, 6), train)
+            recipe = for_stacked(recipe, start)
+            recipe = recipe if steps or reader else shortened(recipe, _JOINT_SAVING)
         elif is_new:
-            machine = forms.with_means(machine, rows.means)
-        sampler = partial(_call_sampler, external, model) if external else None
-        final = Final(model, dict(choice.table), external.calls if external else checks, callback)
-        return final.train(
-            lambda last: Run(session, fork(seed, 7), machine, last, rows, held, stream, sampler),
-            replace(recipe, decay=choice.decay),
-        )
+            start = parametrisation.with_means(start, rows.means)
+
+        def attempt(recipe: Recipe) -> Training:
+            sources = rows, held, reader
+            return Training(trainer, fork(seed, 7), start, form, recipe, *sources, choice.table)
+
+        recipe = replace(recipe, decay=choice.decay)
+        return train_finally(attempt, recipe, host_calls or checks, callback)
 
 
 def _train_layer(
-    session: Session,
-    seed: np.ndarray,
-    wishes: Wishes,
+    trainer: Trainer,
+    seed: Seed,
+    options: Options,
     choice: trials.Choice,
     is_new: bool,
     layer: int,
     rbm: RBM,
     rows: Rows,
 ) -> RBM:
-    recipe = replace(choose(rbm, rows, None, wishes), decay=choice.decay)
+    recipe = replace(choose(rbm, rows, None, options), decay=choice.decay)
     if layer:
         recipe = shortened(recipe, _UPPER_LAYER_SAVING)
     else:
         recipe = replace(recipe, steps=max(recipe.steps, choice.steps))
-    start = forms.with_means(rbm, rows.means) if is_new else rbm
-    run = Run(session, fork(seed, layer), start, recipe, rows)
-    return jax.device_get(run.finish(f"pre-training layer {layer + 1}").state.machine)
-
-
-def _call_sampler(
-    external: External, model: Any, seed: np.ndarray, machine: Any
-) -> tuple[np.ndarray, Figures]:
-    found = external.sampler(key_of(seed), forms.restored(model, machine), external.samples)
-    bits = as_bits(found, "the result of the negative sampler")
-    if bits.ndim != 2 or not len(bits) or bits.shape[1] not in (model.n_visible, model.n_nodes):
-        raise InvalidInput(
-            f"the negative sampler must return bits of shape (n, {model.n_nodes}) or "
-            f"(n, {model.n_visible}), not {bits.shape}"
-        )
-    metrics: Any = getattr(external.sampler, "metrics", dict)()
-    return bits, {str(name): float(value) for name, value in metrics.items()}
+    start = parametrisation.with_means(rbm, rows.means) if is_new else rbm
+    run = Training(trainer, fork(seed, layer), start, Form.of(rbm), recipe, rows)
+    trained = run.finish(f"pre-training layer {layer + 1}").machine()
+    run.close()
+    return trained
 
 
 def _checked_optimizer(optimizer: Any) -> optax.GradientTransformation | None:

@@ -1,13 +1,17 @@
 """Layer-wise pre-training of a DBM, as a stack of RBMs."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from stoqjax.arrays import Array
+from stoqjax.errors import NotSaved
 from stoqjax.machines import DBM, RBM
-from stoqjax.training.rows import Rows
+from stoqjax.training.data.rows import Rows
+from stoqjax.training.networks.network import Parameters
 
 # Each RBM already models the correlations of its hidden layer, and the next would count them
 # again. So upper weights only set out in their direction, and joint training finds their size.
@@ -16,13 +20,16 @@ _ROWS_AT_ONCE = 4096
 
 
 def pretrained(
-    dbm: DBM, rows: Rows, rng: np.random.Generator, train: Callable[[int, RBM, Rows], Any]
+    dbm: DBM, rows: Rows, rng: np.random.Generator, train: Callable[[int, RBM, Rows], Parameters]
 ) -> DBM:
     """`train(layer, rbm, rows)` fits one RBM. The next one gets samples of its hidden nodes."""
     weights: list[Array] = []
     biases: list[Array] = []
     for layer, matrix in enumerate(dbm.weights):
-        rbm = train(layer, RBM(matrix, dbm.biases[layer], dbm.biases[layer + 1], dbm.offset), rows)
+        start = RBM(cast(Array, matrix), dbm.biases[layer], dbm.biases[layer + 1], dbm.offset)
+        so_far = (*weights, *dbm.weights[layer:]), (*biases, *dbm.biases[len(biases) :])
+        with within(DBM(*so_far, dbm.offset), layer):
+            rbm = train(layer, start, rows)
         hidden = _hidden_rows(rbm, rows, rng)
         weights.append((UPPER_SHARE if layer else 1) * rbm.weights)
         if layer:
@@ -33,6 +40,22 @@ def pretrained(
             biases += [rbm.visible_bias, rbm.hidden_bias]
         rows = hidden
     return DBM(tuple(weights), tuple(biases), dbm.offset)
+
+
+@contextmanager
+def within(dbm: DBM, layer: int = 0) -> Iterator[None]:
+    """Turn the RBM that a failure to save holds into the DBM so far.
+
+    An unfinished upper layer is left out, since it would undo the fit of those below.
+    """
+    try:
+        yield
+    except NotSaved as error:
+        if not layer:
+            rbm = error.partial.model
+            biases = rbm.visible_bias, rbm.hidden_bias, *dbm.biases[2:]
+            dbm = DBM((rbm.weights, *dbm.weights[1:]), biases, dbm.offset)
+        raise NotSaved(str(error), replace(error.partial, model=dbm)) from None
 
 
 def _hidden_rows(rbm: RBM, rows: Rows, rng: np.random.Generator) -> Rows:

@@ -1,70 +1,90 @@
-"""The host loop of one run: chunks of steps, checks of the scores, and divergence."""
+"""One run of training on the runner: its stretches of steps, and the checks between them."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
-from stoqjax.errors import NotConverged
-from stoqjax.runtime import devices
-from stoqjax.runtime.checkpoints import plain, restored
-from stoqjax.runtime.ops import pad_rows, working_precision
-from stoqjax.training.forms import uncentred
-from stoqjax.training.noise import generator
-from stoqjax.training.recipe import Recipe, is_default
-from stoqjax.training.rows import Rows
+from stoqjax.arrays import Scalar
+from stoqjax.errors import NotConverged, NotSaved
+from stoqjax.runtime import runner
+from stoqjax.runtime.checkpoints import Log
+from stoqjax.runtime.hardware import chosen_device, hardware
+from stoqjax.runtime.ops import working_precision
+from stoqjax.runtime.random import Seed, fork, generator, key_of
+from stoqjax.training.data.batches import Batches, Feed, Uploads
+from stoqjax.training.data.rows import Rows
+from stoqjax.training.data.streams import Reader
+from stoqjax.training.networks.network import Parameters
+from stoqjax.training.networks.parametrisation import Form
+from stoqjax.training.placement import Placed, cpu_options
+from stoqjax.training.recipe import Recipe, fingerprint_of
+from stoqjax.training.result import Fit
 from stoqjax.training.schedule import Schedule
-from stoqjax.training.scores import SCORED_ROWS
-from stoqjax.training.session import Session
-from stoqjax.training.step import Chunk, State, advance, compile_ahead
-from stoqjax.training.streams import Mixed, Stream
+from stoqjax.training.scores import SCORED_ROWS, Scoring
+from stoqjax.training.start import first_state
+from stoqjax.training.step import Settling, State, Step
 
-# A chunk has at most this many steps, and this many bits of data.
-_CHUNK_STEPS, _CHUNK_BITS = 100, 1 << 24
+# Early stretches are short, because the means of hidden nodes move quickly then.
+_FIRST_STRETCH = 10
 # Parameters that grow by this much have diverged.
 _LARGEST_GROWTH = 1e4
+# A node update takes as long as so many weights times rows.
+_WORK_PER_UPDATE = 32
 
 Figures = dict[str, float]
-# Takes a seed and the machine, and returns samples of it and any figures about them.
-Sampler = Callable[[np.ndarray, Any], tuple[np.ndarray, Figures]]
 
 
-class Run:
-    """`history` has an entry for each check. `best` is the machine with the best score.
+@dataclass(frozen=True)
+class Trainer:
+    """What the runs of one call of `fit` share."""
 
-    Scores are ranked on the validation rows, if there are any.
+    runner: runner.Runner
+    uploads: Uploads = field(default_factory=Uploads)
+
+
+class Training:
+    """`history` has an entry for each check. Scores are ranked on validation rows, if any.
+
+    Results have the type `form`, and list the `trials` that led to this run.
     """
 
     def __init__(
         self,
-        session: Session,
-        seed: np.ndarray,
-        machine: Any,
+        trainer: Trainer,
+        seed: Seed,
+        machine: Parameters,
+        form: Form,
         recipe: Recipe,
         rows: Rows,
         validation: Rows | None = None,
-        stream: Stream | None = None,
-        sampler: Sampler | None = None,
+        reader: Reader | None = None,
+        trials: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.session, self.recipe, self.step = session, recipe, 0
-        self.history: list[Figures] = []
-        self.state = _first_state(jax.tree.map(working_precision, machine), recipe, rows)
-        self.best = self.state.machine
-        self._seed, self._rows, self._sampler = seed, rows, sampler
-        self._schedule = Schedule(recipe.steps, recipe.schedule)
-        self._feed = Mixed(stream, rows, self._rng(0)) if stream else rows.feed(self._rng(0))
-        self._scored = {"": rows.sample(self._rng(1), SCORED_ROWS)}
+        self.recipe, self.step, self.history = recipe, 0, list[Figures]()
+        self._runner, self._seed, self._form = trainer.runner, seed, form
+        self._trials, self._is_best, self._size = dict(trials or {}), False, rows.size
+        self._schedule, method = Schedule(recipe.steps, recipe.schedule), recipe.method
+        sizes = recipe.batch_size, recipe.is_full_batch, method.n_devices
+        self._feed = Feed(trainer.uploads, rows, reader, generator(seed, 0), *sizes)
+        self._scored = {"": rows.sample(generator(seed, 1), SCORED_ROWS)}
         if validation:
-            self._scored["validation_"] = validation.sample(self._rng(2), 2 * SCORED_ROWS)
-        self._capacity = _CHUNK_STEPS
-        if not recipe.is_full_batch:
-            bits = recipe.batch_size * machine.n_visible
-            self._capacity = int(np.clip(_CHUNK_BITS // bits, 1, _CHUNK_STEPS))
+            self._scored["validation_"] = validation.sample(generator(seed, 2), 2 * SCORED_ROWS)
+        self._start = machine = jax.tree.map(working_precision, machine)
+        self._scoring = Scoring.of(recipe.scorer, machine, [*self._scored.values()])
         largest = max(np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(machine))
-        self._limit = _LARGEST_GROWTH + 10 * largest
-        self._log = session.log(self._identity() if session.checkpoint else None)
+        self._limit = _real(_LARGEST_GROWTH + 10 * largest)
+        self._first = self._stretch(self._feed.take(0, 0)), first_state(seed, machine, recipe, rows)
+        identity = None
+        if self._runner.checkpoint:
+            data = [(part.bits, part.counts) for part in (rows, *self._scored.values())]
+            identity = fingerprint_of(recipe, machine), getattr(machine, "edges", None), data
+        self._run = self._started(self._runner, identity)
 
     @property
     def is_validated(self) -> bool:
@@ -72,7 +92,7 @@ class Run:
 
     @property
     def is_streamed(self) -> bool:
-        return isinstance(self._feed, Mixed)
+        return self._feed.mixed is not None
 
     @property
     def independent_score(self) -> float:
@@ -89,155 +109,197 @@ class Run:
     def scores(self, prefix: str = "") -> np.ndarray:
         return np.array([figures[prefix + self.recipe.scorer.name] for figures in self.history])
 
-    def first_check(self) -> None:
-        """Score the start, and meanwhile compile the steps if their shapes are known."""
-        if self._sampler or self.recipe.n_devices > 1:
-            return self.check_now()
-        with compile_ahead(self.recipe.method, self.state, self._chunk(0, 0)):
-            return self.check_now()
+    def latest(self) -> Fit:
+        return self._fit(self._peek(Partial(_machine)), self.step)
 
-    def check_now(self) -> None:
-        if not self.history or self.history[-1]["step"] < self.step:
-            self.history.append(self._check(self.step))
+    def best(self) -> Fit:
+        step = int(self.history[np.nanargmax(self.ranked_scores)]["step"])
+        return self._fit(self._peek(Partial(_machine if self._is_best else _best)), step)
 
     def checks(self, count: int, label: str) -> Iterator[bool]:
-        """Train, and at each of `count` checks yield whether it is new, and not a replay."""
-        self.session.announce(self.recipe.steps, label)
-        count = min(count, self.recipe.steps)
-        for check in range(1, count + 1):
-            end = min(check * self.recipe.steps // count, self._schedule.end)
-            if self.step == end:
-                return
-            while self.step < end:
-                figures, is_new = self._next_chunk(end)
-            self.history.append(figures)
-            if self.is_validated:
-                self._schedule.watch(self.step, self.scores(), self.ranked_scores)
-            yield is_new
+        """Train, and at each of `count` checks yield whether it is new, and not a replay.
 
-    def finish(self, label: str) -> "Run":
+        The start is checked too, but not yielded.
+        """
+        self._runner.announce(self.recipe.steps, label)
+        count = min(count, self.recipe.steps)
+        try:
+            with self._compiling():
+                self._settle(0)
+                self._check({})
+            for check in range(1, count + 1):
+                end = min(check * self.recipe.steps // count, self._schedule.end)
+                if self.step == end:
+                    return
+                is_new = self._check(self._train(end))
+                if self.is_validated:
+                    self._schedule.watch(self.step, self.scores(), self.ranked_scores)
+                yield is_new
+        except NotSaved as error:
+            self._record(self._figures())
+            raise NotSaved(str(error), self.latest()) from None
+
+    def finish(self, label: str) -> "Training":
         for _ in self.checks(1, label):
             pass
         return self
 
-    def _next_chunk(self, end: int) -> tuple[Figures, bool]:
-        # Early chunks are short, because the means of hidden nodes move quickly then.
-        size = end - self.step if self._sampler else min(max(self.step, 10), self._capacity)
-        size = min(size, end - self.step)
-        # Made even if it is replayed, so that the data move on.
-        chunks = [
-            self._chunk(first, min(self._capacity, self.step + size - first))
-            for first in range(self.step, self.step + size, self._capacity)
-        ]
-        if isinstance(self._feed, Mixed) and self.step + size == end:
-            self._scored[""] = self._feed.sample(SCORED_ROWS)
-        is_new = not self._log.is_replaying
+    def machine(self) -> Parameters:
+        """The latest machine, which the checkpoint then keeps."""
+        return jax.device_get(self._run.read(Partial(_machine)))
 
-        def compute(_: int) -> tuple[Figures, Any]:
-            samples, figures = None, {}
-            if self._sampler:
-                seed = self._seeds(1, 3, self.step)[0]
-                samples, figures = self._sampler(seed, self.state.machine)
-            for chunk in chunks:
-                self._advance(chunk, samples)
-            if self.step + size == end:
-                figures = figures | self._check(end)
-            kept = jax.tree.leaves((self.state, self.best))
-            return figures, [plain(leaf) for leaf in kept] if self._log else None
+    def close(self) -> None:
+        """Free the device and the checkpoint of the state."""
+        self._run.close()
 
-        figures, leaves = self._log.replay(size, compute)
-        if leaves is not None and not is_new:
-            self.state, self.best = restored(leaves, (self.state, self.best))
-        self.step += size
-        self.session.spend(size)
-        return figures, is_new
-
-    def _chunk(self, first: int, count: int) -> Chunk:
-        recipe, size = self.recipe, self.recipe.batch_size
-        if recipe.is_full_batch:
-            bits = self._rows.bits[np.arange(size) % len(self._rows)]
-            shares = pad_rows(self._rows.shares, size)
-        else:
-            bits = self._feed.take(count * size, first / recipe.steps)
-            bits = bits if count == self._capacity else pad_rows(bits, self._capacity * size)
-            shares = np.full(size, 1 / size)
-        bits = bits.reshape(-1, recipe.n_devices, size // recipe.n_devices, bits.shape[1])
-        rates = recipe.rate * self._schedule.factors(first + np.arange(self._capacity))
-        return Chunk(
-            first=np.int32(first),
-            count=np.int32(count),
-            seeds=self._seeds(self._capacity + 1, 4, first),
-            rates=working_precision(rates),
-            decay=working_precision(np.array(recipe.decay)),
-            smoothing=working_precision(np.array(1 / (self._rows.size + 1))),
-            limit=working_precision(np.array(self._limit)),
-            bits=bits.swapaxes(0, 1),
-            shares=working_precision(shares.reshape(recipe.n_devices, -1)),
+    def _started(self, owner: runner.Runner, identity: Any = None) -> runner.Run:
+        return owner.start(
+            *self._first,
+            self._seed,
+            cost=self.recipe.work / _WORK_PER_UPDATE,
+            billed=1,
+            spread=Placed(self.recipe.method.n_devices, Settling.__call__),
+            identity=identity,
+            cpu_options=cpu_options(self._start),
         )
 
-    def _advance(self, chunk: Chunk, samples: np.ndarray | None) -> None:
-        first = self.state if samples is None else self.state._replace(chains=samples)
-        if self.recipe.n_devices == 1:
-            state, is_bounded = advance(self.recipe.method, first, chunk)
-        else:
-            state, is_bounded = _on_all_devices(self.recipe, first, chunk)
-        if not is_bounded:
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Meanwhile another core compiles the step, by taking one that is thrown away."""
+        x64, device = jax.enable_x64.value, chosen_device()
+
+        def rehearse() -> None:
+            with jax.enable_x64(x64), jax.default_device(device):
+                self._started(runner.Runner()).advance(1)
+
+        with ThreadPoolExecutor(1) as pool:
+            if hardware().is_cpu and self.recipe.method.n_devices == 1 and not self._runner.spent:
+                pool.submit(rehearse)
+            yield
+        del self._first
+
+    def _train(self, end: int) -> Figures:
+        """Go on to step `end`, and return any figures of the negative phase."""
+        negative, figures = self.recipe.method.negative, None
+        period = 0 if hardware().is_cpu else negative.period(self._start.n_nodes)
+        while self.step < end:
+            count = min(max(self.step, _FIRST_STRETCH), self._feed.capacity, end - self.step)
+            # Made even if it is replayed, so that the data move on.
+            step = jax.device_put(self._stretch(self._feed.take(count, self._progress)))
+            if figures is None:
+                figures = self._fetch(step) if negative.host_calls else {}
+            self._run.switch(step)
+            while left := self.step + count - self._run.steps:
+                if period and self._run.steps % period == 0:
+                    number = np.uint32(self._run.steps)
+                    self._run.change(Partial(Step.refresh, step, self._seed, number), "refresh")
+                self._run.advance(min(left, period - self._run.steps % period) if period else left)
+            self._settle(count)
+        if mixed := self._feed.mixed:
+            self._scored[""] = mixed.sample(SCORED_ROWS)
+            self._scoring = Scoring.of(self.recipe.scorer, self._start, [*self._scored.values()])
+        return figures or {}
+
+    @property
+    def _progress(self) -> float:
+        return self.step / self.recipe.steps
+
+    def _stretch(self, batches: Batches) -> Step:
+        recipe, steps = self.recipe, self.step + np.arange(self._feed.capacity)
+        rates = _real(recipe.rate * self._schedule.factors(steps))
+        numbers = np.int32(self.step), rates, _real(recipe.decay), _real(1 / (self._size + 1))
+        return Step(recipe.method, self._form, batches, *numbers)
+
+    def _settle(self, count: int) -> None:
+        method, ends = self.recipe.method, (np.int32(self.step), np.int32(self.step + count))
+        settling = Settling(
+            *ends, self._limit, np.bool_(self._is_best), method.centre, method.n_devices
+        )
+        self._run.change(Partial(Settling.__call__, settling), "settle")
+        self.step, self._is_best = self.step + count, False
+
+    def _fetch(self, step: Step) -> Figures:
+        """Samples go into the state, not the log, which would keep those of every call."""
+        fetched = []
+
+        def call() -> Figures:
+            key = key_of(fork(self._seed, 3, self.step))
+            machine = self._form.restored(self._peek(Partial(_machine)))
+            arrays, figures = self.recipe.method.negative.fetch(key, machine)
+            fetched.append(arrays)
+            return figures
+
+        figures = self._run.log.result(call)
+        if not fetched and not self._run.log.is_replaying:
+            call()
+        self._run.change(Partial(Step.receive, step, self._seed, *fetched), "receive")
+        return figures
+
+    def _check(self, further: Figures) -> bool:
+        """Add to the history, and tell whether the checkpoint lacked this entry."""
+        is_new, end = False, self.step
+
+        def compute() -> Figures:
+            nonlocal is_new
+            is_new = True
+            return self._figures()
+
+        self._record(further | self._run.log.result(compute))
+        if self.step < end:
             raise NotConverged(
-                f"training diverged between steps {chunk.first} and {chunk.first + chunk.count}; "
-                "lower the optimiser's learning rate, or leave the optimiser to fit"
+                f"training diverged between steps {self.step} and {end}; lower the optimiser's "
+                "learning rate, or leave the optimiser to fit"
             )
-        self.state = state
+        return is_new
 
-    def _check(self, step: int) -> Figures:
-        scorer, machine = self.recipe.scorer, self.state.machine
-        values = scorer(machine, *self._scored.values())
-        if np.all(values[-1] > self.ranked_scores):
-            self.best = machine
-        names = [prefix + scorer.name for prefix in self._scored]
-        return {"step": step} | dict(zip(names, values, strict=True))
+    def _figures(self) -> Figures:
+        step, terms = self._peek(Partial(_step_and_terms, self._scoring))
+        names = [prefix + self.recipe.scorer.name for prefix in self._scored]
+        values = Scoring.means(terms, [*self._scored.values()])
+        return {"step": int(step)} | dict(zip(names, values, strict=True))
 
-    def _rng(self, *purpose: int) -> np.random.Generator:
-        return generator(self._seed, *purpose)
+    def _record(self, figures: Figures) -> None:
+        self.step = int(figures["step"])
+        if not self.history or self.history[-1]["step"] < self.step:
+            self.history.append(figures)
+            scores = self.ranked_scores
+            self._is_best = bool(np.all(scores[-1] > scores[:-1]))
 
-    def _seeds(self, count: int, *purpose: int) -> np.ndarray:
-        return self._rng(*purpose).integers(1 << 32, size=(count, 2), dtype=np.uint32)
+    def _peek(self, view: Partial) -> Any:
+        """A read that the checkpoint does not keep, and so cannot serve in a replay."""
+        log, self._run.log = self._run.log, Log()
+        try:
+            return jax.device_get(self._run.read(view))
+        finally:
+            self._run.log = log
 
-    def _identity(self) -> Any:
-        """Whatever fixes the results. The optimiser's program stands for its settings."""
-        state, update = self.state, self.recipe.method.optimizer.update
-        text = repr(self.recipe)
-        if not self.recipe.method.needs_loss:
-            text += str(jax.make_jaxpr(update)(state.machine, state.optimizer, state.machine))
-        data = [(rows.bits, rows.counts) for rows in (self._rows, *self._scored.values())]
-        edges = getattr(state.machine, "edges", None)
-        return self._seed, state.machine, edges, data, re.sub("0x[0-9a-f]+", "", text).encode()
-
-
-def _first_state(machine: Any, recipe: Recipe, rows: Rows) -> State:
-    network, optimizer = uncentred(machine), recipe.method.optimizer
-    means = np.append(rows.means, np.full(machine.n_hidden, 0.5)) * recipe.method.centre
-    if is_default(optimizer):
-        # Zeros, made without compiling anything.
-        shapes = jax.eval_shape(optimizer.init, machine)
-        moments = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
-    else:
-        moments = jax.device_get(jax.jit(optimizer.init)(machine))
-    count = recipe.method.negative.n_chains
-    chains = network.split(working_precision(np.zeros((count, machine.n_nodes)))) if count else ()
-    return State(machine, network.split(working_precision(means)), moments, chains)
+    def _fit(self, machine: Parameters, step: int) -> Fit:
+        recipe = self.recipe
+        settings = {
+            "steps": step,
+            "batch_size": recipe.batch_size,
+            "negative": repr(recipe.method.negative),
+            "decay": float(recipe.decay),
+            "rate": recipe.rate,
+            "devices": recipe.method.n_devices,
+        }
+        # A figure that a check lacks is NaN there.
+        names = dict.fromkeys(name for figures in self.history for name in figures)
+        history = {name: np.array([f.get(name, np.nan) for f in self.history]) for name in names}
+        return Fit(self._form.restored(machine), history, settings, self._trials)
 
 
-def _on_all_devices(recipe: Recipe, state: State, chunk: Chunk) -> Any:
-    """Each device takes a part of the rows and of the chains, and XLA adds their gradients."""
-
-    def split(array: Any) -> Any:
-        return devices.replicate(array) if len(array) % recipe.n_devices else devices.shard(array)
-
-    chains, bits, shares = jax.tree.map(split, (state.chains, chunk.bits, chunk.shares))
-    state, chunk = state._replace(chains=chains), chunk._replace(bits=bits, shares=shares)
-    # Back on the host, the state is the same whether it was just computed or read from a file.
-    return jax.tree.map(_fetch, advance(recipe.method, state, chunk))
+def _machine(state: State) -> Parameters:
+    return state.machine
 
 
-def _fetch(array: Any) -> Any:
-    return jax.device_get(array) if array.is_fully_addressable else devices.fetch(array)
+def _best(state: State) -> Parameters:
+    return state.best
+
+
+def _step_and_terms(scoring: Scoring, state: State) -> tuple[Scalar, Any]:
+    return state.settled, scoring.terms(state.machine)
+
+
+def _real(values: Scalar) -> np.ndarray:
+    return working_precision(np.asarray(values))

@@ -1,21 +1,36 @@
-"""The compiled part of training: many gradient steps in one program."""
+"""The compiled part of training: a gradient step, and the upkeep between stretches of steps."""
 
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import struct
 from jax import lax
+from jaxtyping import Float
 
-from stoqjax.arrays import Array
-from stoqjax.runtime.loops import loop
-from stoqjax.training.compiling import Compiled
-from stoqjax.training.forms import family
-from stoqjax.training.negative import Context, Phase, Strategy
-from stoqjax.training.network import Network
-from stoqjax.training.noise import Noise
-from stoqjax.training.sums import Sum
+from stoqjax.arrays import Array, Scalar, namespace
+from stoqjax.errors import InvalidInput
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.ops import get
+from stoqjax.runtime.random import Seed, Stream
+from stoqjax.training.data.batches import Batches
+from stoqjax.training.negative.strategy import Context, Phase, Strategy
+from stoqjax.training.networks.network import (
+    Network,
+    Parameters,
+    Vectors,
+    Visible,
+    for_chains,
+    full_precision,
+    total,
+)
+from stoqjax.training.networks.parametrisation import Form, family
+from stoqjax.training.networks.sums import Sum
+from stoqjax.training.placement import laid_out
 
 # The penalty on a weight is quadratic below this size and linear above it.
 PENALTY_KNEE = 0.4
@@ -33,132 +48,211 @@ class Method(NamedTuple):
     total: Sum | None
     needs_loss: bool
     centre: bool
+    n_devices: int
 
 
 class State(NamedTuple):
-    """`means` are the nodes' means under the data, about which the next chunk is centred."""
+    """Steps move the centred `network`, which `settle` then turns into the plain `machine`.
 
-    machine: Any
-    means: tuple[Array, ...]
-    optimizer: Any
-    chains: Any
-
-
-class Chunk(NamedTuple):
-    """`count` steps, numbered from `first`.
-
-    `bits` has shape (devices, batches, rows, visible) and `shares` (devices, rows). Step `i` takes
-    batch `i % batches` and `seeds[i]`, and multiplies its update by `rates[i]`. `smoothing` is
-    the weight of an imagined row of halves, which keeps the bias of a constant column finite.
+    That is the machine after `settled` steps, and had the centred biases `origin`. `drift` sums
+    the data's deviations from the network's means since then. `best` is an earlier machine.
     """
 
-    first: Array
-    count: Array
-    seeds: Array
-    rates: Array
-    decay: Array
-    smoothing: Array
+    network: Network
+    optimizer: optax.OptState
+    chains: Any
+    drift: Vectors
+    origin: Vectors
+    machine: Parameters
+    settled: Scalar
+    best: Parameters
+
+    @classmethod
+    def of(cls, machine: Parameters, means: Vectors, optimizer: Any, chains: Any) -> "State":
+        network, xp = family(machine).centre(machine, means), namespace(machine)
+        drift = tuple(map(xp.zeros_like, means))
+        return cls(network, optimizer, chains, drift, network.biases, machine, np.int32(0), machine)
+
+    def on_devices(self, count: int) -> "State":
+        """Every program leaves it so, or a resumed run would take other programs."""
+        whole = laid_out(self._replace(chains=()), count, split=False)
+        return whole._replace(chains=laid_out(self.chains, count, split=True))
+
+
+@struct.dataclass
+class Step:
+    """The runner's step, for the stretch from step `first`. `rates` multiply its updates.
+
+    `smoothing` is the weight of an imagined row of halves, which keeps the bias of a constant
+    column finite.
+    """
+
+    method: Method = struct.field(pytree_node=False)
+    form: Form = struct.field(pytree_node=False)
+    batches: Batches
+    first: Scalar
+    rates: Float[Array, " steps"]
+    decay: Scalar
+    smoothing: Scalar
+
+    def __call__(self, stream: Stream, state: State) -> State:
+        with full_precision() if self.method.total else nullcontext():
+            return self._advanced(stream, state).on_devices(self.method.n_devices)
+
+    def _advanced(self, stream: Stream, state: State) -> State:
+        method, network, chains = self.method, state.network, state.chains
+        visible, data, context = self._positive_phase(stream, network)
+        if hardware().is_cpu and (period := method.negative.period(network.parameters.n_nodes)):
+            is_due = jnp.uint32(stream.step) % period == 0
+            chains = lax.cond(is_due, lambda: self._refreshed(context, chains), lambda: chains)
+        model = method.negative.phase(context, chains)
+        _check_phase(model, network, chains)
+        gradient = self._gradient(network, model.statistics, data)
+        extras = self._loss(network, gradient, visible) if method.needs_loss else {}
+        parameters = network.parameters
+        updates, optimizer = method.optimizer.update(
+            gradient, state.optimizer, parameters, **extras
+        )
+        rate = get(self.rates, self._index(stream)) * model.trusted
+        moved = optax.apply_updates(parameters, jax.tree.map(lambda part: rate * part, updates))
+        return state._replace(
+            network=type(network)(moved, network.means),
+            optimizer=optimizer,
+            chains=model.chains,
+            drift=jax.tree.map(jnp.add, state.drift, network.parts(data)[1]),
+        )
+
+    def refresh(self, seed: Seed, number: Scalar, state: State) -> State:
+        """An accelerator does this between steps, since it would wait at a branch within them."""
+        context = self._positive_phase(Stream.of(seed, 1).at(number), state.network)[2]
+        chains = self._refreshed(context, state.chains)
+        return state._replace(chains=chains).on_devices(self.method.n_devices)
+
+    def receive(self, seed: Seed, fetched: Any, state: State) -> State:
+        context = self._positive_phase(Stream.of(seed, 1).at(self.first), state.network)[2]
+        chains = self.method.negative.receive(context.forked(3), state.chains, fetched)
+        return state._replace(chains=chains).on_devices(self.method.n_devices)
+
+    def _refreshed(self, context: Context, chains: Any) -> Any:
+        return self.method.negative.refresh(context.forked(2), chains)
+
+    def _index(self, stream: Stream) -> Array:
+        return jnp.int32(stream.step) - self.first
+
+    def _positive_phase(
+        self, stream: Stream, network: Network
+    ) -> tuple[Visible, Parameters, Context]:
+        """The batch, its statistics, and what the negative phase may know."""
+        method, shares = self.method, self.batches.shares
+        visible = self.batches.pick(self._index(stream), network.parameters.n_visible)
+        visible = laid_out(visible, method.n_devices, split=True)
+        if method.hidden is None:
+            states = network.infer(for_chains(stream.fork(0), len(shares)), visible)
+            data = network.statistics(states, shares)
+        else:
+            states = network.guess(visible)
+            data = method.hidden.statistics(network, visible, shares)
+        context = Context(network, self.form, stream.fork(1), states, shares, method.total)
+        return visible, data, context
+
+    def _gradient(self, network: Network, model: Parameters, data: Parameters) -> Parameters:
+        """That of the negative log-likelihood is the gap between the two statistics."""
+        penalties = jax.grad(self._penalty)(network).parameters
+        return jax.tree.map(
+            lambda ours, seen, penalty: ours - (1 - self.smoothing) * seen + penalty,
+            *(model, data, penalties),
+        )
+
+    def _penalty(self, network: Network) -> Array:
+        machine = network.parameters
+        weights, biases = network.parts(machine)
+        # The derivative of Huber's function is the slope itself, which costs no pass of its own.
+        slopes = [lax.stop_gradient(jnp.clip(part / PENALTY_KNEE, -1, 1)) for part in weights]
+        size = sum(
+            (slope * (part - slope * PENALTY_KNEE / 2)).sum()
+            for slope, part in zip(slopes, weights, strict=True)
+        )
+        # Hidden nodes are pulled too, which revives those that are stuck on or off. Without
+        # centring their means are unknown, and the pull would never end.
+        n_pulled = machine.n_nodes if self.method.centre else machine.n_visible
+        pulled = network.split(np.arange(machine.n_nodes) < n_pulled)
+        terms = zip(pulled, network.means, biases, strict=True)
+        halves = total([(mask * (0.5 - means) * bias).sum() for mask, means, bias in terms])
+        return self.decay * size - self.smoothing * halves
+
+    def _loss(self, network: Network, gradient: Parameters, visible: Visible) -> dict[str, Any]:
+        hidden, everything, shares = self.method.hidden, self.method.total, self.batches.shares
+        assert hidden is not None
+        assert everything is not None
+
+        @jax.custom_jvp
+        def loss(parameters: Parameters) -> Array:
+            moved = type(network)(parameters, network.means)
+            data = (1 - self.smoothing) * (shares * hidden.log_totals(moved, visible)).sum()
+            return everything.log_totals(moved)[0] - data + self._penalty(moved)
+
+        # Differentiating a graph's gathers would give scatter-adds.
+        @loss.defjvp
+        def slope(primals: tuple[Parameters], tangents: tuple[Parameters]) -> tuple[Array, Array]:
+            moved = type(network)(*primals, network.means)
+            data = hidden.statistics(moved, visible, shares)
+            gradient = self._gradient(moved, everything.statistics(moved), data)
+            terms = jax.tree.map(lambda a, b: (a * b).sum(), gradient, *tangents)
+            return loss(*primals), total(jax.tree.leaves(terms))
+
+        return {"value": loss(network.parameters), "grad": gradient, "value_fn": loss}
+
+
+@struct.dataclass
+class Settling:
+    """The end of the stretch from step `first` to `end`: a new machine, and new means.
+
+    Once a parameter has passed the `limit`, the machine stays as it was. It becomes the best first
+    if it `is_best`.
+    """
+
+    first: np.int32
+    end: np.int32
     limit: Array
-    bits: Array
-    shares: Array
+    is_best: Scalar
+    centre: bool = struct.field(pytree_node=False)
+    n_devices: int = struct.field(pytree_node=False)
 
-
-def steps(method: Method, state: State, chunk: Chunk) -> tuple[State, Array]:
-    """The state after a chunk, and whether all parameters are within its limit."""
-    kind, shares = family(state.machine), chunk.shares.ravel()
-    start = kind.centre(state.machine, state.means)
-
-    def batch(index: Array) -> Array:
-        bits = lax.dynamic_index_in_dim(chunk.bits, index % chunk.bits.shape[1], 1, False)
-        return bits.reshape(len(shares), -1).astype(float)
-
-    def step(index: Array, carry: Any) -> Any:
-        parameters, optimizer, chains, drift = carry
-        network, visible = kind(parameters, state.means), batch(index)
-        noise, number = Noise(chunk.seeds[index]), chunk.first + index
-        data, model = phases(method, network, noise, number, visible, shares, chains)
-        penalties = jax.grad(_penalty)(network, chunk, method.centre).parameters
-        gradient = jax.tree.map(
-            lambda ours, seen, penalty: ours - (1 - chunk.smoothing) * seen + penalty,
-            *(model.statistics, data, penalties),
+    @np.errstate(all="ignore")
+    def __call__(self, state: State) -> State:
+        xp, kept = namespace(state), (state.optimizer, state.chains)
+        state = jax.tree.map(xp.asarray, state._replace(optimizer=(), chains=()))
+        network, old = state.network, state.machine
+        (weights, biases), (old_weights, old_biases) = map(network.parts, (network.parameters, old))
+        # Converting the change alone leaves a parameter that the optimiser froze exactly as it was.
+        moves = jax.tree.map(xp.subtract, (weights, biases), (old_weights, state.origin))
+        change = type(network)(network.with_parts(old, *moves), network.means).plain()
+        biases = jax.tree.map(xp.add, old_biases, network.parts(change)[1])
+        new = network.with_parts(old, weights, biases)
+        bounded = [(xp.abs(leaf) < self.limit).all() for leaf in (*weights, *biases)]
+        is_good = xp.stack(bounded).all() & (state.settled == self.first)
+        share = self.centre / xp.maximum(self.end - self.first, 1).astype(self.limit.dtype)
+        means = jax.tree.map(lambda mean, drift: mean + share * drift, network.means, state.drift)
+        settled = State.of(new, means, *kept)._replace(
+            machine=_either(is_good, new, old),
+            settled=xp.where(is_good, self.end, state.settled),
+            best=_either(self.is_best, old, state.best),
         )
-        extras = _loss(method, network, gradient, visible, chunk) if method.needs_loss else {}
-        updates, optimizer = method.optimizer.update(gradient, optimizer, parameters, **extras)
-        rate = chunk.rates[index] * model.trusted
-        updates = jax.tree.map(lambda update: rate * update, updates)
-        drift = jax.tree.map(jnp.add, drift, kind.parts(data)[1])
-        return optax.apply_updates(parameters, updates), optimizer, model.chains, drift
-
-    chains = state.chains
-    if count := method.negative.n_chains:
-        first = start.guess(batch(0)[np.arange(count) % len(shares)])
-        chains = jax.tree.map(lambda *pair: jnp.where(chunk.first == 0, *pair), first, chains)
-    chains = method.negative.begin(start, Noise(chunk.seeds[-1]), chains)
-    drift = jax.tree.map(jnp.zeros_like, state.means)
-    parameters, optimizer, chains, drift = loop(
-        chunk.count, step, (start.parameters, state.optimizer, chains, drift)
-    )
-    # Converting the change alone leaves a parameter that the optimiser froze exactly as it was.
-    change = kind(jax.tree.map(jnp.subtract, parameters, start.parameters), state.means).plain()
-    machine = jax.tree.map(jnp.add, state.machine, change).replace(offset=state.machine.offset)
-    means = jax.tree.map(
-        lambda old, total: old + method.centre * total / chunk.count, state.means, drift
-    )
-    bounded = [jnp.all(jnp.abs(leaf) < chunk.limit) for leaf in jax.tree.leaves(machine)]
-    return State(machine, means, optimizer, chains if count else ()), jnp.stack(bounded).all()
+        return settled.on_devices(self.n_devices)
 
 
-advance = Compiled(steps)
-compile_ahead = advance.ahead
+def _either(condition: Scalar, one: Parameters, other: Parameters) -> Parameters:
+    return jax.tree.map(partial(namespace(one).where, condition), one, other)
 
 
-def phases(
-    method: Method,
-    network: Network,
-    noise: Noise,
-    step: Array,
-    visible: Array,
-    shares: Array,
-    chains: Any,
-) -> tuple[Any, Phase]:
-    """The statistics of the data and of the model. The log-likelihood's gradient is their gap."""
-    if method.hidden is None:
-        states = network.infer(noise.at(0), visible)
-        data = network.statistics(states, shares)
-    else:
-        states = network.guess(visible)
-        data = method.hidden.statistics(network, visible, shares)
-    context = Context(network, noise.at(1), step, states, shares, method.total)
-    return data, method.negative.phase(context, chains)
+def _check_phase(phase: object, network: Network, chains: Any) -> None:
+    def types(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: (jnp.shape(leaf), jnp.result_type(leaf).name), tree)
 
-
-def _penalty(network: Network, chunk: Chunk, centre: bool) -> Array:
-    weights, biases = network.parts(network.parameters)
-    # The derivative of Huber's function is the slope itself, which costs no pass of its own.
-    slopes = [lax.stop_gradient(jnp.clip(part / PENALTY_KNEE, -1, 1)) for part in weights]
-    size = sum(
-        (slope * (part - slope * PENALTY_KNEE / 2)).sum()
-        for slope, part in zip(slopes, weights, strict=True)
-    )
-    n_pulled = network.parameters.n_nodes if centre else network.parameters.n_visible
-    # Hidden nodes are pulled too, which revives those that are stuck on or off. Without centring
-    # their means are unknown, and the pull would never end.
-    pulled = network.split(np.arange(network.parameters.n_nodes) < n_pulled)
-    halves = sum(
-        (mask * (0.5 - means)) @ bias
-        for mask, means, bias in zip(pulled, network.means, biases, strict=True)
-    )
-    return chunk.decay * size - chunk.smoothing * halves
-
-
-def _loss(method: Method, network: Network, gradient: Any, visible: Array, chunk: Chunk) -> dict:
-    def loss(parameters: Any) -> Array:
-        assert method.hidden is not None
-        assert method.total is not None
-        moved = type(network)(parameters, network.means)
-        data = (
-            (1 - chunk.smoothing) * chunk.shares.ravel() @ method.hidden.log_totals(moved, visible)
+    if not isinstance(phase, Phase) or type(phase.statistics) is not type(network.parameters):
+        raise InvalidInput("a strategy's phase must return Phase(context.statistics(bits), chains)")
+    if types(phase.chains) != types(chains):
+        raise InvalidInput(
+            f"a strategy's phase must return chains like those that it got, {types(chains)}, "
+            f"not {types(phase.chains)}; make the first ones in its init"
         )
-        return method.total.log_totals(moved)[0] - data + _penalty(moved, chunk, method.centre)
-
-    return {"value": loss(network.parameters), "grad": gradient, "value_fn": loss}

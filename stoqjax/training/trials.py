@@ -1,23 +1,27 @@
-"""Choosing the first weights, the decay and the length of a run, by short trial runs."""
+"""Choosing the first weights, the decay and the length of a run, by short trial runs.
+
+The decay climbs to its best score in three or four runs, where a grid of its range would take nine.
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from stoqjax.errors import NotConverged
-from stoqjax.runtime.random import fork
-from stoqjax.training.forms import family, with_means
-from stoqjax.training.noise import generator
-from stoqjax.training.recipe import TRIAL_STEPS, Recipe, is_default, step_work
-from stoqjax.training.rows import Rows
-from stoqjax.training.run import Run
+from stoqjax.runtime.programs import program
+from stoqjax.runtime.random import Seed, fork, generator
+from stoqjax.training.data.rows import Rows
+from stoqjax.training.networks.network import Parameters
+from stoqjax.training.networks.parametrisation import Form, family, with_means
+from stoqjax.training.recipe import TRIAL_STEPS, Recipe, is_default
+from stoqjax.training.run import Trainer, Training
 from stoqjax.training.schedule import margin
-from stoqjax.training.session import Session
 from stoqjax.training.step import Method
 
 # A trial that sees each row fewer times than this cannot show overfitting.
@@ -28,24 +32,24 @@ _HELD_SHARE, _MOST_FOLDS = 0.2, 5
 _ENOUGH_HELD, _FOLD_WORK = 2000, 1.5e6
 # So many folds mean few rows, which are learnt in half the steps. The fewest rows always get them.
 _MANY_FOLDS, _FEW_ROWS = 3, 100
-# Machines this narrow always try a bold start, and others if they learn nothing without.
+# Machines this narrow always try a large start, and others if they learn nothing without.
 _FEW_BITS = 20
-# Above the first decay the search looks downwards first. A bold start is tried below the second.
+# Above the first decay the search looks downwards first. A large start is tried below the second.
 _STRONG_DECAY, _WEAK_DECAY = 0.005, 0.001
 # Runs grow by this factor if the last such growth was promising, and the next one gains clearly.
 _GROWTH, _PROMISING_GAIN, _CLEAR_GAIN = 4, 0.05, 0.02
 
 
 class Choice(NamedTuple):
-    """`steps` is the least length of the last run. See `forms.emboldened` for `is_bold`."""
+    """`steps` is the least length of the last run. See `large_init` for `is_large`."""
 
     decay: float
     steps: int = 0
-    is_bold: bool = False
+    is_large: bool = False
     table: Mapping[str, np.ndarray] = MappingProxyType({})
 
 
-def can_try(machine: Any, recipe: Recipe, rows: Rows, validation: Rows | None) -> bool:
+def can_try(machine: Parameters, recipe: Recipe, rows: Rows, validation: Rows | None) -> bool:
     if rows.is_exact:
         # Without hidden nodes there is one optimum, and nothing to choose.
         return recipe.is_cheap and machine.n_hidden > 0
@@ -54,34 +58,38 @@ def can_try(machine: Any, recipe: Recipe, rows: Rows, validation: Rows | None) -
     return is_short and (validation is not None or rows.size >= _MOST_FOLDS)
 
 
-def _freezes_weights(method: Method, machine: Any) -> bool:
+def _freezes_weights(method: Method, machine: Parameters) -> bool:
     """Weights that a user's optimiser leaves alone must keep the values that they came with."""
     if is_default(method.optimizer) or method.needs_loss:
         return False
-    init, update = method.optimizer
-    ones = jax.tree.map(np.ones_like, machine)
-    updates = jax.jit(lambda ones: update(ones, init(ones), ones)[0])(ones)
+    updates = _first_updates(method.optimizer, jax.tree.map(np.ones_like, machine))
     return not all(np.asarray(part).all() for part in family(machine).parts(updates)[0])
+
+
+@program(static=(0,))
+def _first_updates(optimizer: optax.GradientTransformation, ones: Parameters) -> Parameters:
+    return optimizer.update(ones, optimizer.init(ones), ones)[0]
 
 
 @dataclass
 class Trials:
     """Scores by a run's length and its `place`, the power of the ratio that scales its decay.
 
-    `bold` is another start than the new `machine`, or None if that one is trained already.
+    `large` is another start than the new `machine`, or None if that one is trained already.
     """
 
-    session: Session
-    seed: np.ndarray
-    machine: Any
-    bold: Any
+    trainer: Trainer
+    seed: Seed
+    machine: Parameters
+    large: Parameters | None
+    form: Form
     recipe: Recipe
     rows: Rows
     validation: Rows | None
 
     def __post_init__(self) -> None:
         self._scores: dict[tuple[int, int, int, bool], float] = {}
-        self._folds, self._is_bold = self._split(), False
+        self._folds, self._is_large = self._split(), False
 
     def choose(self) -> Choice:
         recipe, steps = self.recipe, self.recipe.trial_steps
@@ -108,18 +116,18 @@ class Trials:
         """
         timid = self._score(steps, 0)
         has_learnt = self._learnt(timid) > margin(timid)
-        may_be_bold = self.bold is not None and self.recipe.is_cheap and self.machine.n_hidden > 0
-        if has_learnt and not (may_be_bold and self.machine.n_visible <= _FEW_BITS):
+        may_be_large = self.large is not None and self.recipe.is_cheap and self.machine.n_hidden > 0
+        if has_learnt and not (may_be_large and self.machine.n_visible <= _FEW_BITS):
             return 0
         # Strong decay takes any start to zero weights, where all decays score alike.
         place = -sum(self.recipe.decay / _RATIO**n > _WEAK_DECAY for n in range(_MOST_MOVES))
-        if may_be_bold and _freezes_weights(self.recipe.method, self.machine):
+        if may_be_large and _freezes_weights(self.recipe.method, self.machine):
             return 0
         is_luck = has_learnt and not self.rows.has_correlated_pair
-        self._is_bold = may_be_bold
+        self._is_large = may_be_large
         if self._score(steps, place) > timid + margin(timid) * (-1 if is_luck else 1):
             return place
-        self._is_bold = False
+        self._is_large = False
         # Halfway there, few rows are not yet learnt by heart.
         return 0 if has_learnt or self._score(steps, place // 2) <= timid else place // 2
 
@@ -150,9 +158,9 @@ class Trials:
     def _choice(self, steps: int, best: int) -> Choice:
         """The decay at the top of a parabola through the best three trials, and all trials."""
         if self.rows.is_exact:
-            return Choice(0.0, is_bold=self._is_bold)
-        wanted = steps, self._is_bold
-        places = sorted({place for n, place, _, bold in self._scores if (n, bold) == wanted})
+            return Choice(0.0, is_large=self._is_large)
+        wanted = steps, self._is_large
+        places = sorted({place for n, place, _, large in self._scores if (n, large) == wanted})
         scores = {place: self._score(steps, place) for place in places}
         below, top, above = (scores.get(best + shift, -np.inf) for shift in (-1, 0, 1))
         curvature = below + above - 2 * top
@@ -162,33 +170,34 @@ class Trials:
             "decay": self.recipe.decay * _RATIO ** np.array(places),
             f"validation_{self.recipe.scorer.name}": np.array(list(scores.values())),
         }
-        return Choice(self.recipe.decay * _RATIO ** (best + shift), 0, self._is_bold, table)
+        return Choice(self.recipe.decay * _RATIO ** (best + shift), 0, self._is_large, table)
 
     def _score(self, steps: int, place: int) -> float:
-        trials = [(steps, place, fold, self._is_bold) for fold in range(len(self._folds))]
+        trials = [(steps, place, fold, self._is_large) for fold in range(len(self._folds))]
         for trial in trials:
             if trial not in self._scores:
                 self._scores[trial] = self._run(*trial)
         return float(np.mean([self._scores[trial] for trial in trials]))
 
-    def _run(self, steps: int, place: int, fold: int, is_bold: bool) -> float:
+    def _run(self, steps: int, place: int, fold: int, is_large: bool) -> float:
         (kept, held), decay = self._folds[fold], self.recipe.decay * _RATIO**place
-        start = self.bold if is_bold else self.machine
-        start = start if self.bold is None else with_means(start, kept.means)
+        start = self.large if is_large else self.machine
+        start = start if self.large is None else with_means(start, kept.means)
         # The same prior weighs more against fewer rows.
         more = self.rows.counts.sum() / kept.counts.sum()
         recipe = replace(self.recipe, steps=steps, decay=float(decay * more))
-        run = Run(self.session, fork(self.seed, fold), start, recipe, kept, held)
+        run = Training(self.trainer, fork(self.seed, fold), start, self.form, recipe, kept, held)
         try:
-            return float(run.finish(f"trying decay {decay:.1e}").ranked_scores[-1])
+            score = float(run.finish(f"trying decay {decay:.1e}").ranked_scores[-1])
         except NotConverged:
-            return -np.inf
+            score = -np.inf
+        run.close()
+        return score
 
     def _split(self) -> list[tuple[Rows, Rows]]:
         if held := self.rows if self.rows.is_exact else self.validation:
             return [(self.rows, held)]
         wanted = math.ceil(_ENOUGH_HELD / (_HELD_SHARE * self.rows.size))
-        work = step_work(self.machine, self.recipe.method, self.recipe.batch_size)
         fewest = _MANY_FOLDS if self.rows.size < _FEW_ROWS else 1
-        count = int(np.clip(min(wanted, _FOLD_WORK // work), fewest, _MOST_FOLDS))
+        count = int(np.clip(min(wanted, _FOLD_WORK // self.recipe.work), fewest, _MOST_FOLDS))
         return self.rows.folds(generator(self.seed), _HELD_SHARE, count)

@@ -5,10 +5,21 @@ import pytest
 from scipy import sparse
 
 import stoqjax as sx
-from stoqjax.training import streams
-from stoqjax.training.data import read_target
-from stoqjax.training.rows import Rows
-from tests.training.cases import KEY, NEW, ROWS, STATES, TABLE, TRUTH, divergence, log_table
+from stoqjax.machines.labels import LabelledRows
+from stoqjax.training.data import batches, streams
+from stoqjax.training.data.rows import Rows, Shuffled
+from stoqjax.training.data.targets import read_target
+from tests.training.cases import (
+    KEY,
+    NEW,
+    ROWS,
+    STATES,
+    TABLE,
+    TRUTH,
+    assert_same_fit,
+    divergence,
+    log_table,
+)
 
 PLACES = 1 << np.arange(6)[::-1]
 COUNTS = np.bincount(ROWS @ PLACES, minlength=64)
@@ -29,7 +40,7 @@ SORTED = ROWS[np.argsort(ROWS @ PLACES)]
     ],
 )
 def test_every_form_of_the_data_gives_the_same_rows(data, weights):
-    rows, stream = read_target(KEY, data, weights, 6)
+    rows, stream = read_target(KEY, data, weights, NEW)
     assert stream is None
     assert rows.size == 4000
     np.testing.assert_array_equal(np.bincount(rows.bits @ PLACES, rows.counts, 64), COUNTS)
@@ -43,8 +54,8 @@ def test_a_distribution_is_fitted_without_decay(data, weights):
 
 
 def test_a_machine_too_wide_for_a_table_is_sampled(monkeypatch):
-    monkeypatch.setattr("stoqjax.training.data._WIDEST_TABLE", 5)
-    rows, _ = read_target(KEY, TRUTH, None, 6)
+    monkeypatch.setattr("stoqjax.training.data.targets._WIDEST_TABLE", 5)
+    rows, _ = read_target(KEY, TRUTH, None, NEW)
     assert np.abs(np.bincount(rows.bits @ PLACES, rows.shares, 64) - TABLE).max() < 0.005
 
 
@@ -72,7 +83,7 @@ def test_bad_data_is_refused_with_its_remedy(data, weights, message):
 
 
 def test_thirteen_rows_in_batches_of_ten_are_all_used_equally():
-    feed = Rows(np.eye(13, dtype=np.int8), np.ones(13)).feed(np.random.default_rng(0))
+    feed = Shuffled(Rows(np.eye(13, dtype=np.int8), np.ones(13)), np.random.default_rng(0))
     epochs = np.vstack([feed.take(10, 0) for _ in range(13)]).reshape(10, 13, 13)
     assert (epochs.sum(axis=1) == 1).all()
     assert len(np.unique(epochs, axis=0)) == 10
@@ -103,3 +114,25 @@ def test_streams_larger_than_memory(wrap, rows, monkeypatch):
     monkeypatch.setattr(streams, "POOL_ROWS", 1500)
     fit = sx.fit(KEY, NEW, wrap(np.array_split(rows, 30)), batch_size=10, steps=5000)
     assert divergence(TABLE, fit.model) < 0.04
+
+
+def test_rows_too_large_for_the_device_are_fed_in_pieces_to_the_same_effect(monkeypatch):
+    def call():
+        return sx.fit(KEY, NEW, ROWS, batch_size=10, steps=300, decay=0, checks=2)
+
+    resident = call()
+    monkeypatch.setattr(batches, "_SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr(batches.Uploads, "packed", None)
+    assert_same_fit(call(), resident)
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: [rows[:99], rows[99:]]])
+def test_labelled_columns_are_matched_to_the_nodes(wrap):
+    chain = [(i, i + 1) for i in range(5)]
+    model = sx.Ising.from_arrays(np.zeros(6), chain, 0.0, labels="abcdef")
+    shuffled = LabelledRows(ROWS, "abcdef")[:, [3, 0, 2, 5, 1, 4]]
+    options = {"steps": 20, "decay": 0, "checks": 1}
+    found = sx.fit(KEY, model, wrap(shuffled), validation=shuffled, **options)
+    assert_same_fit(found, sx.fit(KEY, model, ROWS, validation=ROWS, **options))
+    with pytest.raises(sx.InvalidInput, match="no column for 'f'"):
+        sx.fit(KEY, model, wrap(LabelledRows(ROWS, "abcdex")))

@@ -4,9 +4,9 @@ import optax
 import pytest
 
 import stoqjax as sx
-from stoqjax.runtime.random import seed_of
-from stoqjax.training import External, forms, recipe, step
-from stoqjax.training.noise import generator
+from stoqjax.runtime.random import generator, seed_of
+from stoqjax.training import External, recipe, step
+from stoqjax.training.networks import parametrisation
 from stoqjax.training.schedule import Schedule
 from tests.training.cases import (
     KEY,
@@ -39,7 +39,7 @@ def test_the_defaults_come_near_the_truth(default):
 
 def test_a_fit_is_fixed_by_its_key_and_can_be_saved(default, tmp_path, monkeypatch):
     # New weights and a new key must find the program compiled.
-    monkeypatch.setattr(step, "phases", None)
+    monkeypatch.setattr(step.Step, "_positive_phase", None)
     sx.save(tmp_path / "fit.stoq", sx.fit(KEY, NEW, ROWS))
     assert_same_fit(sx.load(tmp_path / "fit.stoq"), default)
     other = sx.fit(jax.random.key(1), NEW.replace(weights=-NEW.weights), ROWS)
@@ -64,9 +64,9 @@ def test_a_parity_is_learnt_although_no_two_bits_are_correlated(is_table):
 def test_trials_leave_frozen_weights_alone():
     labels = jax.tree.map(lambda array: str(array.ndim == 2), NEW)
     rules = {"True": optax.set_to_zero(), "False": optax.sgd(1.0)}
-    # The bold start's weights would fit this target better than those of NEW.
-    bold = forms.emboldened(NEW, generator(seed_of(KEY), 8)).weights
-    target = forms.with_means(NEW.replace(weights=2 * bold), np.full(6, 0.5))
+    # The large start's weights would fit this target better than those of NEW.
+    large = parametrisation.large_init(NEW, generator(seed_of(KEY), 8)).weights
+    target = parametrisation.with_means(NEW.replace(weights=2 * large), np.full(6, 0.5))
     model = sx.fit(
         KEY, NEW, np.exp(log_table(target)), optax.partition(rules, labels), steps=200
     ).model

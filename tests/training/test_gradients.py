@@ -11,15 +11,13 @@ from scipy import sparse
 from scipy.special import logsumexp
 
 import stoqjax as sx
-from stoqjax.training import Contrastive, Persistent, Tempering, forms, recipe, step, sums
-from stoqjax.training.noise import Noise
-from stoqjax.training.rows import Rows
-from stoqjax.training.run import Run
+from stoqjax.training import Contrastive, Persistent, Tempering, recipe
+from stoqjax.training.data.rows import Rows
+from stoqjax.training.networks import parametrisation, sums
+from stoqjax.training.networks.segments import Segments
 from stoqjax.training.scores import Scorer
-from stoqjax.training.session import Session
-from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import all_bits
-from tests.training.cases import KEY, ROWS, STATES, TRUTH, log_table, random_rbm
+from tests.training.cases import KEY, STATES, TRUTH, log_table, random_rbm
 
 RATE, STEPS = 1e-7, 1000
 SGD = optax.sgd(RATE)
@@ -39,12 +37,14 @@ MACHINES = {
 
 
 def flat(machine):
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(forms.trainable(machine))])
+    return np.concatenate(
+        [np.ravel(leaf) for leaf in jax.tree.leaves(parametrisation.trainable(machine))]
+    )
 
 
 def gradient_error(model, negative):
     """Tiny plain steps add up to the mean gradient."""
-    machine = forms.trainable(model)
+    machine = parametrisation.trainable(model)
     table = np.random.default_rng(1).dirichlet(np.ones(1 << model.n_visible))
     with jax.enable_x64(True):
         values, unravel = ravel_pytree(machine)
@@ -103,10 +103,10 @@ def test_a_users_sampler_decides_the_gradient():
 
 @pytest.mark.parametrize("way", ["blocks", "contraction"])
 def test_large_sums_agree_with_enumeration_in_centred_form(way, monkeypatch):
-    machine = forms.trainable(MACHINES["graph"])
-    network = forms.family(machine).centre(machine, (np.linspace(0.1, 0.9, 5),))
+    machine = parametrisation.trainable(MACHINES["graph"])
+    network = parametrisation.family(machine).centre(machine, (np.linspace(0.1, 0.9, 5),))
     listed = sums.plan_sum(machine, clamped=False)
-    monkeypatch.setattr(sums, "_BLOCK_ENTRIES", 20)
+    monkeypatch.setattr(sums.Sum, "_n_blocks", lambda *_: 4)
     plan = listed if way == "blocks" else sums.Sum(None, listed.summed, 1.0)
     found = jax.jit(plan.statistics)(network)
     logs = -np.asarray(machine.energy(all_bits(5)))
@@ -127,25 +127,17 @@ def test_the_pseudo_likelihood_matches_enumeration(as_graph):
     assert found == pytest.approx(np.average(expected, weights=counts), rel=1e-4)
 
 
-def test_noise_is_uniform_and_unrelated_between_draws_and_neighbours():
-    draw = jax.jit(lambda seed: [Noise(seed).at(i).uniform(300, 400) for i in (0, 1)])
-    first, second = np.array(draw(np.zeros(2, np.uint32)))
-    counts = np.histogram2d(first.ravel(), second.ravel(), 10, [[0, 1], [0, 1]])[0]
-    assert 55 < ((counts - 1200) ** 2 / 1200).sum() < 150
-    for axis in (0, 1):
-        assert abs(np.corrcoef(first.ravel(), np.roll(first, 1, axis).ravel())[0, 1]) < 0.012
+def test_sums_over_segments_of_very_unequal_lengths():
+    rng = np.random.default_rng(0)
+    segments, values = rng.geometric(0.2, 300), rng.normal(size=(300, 3))
+    expected = np.eye(60)[segments].T @ values
+    np.testing.assert_allclose(Segments.of(segments, 60).sum(values), expected, atol=1e-12)
+    np.testing.assert_allclose(jax.jit(Segments.of(segments, 60).sum)(values), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("name", "negative"), [("dbm", Persistent()), ("graph", Tempering()), ("rbm", None)]
-)
-def test_steps_lower_for_cuda(name, negative, monkeypatch):
-    if negative:
-        monkeypatch.setattr(recipe, "_STEP_WORK", 0)
-    machine, rows = MACHINES[name], Rows(ROWS[:200, :3].astype(np.int8), np.ones(200))
-    if name == "graph":
-        # JAX 0.12 remembers that the other graph's index arrays were used with x64 on.
-        machine = sx.BoltzmannMachine.from_arrays(np.zeros(5), EDGES[1:], 0.5, n_visible=3)
-    chosen = recipe.choose(machine, rows, None, recipe.Wishes(negative=negative, batch_size=10))
-    run = Run(Session(None, 0, False), np.zeros(2, np.uint32), machine, chosen, rows)
-    assert_lowers_for_cuda(lambda *a: step.steps(chosen.method, *a), run.state, run._chunk(0, 5))
+def test_a_line_search_on_a_graph_with_a_repeated_edge_finds_the_truth():
+    edges = [(0, 1), (1, 2), (2, 0), (1, 0)]
+    truth = sx.BoltzmannMachine.from_arrays([0.5, -1, 0.2], edges, [1.0, -2, 1.5, 0.5])
+    blank = sx.BoltzmannMachine.from_arrays(np.zeros(3), edges, 0.0)
+    model = sx.fit(KEY, blank, truth, optax.lbfgs(), steps=60).model
+    np.testing.assert_allclose(log_table(model), log_table(truth), atol=0.01)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stoqjax.training.rows import Rows
+from stoqjax.training.data.rows import Rows
 
 # The rows that are kept in memory. A stream that ends sooner is treated as an array.
 POOL_ROWS = 1 << 18
@@ -14,7 +14,7 @@ POOL_BITS = 1 << 28
 _LAST_NEW_ROWS = 0.75
 
 
-class Stream:
+class Reader:
     """Reads `batches` in order, and starts again at the end unless it is a one-shot iterator."""
 
     def __init__(self, batches: Iterable[Any], as_rows: Callable[[Any], np.ndarray], width: int):
@@ -63,7 +63,7 @@ class Mixed:
     rows do not decide the model.
     """
 
-    def __init__(self, stream: Stream, first: Rows, rng: np.random.Generator) -> None:
+    def __init__(self, stream: Reader, first: Rows, rng: np.random.Generator) -> None:
         self._stream, self._rng = stream, rng
         self._pool = first.bits.copy()
         self._seen = len(self._pool)

@@ -1,37 +1,42 @@
 """The form in which a machine is trained, the way back, and the first values of a new machine."""
 
-from typing import Any
+import math
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
 
-from stoqjax.arrays import is_traced, segment_sum
+from stoqjax.arrays import Array, is_traced, namespace
 from stoqjax.errors import InvalidInput
-from stoqjax.machines import DBM, RBM, BoltzmannMachine, Ising, SparseWeights
+from stoqjax.machines import DBM, RBM, BoltzmannMachine, Ising
 from stoqjax.machines.layered import INITIAL_WEIGHT_SCALE
 from stoqjax.sampling.kernels.dense_layout import dense_dbm
-from stoqjax.training.graph import Graph
-from stoqjax.training.layers import Layers
-from stoqjax.training.network import Network
+from stoqjax.training.networks.graph import Graph, arcs_of
+from stoqjax.training.networks.layers import Layers
+from stoqjax.training.networks.network import Network, Parameters
+
+Model: TypeAlias = RBM | DBM | BoltzmannMachine | Ising
 
 # A machine with zero biases and no weight above this has learnt nothing yet.
 _UNTRAINED_WEIGHT = 0.5
 
 
-def family(machine: Any) -> type[Network]:
+def family(machine: Parameters) -> type[Network]:
     return Graph if isinstance(machine, BoltzmannMachine) else Layers
 
 
-def uncentred(machine: Any) -> Network:
+def uncentred(machine: Parameters) -> Network:
     kind = family(machine)
     return kind(machine, tuple(np.zeros(len(bias), bias.dtype) for bias in kind.parts(machine)[1]))
 
 
-def count_weights(machine: Any) -> int:
+def count_weights(machine: Parameters) -> int:
     return sum(weights.size for weights in family(machine).parts(machine)[0])
 
 
-def trainable(model: Any) -> Any:
+def trainable(model: Model) -> Parameters:
     """A dense RBM or DBM as it is, and any other pairwise machine as a `BoltzmannMachine`."""
     if not isinstance(model, RBM | DBM | BoltzmannMachine | Ising):
         raise InvalidInput(
@@ -46,30 +51,44 @@ def trainable(model: Any) -> Any:
     if not model.n_visible:
         raise InvalidInput("the model has no visible nodes to fit; set its n_visible")
     if isinstance(model, Ising):
-        biases = 2 * (_at_nodes(model, model.J) - model.h)
+        biases = 2 * (arcs_of(model.topology).at_nodes(model.J) - model.h)
         return BoltzmannMachine(model.topology, model.labels, biases, -4 * model.J, model.offset)
     if isinstance(model, BoltzmannMachine) or dense_dbm(model):
         return model
     return (model.as_dbm() if isinstance(model, RBM) else model).to_boltzmann_machine()
 
 
-def restored(model: Any, machine: Any) -> Any:
-    """`machine`, trained from `trainable(model)`, with the type, graph and labels of `model`."""
-    machine = jax.tree.map(np.array, machine)
-    if type(machine) is type(model):
-        return machine
-    if isinstance(model, Ising):
-        couplings = -machine.weights / 4
-        fields = _at_nodes(model, couplings) - machine.biases / 2
-        return Ising(model.topology, model.labels, fields, couplings, model.offset)
-    dbm = model.as_dbm() if isinstance(model, RBM) else model
-    shapes = [np.shape(w.values if isinstance(w, SparseWeights) else w) for w in dbm.weights]
-    values = np.split(machine.weights, np.cumsum([np.prod(shape) for shape in shapes])[:-1])
-    weights = [part.reshape(shape) for part, shape in zip(values, shapes, strict=True)]
-    return Layers.with_parts(model, weights, np.split(machine.biases, np.cumsum(dbm.sizes)[:-1]))
+@dataclass(frozen=True)
+class Form:
+    """The type of a user's model, its graph and labels, and the sizes of its arrays."""
+
+    kind: type
+    structure: Any = field(repr=False)
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, model: Model) -> "Form":
+        leaves, structure = jax.tree.flatten(model)
+        return cls(type(model), structure, tuple(map(np.shape, leaves)))
+
+    def restored(self, machine: Parameters) -> Model:
+        """The inverse of `trainable`. The machine may be traced."""
+        xp = namespace(machine)
+        machine = jax.tree.map(xp.array, machine)
+        if isinstance(machine, self.kind):
+            return cast(Model, machine)
+        if issubclass(self.kind, Ising):
+            couplings = -machine.weights / 4
+            fields = arcs_of(machine.topology).at_nodes(couplings) - machine.biases / 2
+            return Ising(machine.topology, machine.labels, fields, couplings, machine.offset)
+        values = xp.concatenate([machine.weights, machine.biases, machine.offset[None]])
+        parts = xp.split(values, list(accumulate(map(math.prod, self.shapes)))[:-1])
+        return self.structure.unflatten(list(map(xp.reshape, parts, self.shapes)))
 
 
-def is_new(model: Any) -> bool:
+def is_new(model: Model) -> bool:
+    weights: tuple[Array, ...]
+    biases: tuple[Array, ...]
     if isinstance(model, Ising):
         weights, biases = (model.J,), (model.h,)
     else:
@@ -78,7 +97,7 @@ def is_new(model: Any) -> bool:
     return largest <= _UNTRAINED_WEIGHT and not any(np.asarray(part).any() for part in biases)
 
 
-def without_symmetry(machine: Any, rng: np.random.Generator) -> Any:
+def without_symmetry(machine: Parameters, rng: np.random.Generator) -> Parameters:
     """Hidden nodes with equal weights get equal gradients for ever, so such weights get noise."""
     weights, biases = family(machine).parts(machine)
     weights = tuple(
@@ -90,7 +109,7 @@ def without_symmetry(machine: Any, rng: np.random.Generator) -> Any:
     return family(machine).with_parts(machine, weights, biases)
 
 
-def emboldened(machine: Any, rng: np.random.Generator) -> Any:
+def large_init(machine: Parameters, rng: np.random.Generator) -> Parameters:
     """Weights of about 1, at which hidden nodes feel correlations of three or more bits."""
     weights, biases = family(machine).parts(machine)
     # Two sources, so that a DBM's first layers get the same numbers as an RBM of their sizes.
@@ -103,22 +122,11 @@ def emboldened(machine: Any, rng: np.random.Generator) -> Any:
     return family(machine).with_parts(machine, weights, biases)
 
 
-def with_means(machine: Any, visible_means: np.ndarray) -> Any:
+def with_means(machine: Parameters, visible_means: np.ndarray) -> Parameters:
     """Adds biases that give visible nodes these means, and hidden ones 1/2, at mean field."""
     network = uncentred(machine)
     means = np.append(visible_means, np.full(machine.n_hidden, 0.5))
     weights, biases = network.parts(machine)
-    if isinstance(machine, BoltzmannMachine):
-        terms = weights[0][:, None] * means[machine.edges[:, ::-1]]
-        pulls = segment_sum(terms.ravel(), machine.edges.ravel(), machine.n_nodes)
-    else:
-        pulls, layers = np.zeros(machine.n_nodes), network.split(means)
-        for layer, matrix in enumerate(weights):
-            network.split(pulls)[layer][:] += matrix @ layers[layer + 1]
-            network.split(pulls)[layer + 1][:] += layers[layer] @ matrix
+    pulls = np.concatenate(network.pull(network.split(means[:, None])))[:, 0]
     total = np.concatenate(biases) + np.log(means / (1 - means)) - pulls
     return network.with_parts(machine, weights, network.split(total))
-
-
-def _at_nodes(model: Ising, on_edges: np.ndarray) -> np.ndarray:
-    return segment_sum(np.repeat(on_edges, 2), model.edges.ravel(), model.n_nodes)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from jaxtyping import Float, Int8
 
 from stoqjax.arrays import unique_rows
 
@@ -13,13 +14,13 @@ _WIDEST_MERGED = 64
 
 @dataclass(frozen=True)
 class Rows:
-    """`bits` is int8 (rows, visible). `counts` says how many observations each row stands for.
+    """`counts` says how many observations each row stands for.
 
     With `is_exact`, the rows are a distribution and not a sample of one, so they cannot be overfit.
     """
 
-    bits: np.ndarray
-    counts: np.ndarray
+    bits: Int8[np.ndarray, "rows visible"]
+    counts: Float[np.ndarray, " rows"]
     is_exact: bool = False
 
     def __len__(self) -> int:
@@ -99,9 +100,6 @@ class Rows:
         marks = (np.arange(count) + rng.uniform(0.001, 0.999)) * (ends[-1] / count)
         return rng.permutation(order[np.searchsorted(ends, marks)])
 
-    def feed(self, rng: np.random.Generator) -> "Shuffled":
-        return Shuffled(self, rng)
-
 
 class Shuffled:
     """Endless epochs of rows. A batch may span two epochs, so that no row is dropped."""
@@ -111,8 +109,11 @@ class Shuffled:
         self._epoch = int(min(rows.size, 1 << 20)) if rows.counts.max() > 1 else 0
         self._epoch = max(self._epoch, int(np.count_nonzero(rows.counts)))
 
-    def take(self, count: int, progress: float) -> np.ndarray:
+    def numbers(self, count: int) -> np.ndarray:
         while len(self._queue) < count:
             self._queue = np.append(self._queue, self._rows.spread(self._rng, self._epoch))
         taken, self._queue = self._queue[:count], self._queue[count:]
-        return self._rows.bits[taken]
+        return taken
+
+    def take(self, count: int, progress: float) -> np.ndarray:
+        return self._rows.bits[self.numbers(count)]

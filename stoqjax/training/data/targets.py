@@ -1,7 +1,7 @@
 """Turning whatever `fit` is given as its target into rows, and perhaps a stream of further rows."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,12 @@ import jax
 import numpy as np
 
 from stoqjax import exact, sampling
-from stoqjax.arrays import Array, as_bits, real_array
+from stoqjax.arrays import Key, as_bits, real_array
 from stoqjax.errors import InvalidInput, TooLarge
-from stoqjax.training.rows import Rows
-from stoqjax.training.streams import Stream
+from stoqjax.machines.labels import in_node_order
+from stoqjax.training.data.rows import Rows
+from stoqjax.training.data.streams import Reader
+from stoqjax.training.networks.parametrisation import Model
 
 # A machine with so few visible nodes is tabulated if that is cheap. Any other is sampled.
 _WIDEST_TABLE = 20
@@ -20,8 +22,15 @@ _TABLE_WORK = 1e9
 MACHINE_SAMPLES = 200_000
 
 
-def read_target(key: Array, data: Any, weights: Any, width: int) -> tuple[Rows, Stream | None]:
-    """The rows to hold in memory, and the stream that continues them, if any."""
+def read_target(
+    key: Key, data: Any, weights: Any, model: Model, name: str = "data", like: object = None
+) -> tuple[Rows, Reader | None]:
+    """The rows to hold in memory, and the stream that continues them, if any.
+
+    Labelled columns are matched to the model's nodes or, failing that, to those of the data `like`.
+    """
+    ordered, width = partial(in_node_order, model, name=name, like=like), model.n_visible
+    data = ordered(data)
     data = getattr(data, "distribution", data) if not _is_array(data) else data
     data = data.visible if isinstance(data, sampling.Samples) else data
     stream = None
@@ -30,11 +39,11 @@ def read_target(key: Array, data: Any, weights: Any, width: int) -> tuple[Rows, 
             raise InvalidInput("weights go with an array of rows, not with batches or a machine")
         if hasattr(data, "to_hbm"):
             return _machine_rows(key, data, width), None
-        stream = Stream(data, partial(_batch_rows, width=width), width)
+        stream = Reader(data, lambda batch: _batch_rows(batch, width, ordered), width)
         data, stream = stream.head, None if stream.has_ended else stream
     elif _is_vector(data) and len(data) != width and weights is None:
-        return _table_rows(real_array(data, "data"), width), None
-    bits = as_rows(data, width, "data")
+        return _table_rows(np.asarray(real_array(data, name)), width), None
+    bits = as_rows(data, width, name)
     rows = Rows(bits, np.ones(len(bits))) if weights is None else _weighted(bits, weights)
     return (rows if stream else rows.merged()), stream
 
@@ -77,19 +86,19 @@ def _holds_matrices(items: Any) -> bool:
     return is_filled and len(getattr(items[0], "shape", ())) > 1
 
 
-def _batch_rows(batch: Any, width: int) -> np.ndarray:
+def _batch_rows(batch: Any, width: int, ordered: Callable[[Any], Any]) -> np.ndarray:
     if _holds_matrices(batch):
         if len(batch) > 1:
             raise InvalidInput("each batch must be one array of bits; drop the labels beside it")
         batch = batch[0]
-    bits = as_bits(batch, "a batch of data")
+    bits = as_bits(ordered(batch), "a batch of data")
     if not bits.size or bits.size == width:
         return bits.reshape(-1, width)
     return as_rows(bits, width, "a batch of data")
 
 
 def _weighted(bits: np.ndarray, weights: Any) -> Rows:
-    counts = _masses(real_array(weights, "weights"), "weights")
+    counts = _masses(np.asarray(real_array(weights, "weights")), "weights")
     if counts.shape != (len(bits),):
         raise InvalidInput(f"weights must have shape ({len(bits)},), one a row, not {counts.shape}")
     if np.all(counts == np.rint(counts)):
@@ -129,7 +138,7 @@ def _table_rows(table: np.ndarray, width: int) -> Rows:
     return Rows(bits, table[states], is_exact=not is_counts)
 
 
-def _machine_rows(key: Array, machine: Any, width: int) -> Rows:
+def _machine_rows(key: Key, machine: Any, width: int) -> Rows:
     if machine.n_visible != width:
         raise InvalidInput(
             f"the target has {machine.n_visible} visible nodes, but the model has {width}"

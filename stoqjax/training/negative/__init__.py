@@ -1,0 +1,1 @@
+"""Strategies for the negative phase: the statistics of the model's own distribution."""
