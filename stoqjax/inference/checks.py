@@ -1,7 +1,7 @@
 """Checks of the machine and of its data, whose bits may be traced or missing."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ def checked_rows(
 ) -> tuple[Int8[np.ndarray, "rows visible"], tuple[int, ...]]:
     """Bits in the order of the machine's nodes, and the shape of the data's leading axes."""
     n_visible = n_visible_of(machine)
-    return visible_rows(in_node_order(machine, data), n_visible)
+    return visible_rows(cast(Array, in_node_order(machine, data)), n_visible)
 
 
 def decoded(

@@ -62,7 +62,7 @@ class Ensemble:
         else:
             swept = self.advance(FIRST_SWEEPS, [FIRST_SWEEPS, 2 * FIRST_SWEEPS])
             self._memory = Memory(swept.means[:, :, 0])
-        passed = self._memory.has_faded(swept.means[:, :, -1], swept.allowed.all(axis=1))
+        passed = self._memory.has_faded(swept.means[:, :, -1], swept.allowed)
         # The states that were judged are a biased choice, so the draws come later.
         last = self._run(self.states[passed, :1], self.missing[passed], self.sweeps // 2, [])
         return passed, last.states[:, 0, : self.missing.shape[1]]
@@ -75,7 +75,7 @@ class Ensemble:
 
     def _run(self, states: _States, missing: Mask, unseen: int, stretches: Sequence[int]) -> Swept:
         flat = states.reshape(-1, states.shape[2])
-        means = np.empty((len(flat), len(stretches), flat.shape[1]), np.float32)
+        means = np.empty((len(flat), len(stretches), sum(self.chains.sizes)), np.float32)
         whole = Swept(np.empty_like(flat), means, np.empty(len(flat), bool))
         for start in range(0, len(flat), self._width):
             chosen, self._runs = np.arange(start, start + self._width) % len(flat), self._runs + 1

@@ -113,7 +113,7 @@ def _log_weight_bounds(dbm: DBM, bits: Array) -> Array:
     total = sum(means @ bias for means, bias in zip(layers, dbm.biases, strict=True))
     for (lower, upper), matrix in zip(pairwise(layers), dbm.weights, strict=True):
         total += (lower @ matrix * upper + entropy(upper) + entropy(1 - upper)).sum(axis=1)
-    return total
+    return jnp.asarray(total)
 
 
 def _all_visible(machine: Machine) -> dict[int, int]:
@@ -128,7 +128,7 @@ def _is_cheap(machine: Machine) -> bool:
 def _exact_means(machine: Machine, rows: np.ndarray) -> np.ndarray:
     query = checked_query(machine, _all_visible(machine))
     vector, n_hidden = query.inputs[0], query.hbm.n_hidden
-    parts = [np.zeros((0 if n_hidden else len(rows), n_hidden))]
+    parts: list[Array] = [np.zeros((0 if n_hidden else len(rows), n_hidden))]
     for block in padded_blocks(rows, entries_at_once() // len(vector)) if n_hidden else ():
         beliefs = possible(query.request, Task("beliefs"), vector, block)[1]
         # The vector ends with the two entries of each node.

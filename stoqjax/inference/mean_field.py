@@ -89,12 +89,14 @@ def layer_means(
 
     first = tuple(
         jnp.broadcast_to(jnp.asarray(means, drives[0].dtype), shape)
-        for means, shape in zip(start or [0.5] * len(shapes), shapes, strict=True)
+        for means, shape in zip(start or [np.array(0.5)] * len(shapes), shapes, strict=True)
     )
     if tolerance is None:
         return loop(sweeps, lambda _, means: sweep(means), first)
 
-    def checked_sweep(carry: tuple[Array, Array, Means]) -> tuple[Array, Array, Means]:
+    def checked_sweep(
+        carry: tuple[jax.Array, jax.Array, Means],
+    ) -> tuple[jax.Array, jax.Array, Means]:
         done, is_moving, old = carry
         new = tuple(jnp.where(is_moving[..., None], *p) for p in zip(sweep(old), old, strict=True))
         moves = [jnp.abs(a - b).max(axis=-1, initial=0) for a, b in zip(new, old, strict=True)]

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen
 from jax.typing import DTypeLike
 from jaxtyping import Float, Shaped
@@ -46,7 +47,7 @@ class LinenRBM(linen.Module):
     @linen.compact
     def machine(self, n_visible: int) -> RBM:
         weights, visible_bias, hidden_bias = _declare(self, n_visible)
-        return RBM(weights, visible_bias, hidden_bias, self.offset)
+        return RBM(weights, visible_bias, hidden_bias, np.array(self.offset))
 
     @classmethod
     def from_rbm(cls, rbm: RBM) -> tuple["LinenRBM", dict[str, Any]]:
@@ -97,7 +98,7 @@ class SpinRBM(linen.Module):
             W, a, b, constant = xp.tile(W, (1, 2)), 2 * a, xp.tile(b, 2), 2 * constant
         dbm = bit_form(([W], [-a, -b]))
         offset = dbm.offset + len(b) * math.log(2) - constant
-        return RBM.from_arrays(*dbm.weights, *dbm.biases, offset=offset)
+        return RBM.from_arrays(dbm.weights[0], dbm.biases[0], dbm.biases[1], offset)
 
 
 def _declare(module: LinenRBM | SpinRBM, n_visible: int) -> list[Array]:
@@ -117,7 +118,7 @@ def log_weight(rbm: RBM, bits: Array) -> Array:
 
 
 def hidden_means(rbm: RBM, bits: Array) -> Array:
-    return jax.nn.sigmoid(_fields(decoded(bits)[0], rbm.weights, rbm.hidden_bias))
+    return jax.nn.sigmoid(_fields(decoded(bits)[0], jnp.asarray(rbm.weights), rbm.hidden_bias))
 
 
 def dense_arrays(machine: Machine) -> list[Array]:

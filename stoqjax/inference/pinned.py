@@ -1,8 +1,8 @@
 """Machines in which each row, or each chain, holds its own choice of visible nodes fixed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -150,23 +150,30 @@ class MaskedGibbs:
 
 @struct.dataclass
 class _Ones:
-    """The observer of how often each of the first nodes is 1."""
+    """The observer of how often each bit that is `watched` in a kernel's state is 1."""
 
-    kernel: Kernel
-    n_nodes: int = struct.field(pytree_node=False)
+    watched: Callable[[Any], Layers]
 
-    def init(self, chains: Chains) -> Int[np.ndarray, "nodes chains"]:
-        return np.zeros((self.n_nodes, len(chains.beta)), np.int32)
+    def init(self, chains: Chains) -> list[Int[np.ndarray, "nodes chains"]]:
+        return [np.zeros(bits.shape, np.int32) for bits in self.watched(chains.state)]
 
-    def update(self, ones: Int[Array, "nodes chains"], chains: Chains) -> Array:
-        return ones + chain_bits(self.kernel, chains)[: self.n_nodes]
+    def update(self, ones: list[Array], chains: Chains) -> list[Int[Array, "nodes chains"]]:
+        return [old + bits for old, bits in zip(ones, self.watched(chains.state), strict=True)]
+
+
+def _layers(state: _Masked) -> Layers:
+    return state.layers
+
+
+def _nodes(kernel: Kernel, state: Any) -> Layers:
+    return (kernel.bits(state),)
 
 
 class Swept(NamedTuple):
-    """The chains' last states, their means over each stretch of sweeps, and which are allowed."""
+    """Last states, the means of the moving nodes over each stretch, and which are allowed."""
 
     states: Int8[np.ndarray, "*chains nodes"]
-    means: Float[np.ndarray, "*chains stretches nodes"]
+    means: Float[np.ndarray, "*chains stretches moving"]
     allowed: Bool[np.ndarray, "*chains"]
 
 
@@ -175,10 +182,9 @@ class PinnedChains:
 
     def __init__(self, pins: Pins) -> None:
         self.pins = pins
-        if pins.dense:
-            self.sweep_cost = dense_sweep_cost([len(pins.open), *pins.dense.sizes[1:]])
-        else:
-            self.sweep_cost = pins.target.cost("gibbs")
+        # The sizes of the groups of nodes that move.
+        self.sizes = [len(pins.open), *pins.dense.sizes[1:]] if pins.dense else [pins.n_nodes]
+        self.sweep_cost = dense_sweep_cost(self.sizes) if pins.dense else pins.target.cost("gibbs")
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -207,14 +213,15 @@ class PinnedChains:
             Sweeping(kernel),
             Chains.of(self.kernel, bits),
             seed,
-            _Ones(kernel, pins.n_nodes),
+            _Ones(Partial(_layers) if pins.dense else Partial(_nodes, kernel)),
             cost=len(states) * self.sweep_cost,
             billed=needed * self.sweep_cost,
         )
         run.advance(unseen)
-        means = np.empty((len(stretches), *states.shape[::-1]), np.float32)
+        means = np.empty((len(stretches), sum(self.sizes), len(states)), np.float32)
         for mean, sweeps in zip(means, stretches, strict=True):
-            np.divide(run.observe(sweeps), sweeps, out=mean, dtype=np.float32)
+            mean[:] = join_layers(run.observe(sweeps), self.sizes)
+            mean /= sweeps
         bits, allowed = run.finish(Partial(chain_bits, kernel)), np.ones(len(states), bool)
         if not pins.dense:
             allowed = energies(pins.target.hbm, bits) < FORBIDDEN / 2

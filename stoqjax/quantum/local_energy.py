@@ -1,7 +1,9 @@
 """`(H psi)(x) / psi(x)` for states whose amplitudes have a closed form."""
 
 import math
+from functools import reduce
 from itertools import combinations
+from operator import add
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -63,7 +65,7 @@ class Amplitude:
         fields = self.biases[:, None] + (0 if self.pairs is None else self.pairs @ spins)
         singles, changes = -2 * spins * fields, []
         for flipped in groups:
-            change = sum(rows(singles, sites) for sites in flipped)
+            change = reduce(add, (rows(singles, sites) for sites in flipped))
             if self.pairs is not None:
                 for a, b in combinations(flipped, 2):
                     change += 4 * self.pairs[a, b][:, None] * rows(spins, a) * rows(spins, b)

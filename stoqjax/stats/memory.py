@@ -29,8 +29,8 @@ class Memory:
         self._deviations = means - means.mean(axis=1, keepdims=True)
         self._n_groups, self._has_passed = len(means), False
 
-    def has_faded(self, means: _Means, is_valid: _Groups) -> _Groups:
-        """Takes the means of the next round. A group that is not valid counts as one that fails."""
+    def has_faded(self, means: _Means, is_valid: Bool[np.ndarray, "groups chains"]) -> _Groups:
+        """Takes the means of the next round. A group with a chain that is not valid fails."""
         centres = means.mean(axis=1)
         before, now, scale = self._deviations, means - centres[:, None], 1 / (means.shape[1] - 1)
         of_bits = scale * np.einsum("gcb,gcb->gb", before, now)
@@ -38,7 +38,7 @@ class Memory:
         variance = scale * sum(np.einsum("gcb,gcb->g", part, part) for part in (before, now)) / 2
         negligible = _NEGLIGIBLE * (1 + np.einsum("gb,gb->g", centres, 1 - centres))
         passed = covariance <= np.maximum(_SINGLE * variance, negligible)
-        passed &= (of_bits.max(axis=1) < _FROZEN) & is_valid
+        passed &= (of_bits.max(axis=1) < _FROZEN) & is_valid.all(axis=1)
         is_quick = covariance[passed].sum() <= _POOLED * variance[passed].sum()
         self._has_passed |= bool(is_quick and np.sum(~passed) <= _STRAGGLERS * self._n_groups)
         self._deviations = now

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -88,7 +87,7 @@ class Ansatz:
         """Derivatives of the log-weight, from the means of each layer."""
         uppers = [mean.reshape(len(mean), -1, self.order) for mean in means[1:]]
         moved = [mean[:, image] for mean, image in zip(means[:-1], self.images, strict=False)]
-        parts = [jax.lax.batch_matmul(*pair) for pair in zip(uppers, moved, strict=True)]
+        parts = [jnp.matmul(*pair) for pair in zip(uppers, moved, strict=True)]
         if self.has_biases:
             parts += [moved[0].mean(axis=1), *(upper.sum(axis=2) for upper in uppers)]
         return jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)

@@ -23,9 +23,9 @@ from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.loops import once_if
 from stoqjax.runtime.ops import working_precision
 from stoqjax.runtime.random import Stream
+from stoqjax.sampling.kernels.collapsed import Spins
 from stoqjax.variational.ansatz import Ansatz
-from stoqjax.variational.rows import Rows, Spins, all_rows, sampled_rows
-from stoqjax.variational.sampler import sweep
+from stoqjax.variational.rows import Rows, all_rows, sampled_rows, sweep
 
 # The most that one step may move the normalised state, and the field on a unit.
 _TRUST, _SWING = 0.2, 0.03
@@ -98,12 +98,13 @@ def _direction(ansatz: Ansatz, rows: Rows, prior: Array, damping: Scalar) -> tup
             weights, biases = ansatz.layers(parameters)
             pairs = zip(means, weights, means[1:], strict=False)
             total = sum(((lower @ matrix) * upper).sum(axis=1) for lower, matrix, upper in pairs)
-            return weigh(total + sum(m @ bias for m, bias in zip(means, biases, strict=True)))
+            direct = sum(mean @ bias for mean, bias in zip(means, biases, strict=True))
+            return weigh(jnp.add(total, direct))
 
         # Derivatives are outer products, so their overlaps need no Jacobian.
         overlaps = [mean @ mean.T for mean in means]
-        gram = sum(a * b for a, b in pairwise(overlaps))
-        gram = weigh(weigh(gram + sum(overlaps) * ansatz.has_biases).T)
+        products = sum(a * b for a, b in pairwise(overlaps))
+        gram = weigh(weigh(jnp.add(products, sum(overlaps) * ansatz.has_biases)).T)
         residual = target - outputs(prior)
         dual = _solve(gram, residual, damping, roots)
         (change,) = jax.linear_transpose(outputs, prior)(dual)
@@ -127,5 +128,5 @@ def _weigh(shares: Array, values: Array) -> Array:
 def _solve(gram: Array, vector: Array, damping: Scalar, null: Array) -> Array:
     """`null` is a known null vector, which is lifted. Rounding sets a floor to the damping."""
     shift = damping + 4 * jnp.finfo(gram.dtype).eps * jnp.trace(gram)
-    lifted = gram + jnp.outer(null, null) + shift * jnp.eye(len(gram))
+    lifted = gram + null[:, None] * null[None] + shift * jnp.eye(len(gram))
     return cho_solve(cho_factor(lifted, lower=True), vector)

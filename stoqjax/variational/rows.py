@@ -6,7 +6,7 @@ keeps two copies of the deeper even layers, one for the bra and one for the ket.
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,10 @@ from stoqjax.arrays import Array
 from stoqjax.machines.finite import FORBIDDEN
 from stoqjax.machines.spin_layers import Layers
 from stoqjax.quantum.local_energy import Amplitude, LocalEnergy, column_sums
+from stoqjax.runtime.random import Stream
+from stoqjax.sampling.kernels import collapsed
+from stoqjax.sampling.kernels.collapsed import Collapsed, Spins, log_cosh_sums
 from stoqjax.variational.ansatz import Ansatz
-
-# The spins of the even layers. A deep machine has two copies, which are equal on the sites.
-Spins: TypeAlias = Float[Array, "copies nodes chains"]
 
 
 class Rows(NamedTuple):
@@ -32,18 +32,8 @@ class Rows(NamedTuple):
     jacobian: Float[Array, "rows parameters"] | None = None
 
 
-class Joined(NamedTuple):
-    """The even layers in the place of an RBM's sites, and the odd ones in that of its units."""
-
-    biases: Float[Array, " nodes"]
-    weights: Float[Array, "units nodes"]
-    unit_biases: Float[Array, " units"]
-
-    def fields(self, spins: Spins) -> Float[Array, "copies units chains"]:
-        return self.unit_biases[None, :, None] + self.weights[None] @ spins
-
-
-def joined(layers: Layers) -> Joined:
+def joined(layers: Layers) -> Collapsed:
+    """The even layers take the place of an RBM's visible nodes, and the odd ones of its units."""
     weights, biases = layers
 
     def block(odd: int, even: int) -> Array:
@@ -53,7 +43,13 @@ def joined(layers: Layers) -> Joined:
 
     evens, odds = range(0, len(biases), 2), range(1, len(biases), 2)
     matrix = jnp.block([[block(odd, even) for even in evens] for odd in odds])
-    return Joined(jnp.concatenate(biases[::2]), matrix, jnp.concatenate(biases[1::2]))
+    return Collapsed(jnp.concatenate(biases[::2]), matrix, jnp.concatenate(biases[1::2]))
+
+
+def sweep(layers: Layers, stream: Stream, spins: Spins, keeps_count: bool) -> Spins:
+    """Of the squared machine. Without deeper even layers, one copy is both bra and ket."""
+    n_sites = len(layers[1][0])
+    return collapsed.sweep(joined(layers), stream, spins, n_sites, keeps_count, 2 / len(spins))
 
 
 def sampled_rows(layers: Layers, local: LocalEnergy, spins: Spins) -> Rows:
@@ -85,12 +81,6 @@ def all_rows(ansatz: Ansatz, layers: Layers, local: LocalEnergy) -> Rows:
         return Rows(*rows, means)
     slopes = ansatz.jacobian(means).reshape(*joint.shape, -1)
     return Rows(*rows, jacobian=jnp.einsum("xz,xzp->xp", jax.nn.softmax(joint, axis=1), slopes))
-
-
-def log_cosh_sums(fields: Float[Array, "copies units *rest"]) -> Float[Array, "*rest"]:
-    """Over copies and units."""
-    terms = jnp.abs(fields) + jnp.log(0.5 + 0.5 * jnp.exp(-2 * jnp.abs(fields)))
-    return column_sums(terms.reshape(-1, *fields.shape[2:]))
 
 
 def _means(layers: Layers, evens: Array) -> list[Array]:

@@ -13,9 +13,9 @@ from stoqjax.quantum.scales import symmetry_breaking
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.ops import working_precision
 from stoqjax.runtime.random import Seed, generator
+from stoqjax.sampling.kernels.collapsed import Spins
 from stoqjax.variational.ansatz import Ansatz
 from stoqjax.variational.reconfiguration import State
-from stoqjax.variational.rows import Spins
 from stoqjax.variational.sectors import keeps_count, likely_count
 from stoqjax.variational.symmetry import Symmetry, symmetry_group
 
@@ -88,8 +88,8 @@ def _first_layers(rng: np.random.Generator, dbm: DBM) -> Layers:
     has_biases = any(np.asarray(bias).any() for bias in dbm.biases)
     if has_biases or max(np.abs(w).max() for w in weights) > _UNTRAINED_WEIGHT:
         return weights, biases
-    fresh = [rng.normal(0, _FIRST_SCALE / matrix.size**0.25, matrix.shape) for matrix in weights]
-    return fresh, [0 * bias for bias in biases]
+    weights = [rng.normal(0, _FIRST_SCALE / matrix.size**0.25, matrix.shape) for matrix in weights]
+    return weights, [0 * bias for bias in biases]
 
 
 def _check_size(entries: float, what: str) -> None:

@@ -18,10 +18,10 @@ from stoqjax.runtime.random import seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling import sample
 from stoqjax.sampling.choice import check_method
+from stoqjax.sampling.fixed_count import sample_with_count, with_count
 from stoqjax.stats import Estimate
 from stoqjax.storage import storable
 from stoqjax.variational.descent import Callback, Descent
-from stoqjax.variational.sectors import sample_with_count, with_count
 from stoqjax.variational.setup import set_up
 from stoqjax.variational.symmetry import Symmetry
 
@@ -60,9 +60,10 @@ class FittedState:
 
     def sample(self, key: Key, n: int) -> Int8[np.ndarray, "n sites"]:
         """Bits from `distribution`, even where a fixed count would freeze its chains."""
-        if self.ones is None:
-            return np.asarray(sample(key, self.distribution, n).visible)
-        return sample_with_count(key, square(self.machine), self.ones, whole_number(n, "n"))
+        machine, drawn = self.distribution, None
+        if self.ones is not None:
+            drawn = sample_with_count(key, machine.to_hbm(), n, sample)
+        return np.asarray((drawn or sample(key, machine, n)).visible)
 
     def __repr__(self) -> str:
         steps = f"steps={len(self.history['step'])}, converged={self.converged}"

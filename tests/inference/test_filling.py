@@ -136,7 +136,7 @@ def test_the_masked_kernel_keeps_the_protocol_and_the_weights():
 def test_memory_fades_only_where_chains_forget():
     rng = np.random.default_rng(0)
     first, second, third = rng.normal(0.5, 0.1, (3, 200, 4, 30))
-    valid = np.ones(200, bool)
+    valid = np.ones((200, 4), bool)
     assert Memory(first).has_faded(second, valid).mean() > 0.97
     assert not Memory(first).has_faded(0.8 * first + 0.2 * second, valid).any()
     first[7, :, 0] = third[7, :, 0] = 0, 1, 0, 1

@@ -6,8 +6,9 @@ import pytest
 from scipy import stats
 
 from stoqjax.runtime.random import Stream
+from stoqjax.sampling.kernels import collapsed
 from stoqjax.stats.plateau import has_levelled
-from stoqjax.variational import sampler
+from stoqjax.variational import rows
 from tests.oracles import all_bits
 
 SEED, CHAINS = np.uint32([3, 4]), 4000
@@ -38,7 +39,7 @@ def swept(layers, ones):
 
     def run(layers, spins):
         def sweep(step, spins):
-            return sampler.sweep(layers, Stream.of(SEED, CHAINS).at(step), spins, ones is not None)
+            return rows.sweep(layers, Stream.of(SEED, CHAINS).at(step), spins, ones is not None)
 
         return jax.lax.fori_loop(0, 30, sweep, spins)
 
@@ -60,7 +61,7 @@ def p_value(spins, chances):
 def test_sweeps_sample_the_square_however_many_moves_are_prefetched(sizes, ones, monkeypatch):
     layers, found = random_layers(sizes), []
     for moves in 1, 3:
-        monkeypatch.setattr(sampler, "prefetched_moves", lambda _, moves=moves: moves)
+        monkeypatch.setattr(collapsed, "prefetched_moves", lambda _, moves=moves: moves)
         found.append(swept(layers, ones))
     chances = probabilities(layers, ones)
     assert p_value(found[1], chances) > 1e-3

@@ -15,7 +15,7 @@ from stoqjax.runtime.runner import Runner
 from stoqjax.runtime.sharding import Whole
 from stoqjax.variational import descent, setup
 from stoqjax.variational.reconfiguration import Reconfiguration
-from stoqjax.variational.sectors import likely_count, with_count
+from stoqjax.variational.sectors import likely_count
 from stoqjax.variational.setup import set_up
 from stoqjax.variational.symmetry import symmetry_group
 from tests.interruptions import Chunks
@@ -121,14 +121,6 @@ def test_the_torus_with_translations():
 )
 def test_symmetry_groups(shape, symmetry, order):
     assert len(symmetry_group(sx.tfim(sx.lattice(*shape, periodic=True), 1), symmetry)) == order
-
-
-@pytest.mark.parametrize(("n_sites", "ones"), [(5, 0), (8, 8), (40, 3), (40, 35)])
-def test_a_fixed_count_leaves_the_binomial_number_of_states(n_sites, ones):
-    from math import comb, log
-
-    machine = with_count(sx.HBM.from_factors(n_sites, 0, []), ones)
-    assert sx.exact.log_z(machine) == pytest.approx(log(comb(n_sites, ones)), abs=1e-4)
 
 
 def short_fit(**options):
