@@ -51,18 +51,17 @@ def log_z(name: str) -> dict[str, float]:
 
 def sweeps(name: str) -> dict[str, float]:
     """The rate of the annealing kernel alone."""
-    from stoqjax.sampling.driver import Budget
-
+    from stoqjax.runtime.runner import Runner
     from stoqjax.sampling.ais.annealing import SEGMENTS, Schedule
-    from stoqjax.sampling.ais.runs import Walks
+    from stoqjax.sampling.ais.runs import Batches
     from stoqjax.sampling.targets import Target
 
     schedule = Schedule.of(np.linspace(0, 1, SEGMENTS + 1), 2048)
-    with Budget(np.inf, False, "") as budget:
-        walks = Walks(Target.of(_trained(name)[0], None), np.ones(2, np.uint32), budget)
-        walks.bind("gibbs", 1.0)
-        warm = first_and_warm(lambda: walks.forward(schedule))[1]
-    return {"sweeps/s": walks.chains * schedule.steps / warm}
+    with Runner() as runner:
+        batches = Batches(Target.of(_trained(name)[0], None), np.ones(2, np.uint32), runner)
+        batches.bind("gibbs", 1.0)
+        warm = first_and_warm(lambda: batches.forward(schedule))[1]
+    return {"sweeps/s": batches.chains * schedule.steps / warm}
 
 
 def pytorch(name: str) -> dict[str, float]:

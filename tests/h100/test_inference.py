@@ -14,7 +14,6 @@ STATE = 4 * 256 * 296
 def test_a_masked_sweep_takes_few_launches_and_no_wait():
     missing = np.random.default_rng(1).random(ROWS.shape) < 0.3
     counts = h100.count(lambda: sx.fill_in(KEY, RBM, ROWS, missing, sweeps=32))
-    print(counts)
     assert counts.waits == 0
     assert 32 < counts.launches <= 32 * 10
     assert counts.memory < 8 * STATE
@@ -23,7 +22,6 @@ def test_a_masked_sweep_takes_few_launches_and_no_wait():
 def test_scores_are_at_full_precision_and_never_wait():
     for score in sx.features, sx.free_energy, sx.pseudo_likelihood:
         counts = h100.count(lambda score=score: score(RBM, ROWS))
-        print(counts)
         assert (counts.waits, counts.uses("highest")) == (0, True)
         assert 0 < counts.launches <= 30
         assert counts.memory < 8 * STATE
@@ -32,7 +30,6 @@ def test_scores_are_at_full_precision_and_never_wait():
 def test_mean_field_is_at_full_precision_and_never_waits():
     dbm = layered((200, 64, 32), 0.1)
     counts = h100.count(lambda: sx.inference.mean_field(dbm, ROWS, 10))
-    print(counts)
     assert (counts.waits, counts.uses("highest")) == (0, True)
     assert 10 < counts.launches <= 10 * 7
     assert counts.memory < 8 * STATE

@@ -16,16 +16,16 @@ def test_a_step_takes_few_launches_and_no_wait(hamiltonian, symmetry, launches):
     class Stop(Exception):
         pass
 
+    machine = sx.RBM.init(KEY, 36, 72)
+
     def stop(history):
         raise Stop
 
     def sixteen_steps():
         with pytest.raises(Stop):
-            machine = sx.RBM.init(KEY, 36, 72)
             sx.fit_ground_state(KEY, machine, hamiltonian, symmetry=symmetry, callback=stop)
 
     counts = h100.count(sixteen_steps)
-    print(counts)
     assert counts.waits == 0
     assert 16 < counts.launches <= 16 * launches
     # The largest array holds the fields of 72 units and 256 chains after each of 63 outcomes.

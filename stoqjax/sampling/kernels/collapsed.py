@@ -90,7 +90,7 @@ def sweep(
     fields, flipped = bath.beta[None, None] * machine.fields(spins), 0 if keeps_count else n_sites
     if keeps_count and n_sites > 1:
         sites, fields = _swap_sites(machine, bath, stream.fork(0), spins[0, :n_sites], fields)
-        spins = jnp.asarray(spins).at[:, :n_sites].set(sites[None])
+        spins = jnp.concatenate([jnp.tile(sites, (copies, 1, 1)), spins[:, n_sites:]], axis=1)
 
     # A site flips in every copy at once, and another node in one copy at a time.
     others = np.arange(n_sites, n_nodes)
