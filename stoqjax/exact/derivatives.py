@@ -4,7 +4,8 @@ The kernels' loops are not transposed by JAX. Each derivative is another contrac
 recomputes what does not fit in memory.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -13,13 +14,14 @@ import numpy as np
 
 from stoqjax.arrays import Array, is_traced, namespace
 from stoqjax.errors import InvalidInput
-from stoqjax.exact.engine import Mixture, Task, contract
-from stoqjax.exact.plan import Request, program
+from stoqjax.exact.engine import Mixture, Task, contract, row_group
+from stoqjax.exact.multilinear import Smooth, directional
+from stoqjax.exact.plan import PLANS_KEPT, Request, scheduled_plan
 
 
 def as_result(array: Array) -> jax.Array:
     """A JAX array in the default precision, made without compiling anything."""
-    return array if is_traced(array) else jax.device_put(array)
+    return array if isinstance(array, jax.core.Tracer) else jax.device_put(array)
 
 
 def possible(request: Request, task: Task, *inputs: Array) -> tuple[Array, Array]:
@@ -41,67 +43,83 @@ def _allowed(vector: Array, tangent: Array) -> Array:
     return jnp.where(vector < np.inf, tangent, 0.0)
 
 
+def _guarded(vector: Array) -> Array:
+    """`vector`, with tangents of every order as `_allowed` leaves them."""
+    return jnp.where(vector == np.inf, np.inf, vector) if is_traced(vector) else vector
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def log_z(request: Request, vector: Array, values: Array) -> jax.Array:
     return as_result(contract(request, Task("table"), vector, values)[0])
 
 
 @log_z.defjvp
-def _log_z_jvp(request: Request, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _log_z_jvp(request: Request, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     value, gradient = log_z_and_beliefs(request, *primals)
     return value, -(gradient * _allowed(primals[0], tangents[0])).sum()
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def log_z_and_beliefs(request: Request, vector: Array, values: Array) -> tuple[Array, Array]:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def log_z_and_beliefs(
+    request: Request, vector: Array, values: Array
+) -> tuple[jax.Array, jax.Array]:
     """log Z, and the probability of each entry of the energy vector."""
     value, beliefs = possible(request, Task("beliefs"), vector, values)
     return as_result(value), as_result(beliefs)
 
 
-def _beliefs_forwards(request: Request, vector: Array, values: Array) -> tuple[Any, Any]:
-    return log_z_and_beliefs(request, vector, values), (vector, values)
+@log_z_and_beliefs.defjvp
+def _beliefs_jvp(request: Request, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    value, beliefs = log_z_and_beliefs(request, *primals)
+    tangent = _allowed(primals[0], tangents[0])
+    size, group = len(beliefs), row_group(scheduled_plan(request, backwards=True))
+    function = Smooth(*_beliefs_functions(request), (size,), group)
+    change = directional(function, primals[0], primals[1], tangent)
+    return (value, beliefs), (-(beliefs * tangent).sum(), change)
 
 
-def _beliefs_backwards(request: Request, inputs: Any, cotangents: Any) -> tuple[Array, None]:
-    # The Jacobian is a covariance matrix, so a forward derivative serves as its transpose.
-    vector, values = jnp.asarray(inputs[0]), inputs[1]
-    (_, beliefs), (_, change) = jax.jvp(
-        lambda vector: contract(request, Task("beliefs"), vector, values),
-        (vector,),
-        (_allowed(vector, cotangents[1]),),
-    )
-    return change - cotangents[0] * beliefs, None
+@lru_cache(PLANS_KEPT)
+def _beliefs_functions(request: Request) -> tuple[Callable[..., Array], Callable[..., Array]]:
+    def beliefs(vector: Array, values: Array) -> Array:
+        return contract(request, Task("beliefs"), _guarded(vector), values)[1]
+
+    def gradient(vector: Array, values: Array, weights: Array) -> Array:
+        # The Jacobian is a covariance matrix, so a forward derivative serves as its transpose.
+        vector, along = jnp.asarray(vector, float), jnp.asarray(weights, float)
+        return jax.jvp(lambda vector: beliefs(vector, values), (vector,), (along,))[1]
+
+    return beliefs, gradient
 
 
-log_z_and_beliefs.defvjp(_beliefs_forwards, _beliefs_backwards)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def table(request: Request, in_logs: bool, vector: Array, values: Array) -> jax.Array:
     """The distribution of the kept nodes, or its logarithm, which does not underflow."""
-    return _table_forwards(request, in_logs, vector, values)[0]
+    logs = possible(request, Task("table"), vector, values)[1]
+    return as_result(logs if in_logs else namespace(logs).exp(logs))
 
 
-def _table_forwards(request: Request, in_logs: bool, *inputs: Array) -> tuple[Array, Any]:
-    log_z, logs = possible(request, Task("table"), *inputs)
-    return as_result(logs if in_logs else namespace(logs).exp(logs)), (inputs, log_z, logs)
-
-
-def _table_backwards(request: Request, in_logs: bool, saved: Any, cotangent: Array) -> Any:
-    (vector, values), log_z, logs = saved
-    if not is_traced(vector, values) and program(request, backwards=True).plan.sliced:
-        # JAX may have rounded what was saved to float32, which is too coarse to weigh slices.
-        log_z, logs = contract(request, Task("table"), vector, values)
-    xp = namespace(logs, cotangent)
-    cotangent, probabilities = xp.asarray(cotangent), xp.exp(logs)
+@table.defjvp
+def _table_jvp(
+    request: Request, in_logs: bool, primals: Any, tangents: Any
+) -> tuple[jax.Array, jax.Array]:
+    value = table(request, in_logs, *primals)
+    group = row_group(scheduled_plan(request, backwards=True))
+    function = Smooth(*_table_functions(request), value.shape, group)
+    change = directional(function, primals[0], primals[1], _allowed(primals[0], tangents[0]))
     if in_logs:
-        cotangent = xp.where(logs > -np.inf, cotangent, 0.0)
-    else:
-        is_shown = probabilities >= np.finfo(cotangent.dtype).tiny
-        cotangent = probabilities * xp.where(is_shown, cotangent, 0.0)
-    mixture = Mixture(probabilities * cotangent.sum() - cotangent, log_z, logs)
-    return as_result(contract(request, Task("given"), vector, values, mixture)[1]), None
+        return value, jnp.where(value > -np.inf, change, 0.0)
+    return value, jnp.where(value >= np.finfo(value.dtype).tiny, value * change, 0.0)
 
 
-table.defvjp(_table_forwards, _table_backwards)
+@lru_cache(PLANS_KEPT)
+def _table_functions(request: Request) -> tuple[Callable[..., Array], Callable[..., Array]]:
+    def logs(vector: Array, values: Array) -> Array:
+        return contract(request, Task("table"), _guarded(vector), values)[1]
+
+    def gradient(vector: Array, values: Array, weights: Array) -> Array:
+        vector, mixture = _guarded(vector), Mixture(weights)
+        if scheduled_plan(request, backwards=True).plan.sliced:
+            mixture = Mixture(weights, contract(request, Task("table"), vector, values))
+        return contract(request, Task("given"), vector, values, mixture)[1]
+
+    return logs, gradient

@@ -1,22 +1,25 @@
-"""Random numbers for sampling. Both executors take them from here, so one key gives one result."""
-
-from functools import partial
-from typing import Any
+"""Random numbers for sampling. Every executor takes them from here, so one key gives one result."""
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
-from stoqjax.arrays import Array
-
-
-@partial(jax.jit, static_argnums=2)
-def _words(key: Array, stream: Array, n: int) -> Array:
-    return jax.random.bits(jax.random.fold_in(key, stream), (n,), np.uint32)
+from stoqjax.arrays import Scalar
+from stoqjax.runtime.programs import program
+from stoqjax.runtime.random import Seed, Stream
 
 
-def uniforms(xp: Any, key: Array, stream: Array, n: int) -> Array:
+def uniforms(seed: Seed, step: Scalar, n: int) -> Float[jax.Array, " n"]:
     """Numbers strictly between 0 and 1, so that a state of weight 1e-13 is never drawn by a 0."""
+    return Stream.of(seed, 1).at(step).uniform(n)[:, 0]
+
+
+def host_uniforms(seed: Seed, step: int, n: int) -> Float[np.ndarray, " n"]:
+    """The same in float64. Threefry is many times quicker compiled than in NumPy."""
     # Few lengths mean few compilations.
-    words = xp.asarray(_words(key, stream, 1 << max(n - 1, 1023).bit_length()))[:n]
-    dropped = 0 if xp.result_type(float) == np.float64 else 9
-    return ((words >> dropped).astype(float) + 0.5) * 2.0 ** (dropped - 32)
+    length = max(n + -n % (1 << max(n.bit_length() - 3, 0)), 1024)
+    with jax.enable_x64(True):
+        return np.asarray(_compiled(seed, np.uint32(step), length))[:n]
+
+
+_compiled = program(static=(2,))(uniforms)

@@ -5,39 +5,50 @@ underflowed, the task is done again in logarithms.
 """
 
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from stoqjax.arrays import Array, is_traced
-from stoqjax.exact.device import DeviceRun
-from stoqjax.exact.draws import uniforms
-from stoqjax.exact.host import HostRun
-from stoqjax.exact.leaves import add_at
-from stoqjax.exact.plan import BYTES_PER_ENTRY, Program, Request, program
-from stoqjax.exact.semirings import Logarithms, Maxima, Weights
-from stoqjax.exact.tree import STEP_OVERHEAD
+from stoqjax.arrays import Array, Scalar, is_traced
+from stoqjax.exact.device.device_layout import has_one_shape
+from stoqjax.exact.device.tape import TapeRun
+from stoqjax.exact.device.unrolled import UnrolledRun
+from stoqjax.exact.draws import host_uniforms, uniforms
+from stoqjax.exact.host.run import HostRun
+from stoqjax.exact.multilinear import map_rows
+from stoqjax.exact.plan import BYTES_PER_ENTRY, Request, ScheduledPlan, scheduled_plan
+from stoqjax.exact.plan.leaves import placed
+from stoqjax.exact.plan.tree import STEP_OVERHEAD
+from stoqjax.exact.semirings import TERMS_WITHOUT_ASKING, Flag, Logarithms, Maxima, Weights
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.programs import program
+from stoqjax.runtime.random import Seed
 
 # Concrete weights are contracted in NumPy, unless XLA would save more than this much work.
-HOST_WORK = 3e8
+HOST_WORK, HOST_WORK_BESIDE_A_CARD = 3e8, 3e6
 RUN_OVERHEAD = 300_000
 # On a CPU, XLA has no overhead a step, but pays this much more for gathering its operands.
 CPU_GATHER_SHARE = 0.3
 # NumPy permutes by copying, which the memory estimate leaves out.
 HOST_MEMORY_RATIO = 2.5
-# Rows are vectorised in groups of about this much memory.
-ROW_GROUP_BYTES = 4e6
+# Rows are vectorised in groups of about this many bytes for each value of `Hardware.tile`.
+ROW_GROUP_BYTES = 500
+# A card unrolls this many steps, and so many if a single loop would not suit them all.
+SHORT_TREE, LONG_TREE = 256, 2048
+# Beyond these, float32 would lose digits of a probability that its result can show.
+FLOAT32_ENERGY, FLOAT32_STEPS = 8.0, 256
 
 
 class Task(NamedTuple):
     """What to compute beside log Z, and the argument that it takes.
 
     "table": the kept nodes' log-probabilities. "beliefs": the probability of each entry of the
-    energy vector. "given": those probabilities given each state of the kept nodes, summed with the
-    coefficients of a `Mixture`. "draw": `n` states, from a key. "best": a most likely state, with
+    energy vector. "given": the gradient of the table, weighted by the coefficients of a
+    `Mixture`. "draw": `n` states, from a seed. "best": a most likely state, with
     its log-weight in place of log Z. States are their first `n_shown` bits.
     """
 
@@ -47,39 +58,52 @@ class Task(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    """A coefficient for each kept state, and the outcome of "table", which weighs the slices."""
+    """A coefficient for each kept state, and the outcome of "table" if slices need weighing."""
 
     coefficients: Array
-    log_z: Array
-    log_table: Array
+    whole: tuple[Array, Array] | None = None
 
 
 class Outcome(NamedTuple):
     log_z: Array
     value: Array
-    is_safe: Array
+    is_safe: Flag
+
+
+Argument: TypeAlias = Seed | Mixture | None
 
 
 def contract(
-    request: Request, task: Task, vector: Array, values: Array, argument: Array = None
+    request: Request, task: Task, vector: Array, values: Array, argument: Argument = None
 ) -> tuple[Array, Array]:
     """log Z and the task's value, with the clamped nodes at `values`.
 
     If `values` is a matrix, the task is done for each row of it and of `argument`.
     """
-    found = program(request, backwards=task.kind != "table")
+    found = scheduled_plan(request, backwards=task.kind != "table")
     inputs = vector, values, argument
     if is_traced(inputs) or (task.kind == "draw" and is_staging()):
         return _traced(found, task, *inputs)
-    vector, n_rows = np.asarray(vector, float), len(values) if values.ndim == 2 else 1
-    for arithmetic in [Maxima] if task.kind == "best" else [Weights, Logarithms]:
-        if n_rows * _saved_by_compiling(found, task, arithmetic, request) <= HOST_WORK:
+    vector, values = np.asarray(vector, float), np.asarray(values)
+    n_rows = len(values) if values.ndim == 2 else 1
+    attempts: list[tuple[type[Logarithms], bool]] = [(Weights, True), (Logarithms, True)]
+    if task.kind == "best":
+        attempts = [(Maxima, True)]
+    if not _is_worth_compiling(found, task, request, n_rows):
+        argument = jax.tree.map(np.asarray, argument)
+        xp: ModuleType = np
+    elif is_staging():
+        return _traced(found, task, *inputs)
+    else:
+        xp = jnp
+        if task.kind != "best" and _suits_float32(found, vector):
+            attempts.insert(0, (Weights, False))
+    for arithmetic, x64 in attempts:
+        if xp is np:
             with np.errstate(all="ignore"):
-                outcome = _rows(found, task, arithmetic(np), vector, np.asarray(values), argument)
-        elif is_staging():
-            return _traced(found, task, *inputs)
+                outcome = _rows(found, task, arithmetic(np), vector, values, argument)
         else:
-            with jax.enable_x64(True):
+            with jax.enable_x64(x64):
                 outcome = _compiled(found, task, arithmetic(jnp), vector, values, argument)
         if np.all(np.asarray(outcome.is_safe)):
             break
@@ -91,39 +115,70 @@ def is_staging() -> bool:
     return is_traced(jax.device_put(False))
 
 
-def _saved_by_compiling(found: Program, task: Task, arithmetic: type, request: Request) -> float:
-    """How much more work one row takes in NumPy than in XLA."""
+def _is_worth_compiling(found: ScheduledPlan, task: Task, request: Request, n_rows: int) -> bool:
     cost = found.cost
     if HOST_MEMORY_RATIO * cost.memory > request.max_memory:
-        return np.inf
-    overhead: float = cost.slices * (RUN_OVERHEAD + STEP_OVERHEAD * len(found.schedule.operations))
-    if arithmetic is Maxima:
-        overhead += cost.slices * found.plan.multiplications
-    if jax.default_backend() == "cpu":
-        return overhead - CPU_GATHER_SHARE * max(cost.work - overhead, 0)
-    return overhead + (cost.sampling_work(task.n) if task.kind == "draw" else cost.work)
+        return True
+    overhead = cost.slices * (RUN_OVERHEAD + STEP_OVERHEAD * len(found.schedule.operations))
+    by_terms = cost.slices * found.plan.multiplications * (task.kind == "best")
+    if hardware().is_cpu:
+        saved = overhead + by_terms
+        return n_rows * (saved - CPU_GATHER_SHARE * max(cost.work - saved, 0)) > HOST_WORK
+    # A step costs a card about as much as NumPy's overhead, but once for a group of rows.
+    work = by_terms + (cost.sampling_work(task.n) if task.kind == "draw" else cost.work)
+    launching = overhead * -(-n_rows // row_group(found, task))
+    return n_rows * (work + RUN_OVERHEAD) - launching > HOST_WORK_BESIDE_A_CARD
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _traced(found: Program, task: Task, *inputs: Array) -> tuple[Array, Array]:
+def _suits_float32(found: ScheduledPlan, vector: np.ndarray) -> bool:
+    """Most cards are far slower in float64, and a CPU is not."""
+    wants_float64 = jax.dtypes.canonicalize_dtype(float) == np.float64
+    if hardware().is_cpu or wants_float64 or len(found.plan.tree.steps) > FLOAT32_STEPS:
+        return False
+    largest = np.abs(vector[1:], where=vector[1:] < np.inf, out=np.zeros(len(vector) - 1))
+    return not found.plan.sliced and largest.max(initial=0) <= FLOAT32_ENERGY
+
+
+def _executor(found: ScheduledPlan, semiring: Logarithms) -> type[HostRun | TapeRun | UnrolledRun]:
+    """Each unrolled step must be compiled, which pays only on a card, and in a short tree."""
+    if semiring.xp is np:
+        return HostRun
+    plan, n_steps = found.plan, len(found.plan.tree.steps)
+    # Only tiles bound the memory of a large sum that is taken term by term.
+    fits = isinstance(semiring, Weights) or plan.most_terms <= TERMS_WITHOUT_ASKING
+    if hardware().is_cpu or n_steps > LONG_TREE or not fits:
+        return TapeRun
+    return TapeRun if n_steps > SHORT_TREE and has_one_shape(plan) else UnrolledRun
+
+
+@program(static=(0, 1))
+def _traced(found: ScheduledPlan, task: Task, *inputs: Any) -> tuple[Array, Array]:
     if task.kind == "best":
         return _rows(found, task, Maxima(jnp), *inputs)[:2]
     # Unlike `cond`, a loop that runs once or never still skips its body under `vmap`.
     return lax.while_loop(
-        lambda outcome: ~outcome.is_safe.all(),
+        lambda outcome: ~jnp.all(outcome.is_safe),
         lambda _: _rows(found, task, Logarithms(jnp), *inputs),
         _rows(found, task, Weights(jnp), *inputs),
     )[:2]
 
 
-def row_group(found: Program) -> int:
+def row_group(found: ScheduledPlan, task: Task | None = None) -> int:
     """A row also reads the energy vector, and its gradient is another, however much is clamped."""
     row_bytes = found.cost.memory + BYTES_PER_ENTRY * found.plan.clamping.vector_size
-    return max(int(ROW_GROUP_BYTES / row_bytes), 1)
+    if task and task.kind == "draw":
+        row_bytes += task.n * found.plan.bytes_per_sample
+    group_bytes = min(ROW_GROUP_BYTES * hardware().tile, hardware().memory / 64)
+    return max(int(group_bytes / row_bytes), 1)
 
 
 def _rows(
-    found: Program, task: Task, semiring: Logarithms, vector: Array, values: Array, argument: Array
+    found: ScheduledPlan,
+    task: Task,
+    semiring: Logarithms,
+    vector: Array,
+    values: Array,
+    argument: Any,
 ) -> Outcome:
     one_row = partial(_slices, found, task, semiring, vector)
     if semiring.xp is np:
@@ -139,26 +194,24 @@ def _rows(
         return map_rows(
             lambda row: one_row(*row),
             (values, argument),
-            row_group(found) if task.kind == "table" else 1,
+            row_group(found, task) if task.kind == "table" or not hardware().is_cpu else 1,
         )
 
 
-_compiled = jax.jit(_rows, static_argnums=(0, 1, 2))
+_compiled = program(static=(0, 1, 2))(_rows)
 
 
-def map_rows(function: Any, rows: Any, group: int) -> Any:
-    """`lax.map` in vectorised groups. The last is padded, so the function compiles only once."""
-    count = len(jax.tree.leaves(rows)[0])
-    if group == 1 or count == 1:
-        return lax.map(function, rows)
-    group = -(-count // -(-count // group))
-    index = np.minimum(np.arange(count + -count % group), count - 1).reshape(-1, group)
-    results = lax.map(jax.vmap(function), jax.tree.map(lambda x: jnp.asarray(x)[index], rows))
-    return jax.tree.map(lambda x: x.reshape(index.size, *x.shape[2:])[:count], results)
+def _uniforms(xp: ModuleType, seed: Seed, step: Any, n: int) -> Array:
+    return host_uniforms(seed, step, n) if xp is np else uniforms(seed, step, n)
 
 
 def _slices(
-    found: Program, task: Task, semiring: Logarithms, vector: Array, values: Array, argument: Array
+    found: ScheduledPlan,
+    task: Task,
+    semiring: Logarithms,
+    vector: Array,
+    values: Array,
+    argument: Any,
 ) -> Outcome:
     xp, n_sliced = semiring.xp, len(found.plan.sliced)
     one_slice = partial(_one_slice, found, task, semiring, vector, argument)
@@ -166,7 +219,7 @@ def _slices(
         return one_slice(values, 0)
     n_steps = len(found.plan.tree.steps)
 
-    def add_slice(number: Array, before: Outcome) -> Outcome:
+    def add_slice(number: Any, before: Outcome) -> Outcome:
         bits = ((number >> np.arange(n_sliced)) & 1).astype(values.dtype)
         stream = number * (n_steps + 1)
         new = one_slice(xp.concatenate([values, bits]), stream)
@@ -179,7 +232,7 @@ def _slices(
             log_z = xp.where(is_possible, xp.logaddexp(before.log_z, finite), before.log_z)
             share = xp.exp(xp.where(is_possible, finite - log_z, -np.inf))
             if task.kind == "draw":
-                accept = uniforms(xp, argument, stream + n_steps, task.n) < share
+                accept = _uniforms(xp, argument, stream + n_steps, task.n) < share
                 value = xp.where(accept[:, None], new.value, before.value)
             elif task.kind == "table":
                 gap = xp.where(is_possible, finite - before.log_z, -np.inf)
@@ -207,26 +260,19 @@ def _slices(
 
 
 def _one_slice(
-    found: Program,
+    found: ScheduledPlan,
     task: Task,
     semiring: Logarithms,
     vector: Array,
-    argument: Array,
+    argument: Any,
     values: Array,
-    stream: Array,
+    stream: Scalar,
 ) -> Outcome:
     xp, plan = semiring.xp, found.plan
     entries = plan.clamping.entries(values)
     log_blocks, log_z = plan.leaves.log_weights(xp, vector[entries])
-    floors = xp.ones(len(plan.tree.layouts), vector.dtype)
-    if isinstance(semiring, Weights):
-        floors = plan.leaves.by_leaf(xp, [semiring.leaf_floors(block) for block in log_blocks])
-        floors = xp.concatenate([floors, np.ones(len(plan.tree.steps), vector.dtype)])
-    blocks = [semiring.from_log(block) for block in log_blocks]
-    run: Any = (HostRun if xp is np else DeviceRun)(found, semiring, blocks, floors)
-    peaks, is_safe = xp.asarray(run.peaks), np.True_
-    if isinstance(semiring, Weights):
-        is_safe = semiring.is_safe(peaks, xp.asarray(run.floors), plan.operands)
+    run: Any = _executor(found, semiring)(found, semiring, log_blocks)
+    peaks, is_safe = xp.asarray(run.peaks), run.is_safe()
     weights = semiring.relative_weights(run.result, peaks[-1])
     total = xp.maximum(weights.sum(), 0.5)
     log_z = log_z + semiring.to_log(peaks).sum() + xp.log(total)
@@ -234,16 +280,25 @@ def _one_slice(
     if task.kind == "table":
         return Outcome(log_z, log_table, is_safe)
     if task.kind in ("beliefs", "given"):
-        shares = weights / total if task.kind == "beliefs" else xp.asarray(argument.coefficients)
-        if task.kind == "given" and plan.sliced:
-            log_shares = (log_z - argument.log_z) + (log_table - argument.log_table)
-            shares = shares * xp.exp(xp.where(log_z + log_table > -np.inf, log_shares, -np.inf))
+        shares = weights / total
+        if task.kind == "given":
+            coefficients = xp.asarray(argument.coefficients, shares.dtype)
+            if argument.whole is None:
+                shares = shares * coefficients.sum() - coefficients
+            else:
+                whole_log_z, whole_table = argument.whole
+                is_possible = log_z + log_table > -np.inf
+                log_shares = (log_z - whole_log_z) + (
+                    log_table - xp.where(is_possible, whole_table, 0.0)
+                )
+                shares = xp.exp(whole_table) * coefficients.sum() - coefficients
+                shares = shares * xp.exp(xp.where(is_possible, log_shares, -np.inf))
         messages = run.pull_back(semiring.seed(shares, weights, peaks[-1]))
-        beliefs = list(map(semiring.probabilities, blocks, messages))
+        beliefs = list(map(semiring.probabilities, run.blocks, messages))
         free = plan.leaves.entry_probabilities(xp, beliefs, shares.sum())
         if isinstance(semiring, Weights):
             is_safe = is_safe & xp.isfinite(free).all()
-        return Outcome(log_z, add_at(xp, len(vector), entries, free), is_safe)
+        return Outcome(log_z, placed(len(vector), entries, free), is_safe)
 
     bits = xp.zeros((plan.n_nodes + 1, task.n), np.int8)
     if xp is np:
@@ -251,7 +306,7 @@ def _one_slice(
     else:
         bits = bits.at[plan.clamped].set(values[:, None].astype(np.int8))
 
-    def random(step: Array) -> Array:
-        return 0.5 if argument is None else uniforms(xp, argument, stream + step, task.n)
+    def random(step: Scalar) -> Scalar:
+        return 0.5 if argument is None else _uniforms(xp, argument, stream + step, task.n)
 
     return Outcome(log_z, run.draw(bits, random)[: task.n_shown].T, is_safe)

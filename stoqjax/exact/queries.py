@@ -1,20 +1,23 @@
 """Exact answers about one machine.
 
-Every function takes `clamp={node: bit}` to condition on some nodes. The bits may be traced. It also
-takes the limits `max_memory` (bytes) and `max_work` (see `Cost`), and raises `TooLarge` past them.
+Every function takes `clamp={node: bit}` to condition on some nodes, named by label or by position.
+The bits may be traced. It also takes the limits `max_memory` (bytes) and `max_work` (see `Cost`),
+and raises `TooLarge` past them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int, Int8, Shaped
 
 from stoqjax.arrays import (
     Array,
+    Key,
     is_traced,
-    key_words,
     namespace,
     positive_number,
     real_array,
@@ -22,24 +25,28 @@ from stoqjax.arrays import (
 )
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.exact import derivatives
-from stoqjax.exact.clamping import energy_vector, split_vector
 from stoqjax.exact.derivatives import as_result, possible
-from stoqjax.exact.engine import Task, contract, is_staging, map_rows, row_group
+from stoqjax.exact.engine import Task, contract, is_staging, row_group
+from stoqjax.exact.multilinear import map_rows
 from stoqjax.exact.plan import (
-    MAX_MEMORY,
     MAX_WORK,
     Cost,
     Problem,
     Request,
+    default_memory,
     full_cost,
-    program,
     quick_cost,
+    scheduled_plan,
 )
+from stoqjax.exact.plan.clamping import energy_vector, split_vector
 from stoqjax.machines import HBM, RBM, Machine, to_hbm
+from stoqjax.machines.labels import by_position, in_node_order
 from stoqjax.machines.layered import as_visible_bits
 from stoqjax.machines.topology import index_rows
+from stoqjax.runtime.programs import program
+from stoqjax.runtime.random import fork, seed_of
 
-Clamp = Mapping[int, Any] | None
+Clamp = Mapping[Any, Any] | None
 
 # Samples are drawn in groups that take about this much memory.
 SAMPLE_GROUP_BYTES = 2.5e8
@@ -48,7 +55,7 @@ SAMPLE_GROUP_BYTES = 2.5e8
 class _Query(NamedTuple):
     hbm: HBM
     request: Request
-    values: Array
+    values: Int8[Array, " clamped"]
 
     @property
     def inputs(self) -> tuple[Array, Array]:
@@ -74,20 +81,44 @@ def _one_hbm(machine: Machine) -> HBM:
     return hbm
 
 
-def checked_query(
-    machine: Machine, clamp: Clamp, max_memory: float = MAX_MEMORY, max_work: float = MAX_WORK
-) -> _Query:
-    hbm = _one_hbm(machine)
+def clamped_nodes(machine: Machine, clamp: Clamp) -> Int[np.ndarray, " clamped"]:
+    """The position of each key of `clamp`, in its order.
+
+    The keys are all labels or all positions. If they could be either, and that would make a
+    difference, they are refused.
+    """
     clamp = {} if clamp is None else clamp
     if not isinstance(clamp, Mapping):
         raise InvalidInput(f"clamp must map nodes to bits, not be a {type(clamp).__name__}")
-    if any(isinstance(node, tuple) for node in clamp):
-        raise InvalidInput("clamp: nodes must be integers, which are positions and not labels")
-    nodes = index_rows([list(clamp)], hbm.n_nodes, lambda _: "clamp", "node")[0]
-    values = real_array(list(clamp.values()), "the bits of clamp")
-    if values.ndim != 1 or not (is_traced(values) or np.isin(values, (0, 1)).all()):
+    nodes = list(by_position(machine, clamp))
+    for node in nodes:
+        if isinstance(node, tuple | str):
+            raise InvalidInput(
+                f"clamp names {node!r}, but the machine has no labels: its nodes must be integers, "
+                "which are positions and not labels"
+            )
+    counts: Any = machine if hasattr(machine, "n_nodes") else to_hbm(machine)
+    return index_rows([nodes], counts.n_nodes, lambda _: "clamp", "node")[0]
+
+
+def _are_bits(values: Array) -> Bool[Array, ""]:
+    return namespace(values).all((values == 0) | (values == 1))
+
+
+def checked_query(
+    machine: Machine, clamp: Clamp, max_memory: float | None = None, max_work: float = MAX_WORK
+) -> _Query:
+    hbm = _one_hbm(machine)
+    nodes = clamped_nodes(machine if hasattr(machine, "labels") else hbm, clamp)
+    values = real_array(list((clamp or {}).values()), "the bits of clamp")
+    if values.ndim != 1 or not (is_traced(values) or _are_bits(values)):
         raise InvalidInput("clamp must give each node one bit, 0 or 1")
+    if is_traced(values):
+        # Traced code cannot raise, so the machine turns to NaN.
+        hbm = HBM(hbm.topology, hbm.tables, jnp.where(_are_bits(values), hbm.offset, np.nan))
+        values = values == 1
     order = np.argsort(nodes)
+    max_memory = default_memory() if max_memory is None else max_memory
     limits = positive_number(max_memory, "max_memory"), positive_number(max_work, "max_work")
     request = Request(Problem(hbm.topology, nodes[order]), *limits)
     return _Query(hbm, request, values[order].astype(np.int8))
@@ -107,7 +138,7 @@ def cost(
     return quick_cost(request.problem, whole_number(max_width, "max_width"))
 
 
-def log_z(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
+def log_z(machine: Machine, *, clamp: Clamp = None, **limits: float) -> Float[jax.Array, ""]:
     """The logarithm of the sum of `exp(-energy)` over all states that agree with `clamp`.
 
     >>> round(float(log_z(HBM.from_factors(3, 0, []))), 4)
@@ -125,19 +156,23 @@ def _beliefs(query: _Query) -> list[Array]:
     return split_vector(query.hbm.topology, namespace(beliefs).asarray(beliefs))
 
 
-def marginals(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
+def marginals(
+    machine: Machine, *, clamp: Clamp = None, **limits: float
+) -> Float[jax.Array, " nodes"]:
     """P(node = 1) for every node, visible nodes first."""
     return as_result(_beliefs(checked_query(machine, clamp, **limits))[-1][:, 1])
 
 
 def factor_marginals(
     machine: Machine, *, clamp: Clamp = None, **limits: float
-) -> tuple[jax.Array, ...]:
+) -> tuple[Float[jax.Array, "factors states"], ...]:
     """The distribution of each factor's nodes, laid out like `to_hbm(machine).tables`."""
     return tuple(map(as_result, _beliefs(checked_query(machine, clamp, **limits))[:-1]))
 
 
-def probabilities(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
+def probabilities(
+    machine: Machine, *, clamp: Clamp = None, **limits: float
+) -> Float[jax.Array, " states"]:
     """The `2**n_visible` probabilities of the visible states, node 0 most significant."""
     return visible_table(machine, False, clamp=clamp, **limits)
 
@@ -164,18 +199,32 @@ def _places(nodes: np.ndarray, n_nodes: int) -> np.ndarray:
 
 
 def log_weight(
-    machine: Machine, states: Array, *, clamp: Clamp = None, **limits: float
-) -> jax.Array:
-    """log f(x), the sum over hidden nodes, for visible states of shape (..., n_visible)."""
+    machine: Machine,
+    states: Shaped[Array, "*rows visible"],
+    *,
+    clamp: Clamp = None,
+    **limits: float,
+) -> Float[jax.Array, "*rows"]:
+    """log f(x), the sum over hidden nodes, for visible states."""
     if isinstance(machine, RBM) and not clamp:
-        return -machine.free_energy(states)
+        return _of_bits(lambda bits: -machine.free_energy(bits), machine, machine, states)
     query = checked_query(machine, clamp, **limits)
-    return as_result(_log_weights(query, states))
+    return _of_bits(partial(_log_weights, query), machine, query.hbm, states)
+
+
+def _of_bits(
+    function: Callable[[Array], Array], machine: Machine, counts: HBM | RBM, states: Array
+) -> jax.Array:
+    """Where concrete states would be refused, traced ones give NaN."""
+    states = as_visible_bits(in_node_order(machine, states, "states"), counts)
+    if not is_traced(states):
+        return as_result(function(states))
+    # A product, so that the gradient is NaN too.
+    return jnp.where(_are_bits(states), 1.0, np.nan) * function(states == 1)
 
 
 def _log_weights(query: _Query, states: Array) -> Array:
     hbm, clamped = query.hbm, query.request.problem.clamped
-    states = as_visible_bits(states, hbm)
     shape, n_rows = states.shape[:-1], int(np.prod(states.shape[:-1]))
     if not n_rows:
         return np.zeros(shape)
@@ -186,7 +235,7 @@ def _log_weights(query: _Query, states: Array) -> Array:
     agrees = (rows[:, clamped[:count]] == query.values[None, :count]).all(axis=1)
     rows = xp.concatenate([rows, xp.tile(query.values[count:], (n_rows, 1))], axis=1)
     request = query.reposed(np.append(np.arange(hbm.n_visible), clamped[count:]))
-    work = program(request, backwards=False).cost.work
+    work = scheduled_plan(request, backwards=False).cost.work
     if xp is np:
         packed = np.packbits(np.pad(rows, ((0, 0), (0, 1))), axis=1)
         keys = packed.view(f"V{packed.shape[1]}")[:, 0]
@@ -198,12 +247,13 @@ def _log_weights(query: _Query, states: Array) -> Array:
     else:
         _check_total(request, n_rows, "states", n_rows * work, 8 * n_rows)
         weights = _traced_log_weights(request, vector, rows)
+        agrees |= jnp.isnan(weights)
     return namespace(weights).where(agrees, weights, -np.inf).reshape(shape)
 
 
 def _check_total(request: Request, count: int, noun: str, work: float, memory: float) -> None:
     # A low max_memory asks for smaller tables, and says nothing about the size of the result.
-    if work > request.max_work or memory > max(request.max_memory, MAX_MEMORY):
+    if work > request.max_work or memory > max(request.max_memory, default_memory()):
         raise TooLarge(
             f"{count:,} {noun} take work {work:.2g} and {memory:.2g} bytes for the result, past "
             "max_work or max_memory. Raise those limits, or ask for fewer at a time"
@@ -215,55 +265,70 @@ def _round_up(count: int) -> int:
     return count + -count % step
 
 
-@partial(jax.jit, static_argnums=0)
-def _traced_log_weights(request: Request, vector: Array, rows: Array) -> jax.Array:
+@program(static=(0,))
+def _traced_log_weights(request: Request, vector: Array, rows: Array) -> Array:
     one_row = jax.checkpoint(lambda row: derivatives.log_z(request, vector, row))
-    return map_rows(one_row, rows, row_group(program(request, backwards=False)))
+    return map_rows(one_row, rows, row_group(scheduled_plan(request, backwards=False)))
 
 
-def log_prob(machine: Machine, states: Array, *, clamp: Clamp = None, **limits: float) -> jax.Array:
-    """The log-probability of visible states of shape (..., n_visible); -inf if forbidden."""
+def log_prob(
+    machine: Machine,
+    states: Shaped[Array, "*rows visible"],
+    *,
+    clamp: Clamp = None,
+    **limits: float,
+) -> Float[jax.Array, "*rows"]:
+    """The log-probability of visible states; -inf if forbidden."""
     query = checked_query(machine, clamp, **limits)
-    if is_traced(query.hbm, query.values):
-        normaliser = derivatives.log_z(query.request, *query.inputs)
-    else:
-        normaliser = possible(query.request, Task("table"), *query.inputs)[0]
-    if not isinstance(machine, RBM) or clamp:
-        return as_result(_log_weights(query, states) - normaliser)
-    if is_traced(normaliser, states) or is_staging():
-        return -machine.free_energy(states) - normaliser
-    # Both terms can be far larger than their difference.
-    with jax.enable_x64(True):
-        free_energy = np.asarray(machine.free_energy(states))
-    return as_result(-free_energy - normaliser)
+
+    def log_weights(bits: Array) -> Array:
+        if isinstance(machine, RBM) and not clamp:
+            # Copies, because JAX remembers the type it gave an array, and x64 may have changed.
+            rbm = machine if is_traced(machine) else jax.tree.map(np.array, machine)
+            return -rbm.free_energy(bits)
+        return _log_weights(query, bits)
+
+    def difference(bits: Array) -> Array:
+        if is_traced(query.hbm, query.values):
+            return log_weights(bits) - derivatives.log_z(query.request, *query.inputs)
+        if is_traced(bits) or is_staging():
+            return log_weights(bits) - possible(query.request, Task("table"), *query.inputs)[0]
+        # Both terms can be far larger than their difference.
+        with jax.enable_x64(True):
+            normaliser = possible(query.request, Task("table"), *query.inputs)[0]
+            return np.asarray(log_weights(bits)) - normaliser
+
+    return _of_bits(difference, machine, query.hbm, states)
 
 
 def sample(
-    key: Array,
+    key: Key,
     machine: Machine,
     n: int,
     *,
     clamp: Clamp = None,
     hidden: bool = False,
     **limits: float,
-) -> jax.Array:
-    """Independent samples as int8 bits of shape (n, n_visible), or of all nodes if `hidden`."""
-    key_words(key)  # Refuses anything but one key.
+) -> Int8[jax.Array, "n nodes"]:
+    """Independent samples of the visible nodes, or of all nodes if `hidden`."""
+    seed = seed_of(key)
     query, n = checked_query(machine, clamp, **limits), whole_number(n, "n")
     n_shown = query.hbm.n_nodes if hidden else query.hbm.n_visible
-    found = program(query.request, backwards=True)
+    found = scheduled_plan(query.request, backwards=True)
     _check_total(query.request, n, "samples", found.cost.sampling_work(n), n * n_shown)
     vector, values = _constant(query.inputs)
     n_groups = max(1, min(n, int(np.ceil(n * found.plan.bytes_per_sample / SAMPLE_GROUP_BYTES))))
     if n_groups > 1:
-        key = jax.random.split(key, n_groups)
+        seed = namespace(seed).stack([fork(seed, group) for group in range(n_groups)])
         values = namespace(values).tile(values, (n_groups, 1))
     task = Task("draw", max(-(-n // n_groups), 1), n_shown)
-    bits = possible(query.request, task, vector, values, key)[1]
+    bits = possible(query.request, task, vector, values, seed)[1]
     return as_result(bits.reshape(n_groups * task.n, n_shown)[:n])
 
 
-def most_likely(machine: Machine, *, clamp: Clamp = None, **limits: float) -> jax.Array:
+def most_likely(
+    machine: Machine, *, clamp: Clamp = None, **limits: float
+) -> Int8[jax.Array, " nodes"]:
     """A state of all nodes, visible first, with the lowest energy."""
     query = checked_query(machine, clamp, **limits)
     task = Task("best", 1, query.hbm.n_nodes)

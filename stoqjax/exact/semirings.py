@@ -7,19 +7,25 @@ largest entry, and a step divides by the peaks of both operands, so nothing over
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import numpy as np
 
-from stoqjax.arrays import Array
+from stoqjax.arrays import Array, Scalar
+from stoqjax.exact.plan import Plan
+from stoqjax.runtime.hardware import hardware
 
 # Room for rescaling a product, and for the growth of its derivatives.
 UNDERFLOW_MARGIN = 2.0**20
 # NumPy holds the terms of a sum in pieces of about this many entries.
 PIECE_ENTRIES = 2**17
+# A card takes this many terms one by one sooner than it would ask whether it has to.
+TERMS_WITHOUT_ASKING = 2**27
 
-Pair = tuple[Array, Array]
+Pair: TypeAlias = tuple[Array, Array]
+Flag: TypeAlias = Array | np.bool_
 
 
 def _smallest_safe(dtype: Any) -> float:
@@ -31,7 +37,7 @@ def _smallest_safe(dtype: Any) -> float:
 class Logarithms:
     """Entries are log-weights, and backward messages are their probabilities. Always right."""
 
-    xp: Any
+    xp: ModuleType
     zero: ClassVar[float] = -np.inf
     one: ClassVar[float] = 0.0
 
@@ -41,7 +47,7 @@ class Logarithms:
     def to_log(self, entries: Array) -> Array:
         return entries
 
-    def divide(self, entries: Array, peak: Array, other_peak: Array) -> Array:
+    def divide(self, entries: Array, peak: Scalar, other_peak: Scalar) -> Array:
         return entries - self._finite(peak + other_peak)
 
     def relative_weights(self, entries: Array, peak: Array) -> Array:
@@ -66,11 +72,20 @@ class Logarithms:
 
         return self._if_accurate(self._log(sums.min()), logs, by_product, by_terms)
 
+    def first_floors(self, plan: Plan, log_blocks: list[Array]) -> Array:
+        """Each tensor's smallest positive weight, as far as it is known before running."""
+        return self.xp.ones(len(plan.tree.layouts), log_blocks[0].dtype)
+
+    def is_safe(self, peaks: Array, floors: Array, operands: np.ndarray) -> Flag:
+        return np.True_
+
     def seed(self, probabilities: Array, weights: Array, peak: Array) -> Array:
         """The first backward message, which gives a result's relative `weights` these shares."""
         return probabilities
 
-    def split(self, left: Array, right: Array, message: Array, peaks: Pair) -> Pair:
+    def split(
+        self, left: Array, right: Array, message: Array, peaks: tuple[Scalar, Scalar]
+    ) -> Pair:
         """The messages to both operands, from the message to their product.
 
         The sums are taken again. The product holds only their logarithms, which are rounded too
@@ -121,7 +136,7 @@ class Logarithms:
             bits.append(bit)
         return bits
 
-    def _finite(self, entries: Array) -> Array:
+    def _finite(self, entries: Scalar) -> Array:
         return self.xp.where(entries > -np.inf, entries, 0.0)
 
     def _log(self, weights: Array) -> Array:
@@ -138,6 +153,9 @@ class Logarithms:
 
     def _if_accurate(self, least: Array, logs: Pair, then: Callable, otherwise: Callable) -> Any:
         """Whether the `least` log-sum is safe, or else no term at all can have underflowed."""
+        n_terms = logs[0].size * logs[1].shape[1]
+        if self.xp is not np and not hardware().is_cpu and n_terms <= TERMS_WITHOUT_ASKING:
+            return otherwise()
         limit = float(np.log(_smallest_safe(logs[0].dtype)))
         if self.xp is np and least >= limit:
             return then()
@@ -158,7 +176,7 @@ class Logarithms:
         """Each sum's largest term, and its logarithm less that term."""
         largest = self._finite(self._largest(left, right))
         pieces = (self.xp.exp(t - largest[:, :, None]) for t in self._terms(left, right))
-        return largest, self._log(sum(piece.sum(axis=2) for piece in pieces))
+        return largest, self._log(reduce(self.xp.add, (piece.sum(axis=2) for piece in pieces)))
 
     def _largest(self, left: Array, right: Array) -> Array:
         return reduce(self.xp.maximum, (terms.max(axis=2) for terms in self._terms(left, right)))
@@ -192,7 +210,7 @@ class Weights(Logarithms):
     def to_log(self, entries: Array) -> Array:
         return self._log(entries)
 
-    def divide(self, entries: Array, peak: Array, other_peak: Array) -> Array:
+    def divide(self, entries: Array, peak: Scalar, other_peak: Scalar) -> Array:
         scale = peak * other_peak
         return entries * (1 / (scale + (scale == 0)))
 
@@ -200,16 +218,29 @@ class Weights(Logarithms):
         return self.divide(entries, peak, 1.0)
 
     def relative_logs(self, entries: Array, peak: Array) -> Array:
-        return self._log(self.relative_weights(entries, peak))
+        weights = self.relative_weights(entries, peak)
+        size, unit = self._parted(weights)
+        return self.xp.where(weights > 0, self.xp.log(size) + self.xp.log(unit), -np.inf)
 
-    def contract(self, left: Array, right: Array, like: Array = None) -> Array:
+    def _parted(self, weights: Array) -> tuple[Array, Scalar]:
+        """As a constant times a 1 that carries the derivatives, which would overflow otherwise."""
+        positive = weights + (weights == 0)
+        if self.xp is np:
+            return positive, 1.0
+        size = jax.lax.stop_gradient(positive)
+        return size, positive / size
+
+    def contract(self, left: Array, right: Array, like: Array | None = None) -> Array:
         """`like` is an array whose order in memory would suit the result."""
-        return right * left if left.shape[1] == 1 else right @ left
+        return right * left if left.shape[-2] == 1 else right @ left
 
     def seed(self, probabilities: Array, weights: Array, peak: Array) -> Array:
-        return self.divide(probabilities / (weights + (weights == 0)), peak, 1.0)
+        size, unit = self._parted(weights)
+        return self.divide(probabilities / size / unit, peak, 1.0)
 
-    def split(self, left: Array, right: Array, message: Array, peaks: Pair) -> Pair:
+    def split(
+        self, left: Array, right: Array, message: Array, peaks: tuple[Scalar, Scalar]
+    ) -> Pair:
         to_left = self.contract(message, right.swapaxes(1, 2), like=left)
         return to_left, self.divide(self.contract(left.swapaxes(1, 2), message), *peaks)
 
@@ -221,15 +252,26 @@ class Weights(Logarithms):
 
     def floor(self, entries: Array) -> Array:
         """The smallest positive entry."""
-        if self.xp is np and (lowest := entries.min()) > 0:
-            return lowest
-        return self.xp.where(entries > 0, entries, np.inf).min()
 
-    def leaf_floors(self, log_weights: Array) -> Array:
-        """Taken before exponentiating, which would make a tiny weight look forbidden."""
-        return self.xp.exp(self._finite(log_weights).min(axis=1))
+        def with_zeros() -> Array:
+            return self.xp.where(entries > 0, entries, np.inf).min()
 
-    def is_safe(self, peaks: Array, floors: Array, operands: np.ndarray) -> Array:
+        if self.xp is np:
+            return lowest if (lowest := entries.min()) > 0 else with_zeros()
+        if not hardware().is_cpu:
+            return with_zeros()
+        # A CPU takes longer over the `where` than over the matrix product.
+        lowest = entries.min()
+        return jax.lax.cond(lowest > 0, lambda: lowest, with_zeros)
+
+    def first_floors(self, plan: Plan, log_blocks: list[Array]) -> Array:
+        """The leaves' are taken before exponentiating, which would make a tiny weight a zero."""
+        xp = self.xp
+        floors = [xp.exp(self._finite(block).min(axis=1)) for block in log_blocks]
+        steps = np.ones(len(plan.tree.steps), log_blocks[0].dtype)
+        return xp.concatenate([plan.leaves.by_leaf(xp, floors), steps])
+
+    def is_safe(self, peaks: Array, floors: Array, operands: np.ndarray) -> Flag:
         """Whether no product of two positive entries can have underflowed, in any step."""
         spans = self.xp.minimum(floors / self.xp.maximum(peaks, 1.0), 1.0)
         return (spans[operands].prod(axis=1) >= UNDERFLOW_MARGIN * np.finfo(peaks.dtype).tiny).all()

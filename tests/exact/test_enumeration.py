@@ -1,4 +1,4 @@
-"""Every query against enumeration, on both executors, in both arithmetics, and in slices."""
+"""Every query against enumeration, on every executor, in both arithmetics, and in slices."""
 
 import jax
 import networkx as nx
@@ -9,6 +9,8 @@ from scipy.stats import chisquare
 
 import stoqjax as sx
 from stoqjax import exact
+from stoqjax.exact import engine
+from stoqjax.runtime.hardware import hardware
 from tests.exact.oracles import Enumeration, number_of, random_hypergraph, random_ising
 
 KEY = jax.random.key(0)
@@ -52,9 +54,9 @@ def fit_of(samples, probabilities):
     return chisquare(*pooled).pvalue
 
 
-@pytest.mark.usefixtures("x64")
+@pytest.mark.usefixtures("x64", "on_the_card")
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(25) if hardware().is_cpu else (1, 2))
 def test_random_hypergraphs(seed, family):
     hbm, clamp = random_hypergraph(seed, **FAMILIES[family])
     check_sums(hbm, clamp)
@@ -68,6 +70,17 @@ def test_random_hypergraphs_compiled(seed, family):
     check_sums(*random_hypergraph(seed, n_nodes=13, **FAMILIES[family]))
 
 
+@pytest.mark.usefixtures("x64", "accelerator")
+@pytest.mark.parametrize("scale", [1.0, 2000.0])
+def test_a_cards_tape(monkeypatch, scale):
+    monkeypatch.setattr(engine, "LONG_TREE", 0)
+    hbm, clamp = random_hypergraph(31, n_nodes=13, scale=scale, forbidden=0.1)
+    truth = Enumeration(hbm, clamp)
+    assert_allclose(exact.marginals(hbm, clamp=clamp), truth.marginals, atol=1e-10)
+    assert fit_of(exact.sample(KEY, hbm, 5000, clamp=clamp, hidden=True), truth.joint) > 1e-5
+
+
+@pytest.mark.usefixtures("on_the_card")
 def test_the_sampling_test_rejects_a_wrong_temperature():
     right, wrong = (random_ising(nx.cycle_graph(6), scale=scale) for scale in (1.0, 0.9))
     truth = Enumeration(right.to_hbm()).joint
@@ -85,6 +98,7 @@ def test_a_key_gives_the_same_samples_under_jit():
     assert np.array_equal(draw(hbm), jax.jit(draw)(hbm))
 
 
+@pytest.mark.usefixtures("on_the_card")
 def test_samples_drawn_in_groups(monkeypatch):
     monkeypatch.setattr(exact.queries, "SAMPLE_GROUP_BYTES", 4e5)
     machine = random_ising(nx.cycle_graph(6))

@@ -10,6 +10,8 @@ import stoqjax as sx
 from stoqjax import exact
 from tests.exact.oracles import Enumeration, random_ising
 
+pytestmark = pytest.mark.usefixtures("on_the_card")
+
 KEY = jax.random.key(0)
 EQUAL, UNEQUAL = [0, np.inf, np.inf, 0], [np.inf, 0, 0, np.inf]
 both_ways = pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -43,6 +45,33 @@ def test_a_state_that_underflows_and_then_wins(transform):
     assert_allclose(
         gradient.tables[0][:, 1], -1 / (1 + np.exp(-1)), atol=np.spacing(np.float32(400))
     )
+
+
+@pytest.mark.usefixtures("accelerator")
+@pytest.mark.parametrize("energy", [0.5, 3.0, 7.0])
+def test_small_energies_that_add_up_to_an_underflow(energy):
+    """One aligned state falls behind by 30 times the energy, and catches up. Only that matters."""
+    factors = [((node, node + 1), EQUAL) for node in range(59)]
+    factors += [((node,), np.roll([0, energy], node >= 30)) for node in range(60)]
+    machine = sx.HBM.from_factors(60, 0, factors)
+    assert_allclose(exact.log_z(machine), np.log(2) - 30 * energy, rtol=1e-6)
+
+
+@pytest.mark.usefixtures("accelerator")
+def test_a_card_keeps_to_float32_while_that_is_accurate(monkeypatch):
+    types, compiled = [], exact.engine._compiled
+
+    def recorded(*arguments):
+        outcome = compiled(*arguments)
+        types.append(outcome.log_z.dtype.name)
+        return outcome
+
+    monkeypatch.setattr(exact.engine, "_compiled", recorded)
+    for scale in (1.0, 100.0):
+        machine = random_ising(nx.petersen_graph(), scale=scale)
+        assert_allclose(exact.log_z(machine), Enumeration(machine.to_hbm()).log_z, rtol=1e-6)
+    assert types[0] == "float32"
+    assert set(types[1:]) == {"float64"}
 
 
 def test_traced_marginals_add_up_beside_large_energies():

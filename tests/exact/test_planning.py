@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 
 import stoqjax as sx
 from stoqjax import exact
-from stoqjax.exact import plan, search
+from stoqjax.exact import plan
+from stoqjax.exact.plan import planner
 from tests.exact.oracles import random_ising
 
 
@@ -30,7 +31,7 @@ def test_cheap_orders_come_near_the_treewidth_however_nodes_are_numbered(graph, 
 
 
 def test_quick_cost_gives_up_without_searching(monkeypatch):
-    monkeypatch.setattr(plan, "best_tree", None)
+    monkeypatch.setattr(planner, "best_tree", None)
     cost = exact.cost(random_ising(nx.grid_2d_graph(70, 70)), max_width=24)
     assert cost.width == 70
     assert cost.sampling_work(1000) > cost.work > 2.0**70
@@ -58,32 +59,22 @@ def test_new_weights_neither_plan_nor_compile_again(monkeypatch):
     for seed in range(10):
         machine = random_ising(nx.petersen_graph(), seed)
         assert_allclose(log_z(machine), exact.log_z(machine), rtol=1e-6)
-        monkeypatch.setattr(plan, "best_tree", None)
+        monkeypatch.setattr(planner, "best_tree", None)
     assert len(traces) == 1
 
 
-def test_an_order_from_cotengra(monkeypatch):
-    graph, asked, original = nx.random_regular_graph(4, 70, seed=2), [], search.cotengra_order
-
-    def recorded(*arguments):
-        asked.append(original(*arguments))
-        return asked[-1]
-
-    monkeypatch.setattr(search, "cotengra_order", recorded)
-    exact.cost(random_ising(graph))
-    assert not asked
-    monkeypatch.setattr(search, "COTENGRA_WORK", 0)
-    exact.cost(random_ising(graph, n_visible=0))
-    assert [sorted(order) for order in asked] == [list(range(70))]
+def test_the_search_beats_the_cheap_orders():
+    machine = random_ising(nx.random_regular_graph(3, 130, seed=0))
+    assert exact.cost(machine).width <= exact.cost(machine, max_width=30).width - 2
 
 
 @pytest.mark.usefixtures("x64")
 def test_recomputation_saves_memory_and_changes_nothing():
     machine = random_ising(nx.grid_2d_graph(16, 30), scale=0.5)
     request = plan.Request(plan.Problem(machine.to_hbm().topology, np.zeros(0, int)))
-    stored = plan.program(request, backwards=True).cost
+    stored = plan.scheduled_plan(request, backwards=True).cost
     limit = 0.4 * stored.memory
-    recomputed = plan.program(plan.Request(request.problem, limit), backwards=True).cost
+    recomputed = plan.scheduled_plan(plan.Request(request.problem, limit), backwards=True).cost
     assert recomputed.slices == 1
     assert recomputed.memory <= limit
     assert stored.work < recomputed.work < 2 * stored.work

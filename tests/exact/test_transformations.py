@@ -11,7 +11,6 @@ from scipy.special import rel_entr
 import stoqjax as sx
 from stoqjax import exact
 from tests.exact.oracles import Enumeration, random_hypergraph, random_ising
-from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import all_bits
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -54,6 +53,61 @@ def test_gradient_of_marginals_in_both_arithmetics():
         assert_gradient(
             gradient(machine), lambda m: Enumeration(m, clamp).marginals @ observable, machine
         )
+
+
+def test_the_heat_capacity_of_a_torus_by_its_hessian():
+    sites = np.arange(100).reshape(10, 10)
+    edges = [np.stack([sites, np.roll(sites, 1, axis)], -1).reshape(-1, 2) for axis in (0, 1)]
+
+    def log_z(coupling):
+        return exact.log_z(sx.Ising.from_arrays(np.zeros(100), np.concatenate(edges), -coupling))
+
+    with jax.enable_x64(False):
+        assert_allclose(jax.hessian(log_z)(0.44), 653.08, atol=0.02)
+
+
+def twice_in_reverse(function):
+    return jax.jacrev(jax.grad(function))
+
+
+QUERIES = {
+    "log_prob": (
+        lambda hbm: exact.log_prob(hbm, all_bits(2)),
+        lambda truth: truth.log_weights - truth.log_z,
+    ),
+    "marginals": (exact.marginals, lambda truth: truth.marginals),
+    "probabilities": (exact.probabilities, lambda truth: truth.probabilities),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [*((name, jax.hessian) for name in QUERIES), ("probabilities", twice_in_reverse)],
+)
+def test_second_derivatives(name, mode):
+    query, oracle = QUERIES[name]
+
+    def machine(x, steep):
+        pair = x[0] * np.array([1.0, -1, 0.5, 2]) + x[1] ** 2 * np.array([0, 1.0, 0, 0])
+        forbidding = x[1] * np.array([1.0, 0, -1, 0.3]) + np.array([0, np.inf, 0, 0])
+        factors = [((0, 2), pair), ((1, 2), forbidding), ((2, 3), [0, steep, steep, 0.2])]
+        return sx.HBM.from_factors(2, 2, [*factors, ((3, 1), pair)])
+
+    def loss(x, steep):
+        return jnp.sin(query(machine(x, steep))).sum()
+
+    def truth(x, steep):
+        return np.sin(oracle(Enumeration(machine(x, steep)))).sum()
+
+    x, axes, hessian = np.array([0.4, -0.7]), np.eye(2), jax.jit(mode(loss))
+    # An energy of 900 sends the contraction to logarithms.
+    for steep in (1.0, 900.0):
+
+        def curvature(u, v, steep=steep):
+            return slope(lambda s: slope(lambda t: truth(x + s * u + t * v, steep), 1e-4), 1e-4)
+
+        expected = [[curvature(u, v) for u in axes] for v in axes]
+        assert_allclose(hessian(x, steep), expected, atol=1e-6)
 
 
 def test_gradient_of_the_likelihood():
@@ -147,7 +201,7 @@ def test_gradient_of_a_sliced_divergence_with_large_energies():
     assert_gradient(gradient, oracle, jax.tree.map(np.float64, hbm))
 
 
-def test_kernels_lower_for_cuda_at_full_precision():
+def test_products_are_at_full_precision():
     def everything(machine, key):
         def loss(machine):
             return exact.log_prob(machine, jnp.ones((3, 4))).sum() + exact.marginals(machine)[0]
@@ -157,7 +211,6 @@ def test_kernels_lower_for_cuda_at_full_precision():
 
     with jax.enable_x64(False):
         arguments = random_ising(nx.petersen_graph(), n_visible=4), jax.random.key(0)
-        assert_lowers_for_cuda(everything, *arguments)
         lines = jax.jit(everything).lower(*arguments).as_text().splitlines()
     products = [line for line in lines if "dot_general" in line and "f32" in line]
     assert products

@@ -4,23 +4,53 @@ Each entry of a small factor adds to a subcube of its leaf, so all leaves of one
 product: their coefficients of each subcube, times the subcubes' indicator functions.
 """
 
-from typing import Any, NamedTuple
+from functools import cached_property
+from types import ModuleType
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from stoqjax.arrays import Array, bit_table, namespace
-from stoqjax.exact.clamping import FreeFactors
-from stoqjax.exact.tree import LEAF_BITS, SMALL_ARITY, Nodes, Tree
+from stoqjax.arrays import Array, bit_table, is_traced, namespace, ranks_within
+from stoqjax.exact.plan.clamping import FreeFactors
+from stoqjax.exact.plan.tree import LEAF_BITS, SMALL_ARITY, Nodes, Tree
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.ops import take
 
 # Leaves are padded to a few sizes, since each size lengthens the compiled program.
 SIZE_CLASSES = (5, 8, LEAF_BITS)
+TERMS_AT_ONCE = 8
 
 
-def add_at(xp: Any, size: int, index: Array, values: Array) -> Array:
-    """A vector of zeros with `values` added at `index`."""
-    if xp is np:
+def placed(size: int, index: Array, values: Array) -> Array:
+    """A vector of zeros with `values` at distinct positions."""
+    if is_traced(index, values):
+        return jnp.zeros(size, values.dtype).at[index].set(values, unique_indices=True)
+    vector = np.zeros(size)
+    vector[index] = values
+    return vector
+
+
+def sums_at(size: int, index: np.ndarray, values: Array) -> Array:
+    """A vector of zeros with `values` added at `index`, always in the same order."""
+    if not is_traced(values):
         return np.bincount(index, values, size).astype(float, copy=False)
-    return xp.zeros(size, values.dtype).at[index].add(values)
+    if hardware().is_cpu:
+        return jnp.zeros(size, values.dtype).at[index].add(values)
+    # A card's scatter would add in any order. So terms are gathered and added a few at a time.
+    while True:
+        order = np.argsort(index, kind="stable")
+        counts = np.bincount(index, minlength=size)
+        is_last = counts.max(initial=0) <= TERMS_AT_ONCE
+        place = ranks_within(counts) % TERMS_AT_ONCE
+        rows = index[order] if is_last else np.cumsum(place == 0) - 1
+        shape = place.max(initial=0) + 1, size if is_last else rows[-1] + 1
+        terms = np.full(shape, len(index), np.int32)
+        terms[place, rows] = order
+        values = take(jnp.pad(values, (0, 1)), terms).sum(axis=0)
+        if is_last:
+            return values
+        index = index[order][place == 0]
 
 
 def tree_factors(groups: list[FreeFactors], free_nodes: np.ndarray) -> list[Nodes]:
@@ -37,23 +67,26 @@ class Block(NamedTuple):
     leaves: np.ndarray
     size: int
     sources: np.ndarray
-    # Both are None when each leaf is the table of one large factor.
-    targets: np.ndarray | None
+    targets: np.ndarray
+    # None when each leaf is the table of one large factor.
     subcubes: np.ndarray | None
 
-    def energies(self, xp: Any, entries: Array) -> Array:
+    def energies(self, xp: ModuleType, entries: Array) -> Array:
         values = entries[self.sources]
         if self.subcubes is None:
             return values.reshape(-1, self.size)
 
         # 0 times inf is NaN, so forbidden entries are counted in a second copy of the leaves.
         forbidden, count = values == np.inf, len(self.leaves)
-        copies = 1 if xp is np and not forbidden.any() else 2
-        size = count * len(self.subcubes)
-        targets = self.targets + np.int32(size) * forbidden
-        coefficients = add_at(xp, copies * size, targets, xp.where(forbidden, 1.0, values))
-        sums = coefficients.reshape(copies * count, len(self.subcubes)) @ self._indicators(values)
-        return sums if copies == 1 else xp.where(sums[count:] > 0, np.inf, sums[:count])
+        rows, targets, width = count, self.targets, len(self.subcubes)
+        if xp is not np or forbidden.any():
+            values = xp.concatenate(
+                [xp.where(forbidden, 0.0, values), forbidden.astype(values.dtype)]
+            )
+            rows, targets = 2 * count, np.concatenate([targets, targets + np.int32(count * width)])
+        coefficients = sums_at(rows * width, targets, values)
+        sums = coefficients.reshape(rows, width) @ self._indicators(values)
+        return sums if rows == count else xp.where(sums[count:] > 0, np.inf, sums[:count])
 
     def _indicators(self, like: Array) -> Array:
         return namespace(like).asarray(self.subcubes, like.dtype)
@@ -73,7 +106,7 @@ class Leaves:
         bits = np.array([len(leaf.nodes) for leaf in leaves])
         self.blocks: list[Block] = []
         is_sum = np.ones(len(leaves), bool)
-        placed, constants, first_factor, first_entry = [], [], 0, 0
+        small, constants, first_factor, first_entry = [], [], 0, 0
         for group in groups:
             count, arity = group.nodes.shape
             sources = np.arange(first_entry, first_entry + (count << arity), dtype=np.int32)
@@ -83,20 +116,24 @@ class Leaves:
             if arity == 0:
                 constants.append(sources)
             elif arity > SMALL_ARITY:
-                self.blocks.append(Block(owner, 1 << arity, sources, None, None))
+                self.blocks.append(Block(owner, 1 << arity, sources, sources[:0], None))
                 is_sum[owner] = False
             else:
-                placed.append((group.nodes, owner, sources))
-        self.n_entries = first_entry
+                small.append((group.nodes, owner, sources))
         self.constants = np.concatenate(constants)
-        self.blocks += _summed_blocks(tree, np.flatnonzero(is_sum), bits, placed, n_nodes)
+        self.blocks += _summed_blocks(tree, np.flatnonzero(is_sum), bits, small, n_nodes)
 
-    def by_leaf(self, xp: Any, numbers: list[Array]) -> Array:
+    @cached_property
+    def _entry_order(self) -> np.ndarray:
+        sources = np.concatenate([*(block.sources for block in self.blocks), self.constants])
+        return np.argsort(sources).astype(np.int32)
+
+    def by_leaf(self, xp: ModuleType, numbers: list[Array]) -> Array:
         """One number for each row of each block, put in the order of the leaves."""
         order = np.argsort(np.concatenate([block.leaves for block in self.blocks]))
         return xp.concatenate(numbers)[order]
 
-    def log_weights(self, xp: Any, entries: Array) -> tuple[list[Array], Array]:
+    def log_weights(self, xp: ModuleType, entries: Array) -> tuple[list[Array], Array]:
         """Each block's log-weights, with every leaf's largest at 0, and the sum taken out."""
         tables, total = [], -entries[self.constants].sum()
         for block in self.blocks:
@@ -107,21 +144,20 @@ class Leaves:
             total = total - lowest.sum()
         return tables, total
 
-    def entry_probabilities(self, xp: Any, beliefs: list[Array], total: Array) -> Array:
+    def entry_probabilities(self, xp: ModuleType, beliefs: list[Array], total: Array) -> Array:
         """From the probabilities of each block's entries, which add up to `total` in each leaf."""
         parts = [
             block.source_probabilities(b) for block, b in zip(self.blocks, beliefs, strict=True)
         ]
         parts.append(xp.broadcast_to(total, self.constants.shape))
-        sources = np.concatenate([*(block.sources for block in self.blocks), self.constants])
-        return add_at(xp, self.n_entries, sources, xp.concatenate(parts))
+        return xp.concatenate(parts)[self._entry_order]
 
 
 def _summed_blocks(
     tree: Tree,
     members: np.ndarray,
     bits: np.ndarray,
-    placed: list[tuple[np.ndarray, np.ndarray, np.ndarray]],
+    small: list[tuple[np.ndarray, np.ndarray, np.ndarray]],
     n_nodes: int,
 ) -> list[Block]:
     node_at_bit = np.full((len(bits), LEAF_BITS), n_nodes)
@@ -132,7 +168,7 @@ def _summed_blocks(
     leaf_of_node[nodes] = members[rows]
 
     columns = [np.zeros((3, 0), int)]
-    for scopes, owner, sources in placed:
+    for scopes, owner, sources in small:
         arity = scopes.shape[1]
         owner = leaf_of_node[scopes[:, 0]] if arity == 1 else owner
         strides = 1 << (node_at_bit[owner][:, None, :] == scopes[:, :, None]).argmax(axis=2)

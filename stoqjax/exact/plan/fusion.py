@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from stoqjax.exact.tree import (
+from stoqjax.exact.plan.tree import (
     LEAF_BITS,
     LEAF_ENTRY,
     SMALL_ARITY,

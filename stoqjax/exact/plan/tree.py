@@ -42,6 +42,11 @@ class Step(NamedTuple):
         return self.batch + self.columns + self.rows
 
     @property
+    def groups(self) -> tuple[tuple[Nodes, Nodes, Nodes], tuple[Nodes, Nodes, Nodes]]:
+        """The nodes on each axis of the left operand, and of the right."""
+        return (self.batch, self.summed, self.rows), (self.batch, self.columns, self.summed)
+
+    @property
     def bits(self) -> tuple[int, int, int, int]:
         return len(self.batch), len(self.summed), len(self.rows), len(self.columns)
 

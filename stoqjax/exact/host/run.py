@@ -1,16 +1,16 @@
-"""Runs a program in NumPy and float64, which needs no compiling."""
+"""Runs a plan in NumPy and float64, which needs no compiling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from stoqjax.arrays import Array
-from stoqjax.exact.plan import PLANS_KEPT, Plan, Program
-from stoqjax.exact.semirings import Logarithms, Weights
-from stoqjax.exact.tree import Step, strides_of
-from stoqjax.exact.views import POOLED_ENTRIES, Pool, View, offsets_of
+from stoqjax.exact.host.host_layout import POOLED_ENTRIES, Pool, View, offsets_of
+from stoqjax.exact.plan import PLANS_KEPT, Plan, ScheduledPlan
+from stoqjax.exact.plan.tree import Step, strides_of
+from stoqjax.exact.semirings import Flag, Logarithms, Weights
 
 # A table is measured and rescaled only when the bounds on its entries pass this, or its inverse.
 DRIFT = 1e50
@@ -20,13 +20,13 @@ DRIFT = 1e50
 class _PooledWeights(Weights):
     pool: Pool
 
-    def contract(self, left: Array, right: Array, like: Array = None) -> Array:
+    def contract(self, left: Array, right: Array, like: Array | None = None) -> Array:
         product = np.multiply if left.shape[1] == 1 else np.matmul
         size = right.size // left.shape[1] * left.shape[2]
         if size < POOLED_ENTRIES:
             return product(right, left)
         shape = len(left), right.shape[1], left.shape[2]
-        strides = None if like is None else like.strides
+        strides = like.strides if isinstance(like, np.ndarray) else None
         out = np.ndarray(shape, float, self.pool.empty(size), strides=strides)
         return product(right, left, out=out)
 
@@ -36,10 +36,7 @@ def _views(plan: Plan) -> tuple[list[tuple[View, View]], View]:
     """How each step reads its operands, and how the result is read."""
     layouts = plan.tree.layouts
     operands = [
-        (
-            View(layouts[step.left], (step.batch, step.summed, step.rows)),
-            View(layouts[step.right], (step.batch, step.columns, step.summed)),
-        )
+        (View(layouts[step.left], step.groups[0]), View(layouts[step.right], step.groups[1]))
         for step in plan.tree.steps
     ]
     return operands, View(layouts[-1], ((), (), tuple(range(plan.n_kept))))
@@ -48,26 +45,30 @@ def _views(plan: Plan) -> tuple[list[tuple[View, View]], View]:
 class HostRun:
     """Constructing it runs forwards. At most one of `pull_back` and `draw` may follow."""
 
-    def __init__(
-        self, program: Program, semiring: Logarithms, blocks: list[Array], floors: Array
-    ) -> None:
-        self.plan, self.pool = program.plan, Pool()
+    def __init__(self, found: ScheduledPlan, semiring: Logarithms, log_blocks: list[Array]) -> None:
+        self.plan, self.pool = found.plan, Pool()
         self.semiring = _PooledWeights(np, self.pool) if isinstance(semiring, Weights) else semiring
         tree = self.plan.tree
         self.steps, self.n_leaves, self.root = tree.steps, len(tree.leaves), len(tree.layouts) - 1
         self.views, self.root_view = _views(self.plan)
-        self.tables = self._rows(blocks)
+        self.blocks = [semiring.from_log(block) for block in log_blocks]
+        self.tables = self._rows(self.blocks)
         # Going back in weights needs a table only as its consumer read it, so that replaces it.
         self.in_weights = isinstance(semiring, Weights)
-        self.peaks, self.floors = [semiring.one] * len(tree.layouts), floors.tolist()
+        self.peaks = [semiring.one] * len(tree.layouts)
+        self.floors = semiring.first_floors(self.plan, log_blocks).tolist()
         self.ceilings = [1.0] * len(tree.layouts)
-        self.back = program.schedule.operations[len(tree.steps) :]
-        for _, index, frees in program.schedule.operations[: len(tree.steps)]:
+        self.back = found.schedule.operations[len(tree.steps) :]
+        for _, index, frees in found.schedule.operations[: len(tree.steps)]:
             self._forwards(index)
             self._free(frees)
         self.result = self.root_view.read(self.tables[self.root], self.pool).ravel()
 
-    def _rows(self, blocks: list[Array]) -> dict[int, np.ndarray]:
+    def is_safe(self) -> Flag:
+        peaks, floors = np.array(self.peaks), np.array(self.floors)
+        return self.semiring.is_safe(peaks, floors, self.plan.operands)
+
+    def _rows(self, blocks: Sequence[Array]) -> dict[int, np.ndarray]:
         layouts = self.plan.tree.layouts
         return {
             leaf: row[: 1 << len(layouts[leaf])]
@@ -94,12 +95,12 @@ class HostRun:
         if self.in_weights:
             self.tables[first], self.tables[second] = left, right
         if not self.peaks[first] == self.peaks[second] == self.semiring.one:
-            right = self.semiring.divide(right, self.peaks[first], self.peaks[second])
+            right = np.asarray(self.semiring.divide(right, self.peaks[first], self.peaks[second]))
         return left, right
 
     def _forwards(self, index: int) -> None:
         tensor, (left, right) = self.n_leaves + index, self._operands(index)
-        table = self.tables[tensor] = self.semiring.contract(left, right).ravel()
+        table = self.tables[tensor] = np.asarray(self.semiring.contract(left, right)).ravel()
         if isinstance(self.semiring, Weights):
             first, second = self.steps[index][:2]
             scale = self.peaks[first] * self.peaks[second] or 1.0
@@ -111,7 +112,7 @@ class HostRun:
             self.floors[tensor] = float(self.semiring.floor(table))
         self.peaks[tensor] = self.ceilings[tensor] = float(table.max())
 
-    def pull_back(self, seed: np.ndarray) -> list[Array]:
+    def pull_back(self, seed: np.ndarray) -> list[np.ndarray]:
         """Carry a message from the result's entries back to each block of leaves."""
         blocks = [np.zeros((len(block.leaves), block.size)) for block in self.plan.leaves.blocks]
         rows = self._rows(blocks)
@@ -122,7 +123,7 @@ class HostRun:
             left, right = self._operands(index)
             message = messages.pop(tensor).reshape(len(left), right.shape[1], left.shape[2])
             peaks = self.peaks[first], self.peaks[second]
-            parts = self.semiring.split(left, right, message, peaks)
+            parts = map(np.asarray, self.semiring.split(left, right, message, peaks))
             for operand, view, part in zip((first, second), self.views[index], parts, strict=True):
                 if operand in rows:
                     rows[operand][:] = view.write(part, self.pool)

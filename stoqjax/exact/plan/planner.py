@@ -1,4 +1,4 @@
-"""Everything about a contraction that depends on the topology alone. Plans are cached."""
+"""The plan of a contraction within limits of memory and work. Plans are cached."""
 
 import math
 from collections import Counter
@@ -9,17 +9,19 @@ import numpy as np
 
 from stoqjax.arrays import Static
 from stoqjax.errors import TooLarge
-from stoqjax.exact import orders
-from stoqjax.exact.clamping import Clamping
-from stoqjax.exact.fusion import build_tree
-from stoqjax.exact.leaves import Leaves, tree_factors
-from stoqjax.exact.schedule import Schedule, make_schedule
-from stoqjax.exact.search import MAX_SEARCHED_NODES as MAX_SEARCHED_NODES
-from stoqjax.exact.search import best_tree
-from stoqjax.exact.tree import SUMMED_BITS, Nodes, Tree
+from stoqjax.exact.plan import orders
+from stoqjax.exact.plan.clamping import Clamping
+from stoqjax.exact.plan.fusion import build_tree
+from stoqjax.exact.plan.leaves import Leaves, tree_factors
+from stoqjax.exact.plan.schedule import Schedule, make_schedule
+from stoqjax.exact.plan.search import best_tree
+from stoqjax.exact.plan.tree import SUMMED_BITS, Nodes, Tree
 from stoqjax.machines.topology import Topology
+from stoqjax.runtime.hardware import hardware
 
 MAX_MEMORY = 7e9
+# A card also holds both bounds of a table, and their transposed copies.
+COPIES_ON_A_CARD = 6
 MAX_WORK = 1e12
 BYTES_PER_ENTRY = 8
 # Tables are addressed by 32-bit integers.
@@ -31,6 +33,10 @@ BACKWARD_WORK = 3
 DRAW_WORK_PER_NODE = 25
 MAX_SLICED_NODES = 20
 PLANS_KEPT = 64
+
+
+def default_memory() -> float:
+    return MAX_MEMORY if hardware().is_cpu else hardware().memory / COPIES_ON_A_CARD
 
 
 @dataclass(frozen=True)
@@ -128,13 +134,18 @@ class Plan:
         return sum(count * 2.0 ** sum(bits) for bits, count in self.tree.shapes.items())
 
     @cached_property
+    def most_terms(self) -> int:
+        """The multiplications of the largest step."""
+        return 1 << max(map(sum, self.tree.shapes))
+
+    @cached_property
     def bytes_per_sample(self) -> int:
         most_summed = max(SUMMED_BITS, *(bits[1] for bits in self.tree.shapes))
         return self.n_nodes + 4 * BYTES_PER_ENTRY * (1 << most_summed)
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class ScheduledPlan:
     plan: Plan
     schedule: Schedule
 
@@ -150,9 +161,9 @@ class Program:
         return Cost(plan.tree.width, work, memory, slices, len(plan.problem.summed))
 
 
-def program(request: Request, backwards: bool) -> Program:
-    """A program within the request's limits, or `TooLarge`."""
-    found, cost = _program_or_cost(request, backwards)
+def scheduled_plan(request: Request, backwards: bool) -> ScheduledPlan:
+    """One within the request's limits, or `TooLarge`."""
+    found, cost = _scheduled_or_cost(request, backwards)
     if found is None:
         raise TooLarge(
             f"the best contraction found has width {cost.width}, work {cost.work:.2g} and "
@@ -164,7 +175,7 @@ def program(request: Request, backwards: bool) -> Program:
 
 
 def full_cost(request: Request) -> Cost:
-    return _program_or_cost(request, False)[1]
+    return _scheduled_or_cost(request, False)[1]
 
 
 @lru_cache(PLANS_KEPT)
@@ -198,28 +209,28 @@ def _plan_or_cost(problem: Problem, max_width: int) -> Plan | Cost:
 
 
 @lru_cache(PLANS_KEPT)
-def _program_or_cost(request: Request, backwards: bool) -> tuple[Program | None, Cost]:
+def _scheduled_or_cost(request: Request, backwards: bool) -> tuple[ScheduledPlan | None, Cost]:
     plan = _plan_or_cost(request.problem, int(math.log2(max(request.max_work, MAX_WORK))))
     if isinstance(plan, Cost):
         return None, plan
     memory = min(request.max_memory, BYTES_PER_ENTRY * MAX_ENTRIES)
-    found = whole = _scheduled(plan, backwards, memory)
+    found = whole = _with_schedule(plan, backwards, memory)
     while found.cost.work <= request.max_work:
         if found.cost.memory <= memory:
             return found, found.cost
         more = _nodes_to_slice(found.plan, found.cost.memory / memory)
         if not more:
             break
-        found = _scheduled(found.plan.sliced_further(more), backwards, memory)
+        found = _with_schedule(found.plan.sliced_further(more), backwards, memory)
     return None, whole.cost
 
 
-def _scheduled(plan: Plan, backwards: bool, memory: float) -> Program:
+def _with_schedule(plan: Plan, backwards: bool, memory: float) -> ScheduledPlan:
     if not backwards:
-        return Program(plan, plan.forwards)
+        return ScheduledPlan(plan, plan.forwards)
     stored = max(STORED_ENTRIES, STORED_PER_PEAK * plan.forwards.peak)
     while True:
-        found = Program(plan, make_schedule(plan.tree, True, stored))
+        found = ScheduledPlan(plan, make_schedule(plan.tree, True, stored))
         if found.cost.memory <= memory or stored < plan.forwards.peak:
             return found
         stored = min(stored, found.schedule.peak) // 2

@@ -8,9 +8,9 @@ import heapq
 import random
 from collections.abc import Callable
 
-from stoqjax.exact.annealing import anneal
-from stoqjax.exact.orders import Graph, Order, cheap_order
-from stoqjax.exact.tree import STEP_OVERHEAD, Tree, members
+from stoqjax.exact.plan.orders import Graph, Order, cheap_order
+from stoqjax.exact.plan.tree import STEP_OVERHEAD, Tree, members
+from stoqjax.exact.plan.tree_search import anneal
 
 MAX_SEARCHED_NODES = 3_000
 # How far above the wanted width an order may be, for the search to have a chance with it.
@@ -22,9 +22,8 @@ BUDGETS = ((150, 2.5e8), (3, 2.5e9))
 FILL_WORK, ROTATION_WORK, BUILDING_WORK = 500, 2_000, 50_000
 ORDERS_PER_ROUND = 3
 SHORT_SWEEPS, LONG_SWEEPS = 40, 250
-# cotengra's search takes seconds at this many edges, so it is kept for dearer contractions.
-COTENGRA_EDGES, COTENGRA_WORK = 800, 1e10
-COTENGRA_TRIALS = 4
+# Below this work, a sweep that is far better than a greedy order ends the search.
+DEAR_WORK = 1e10
 
 
 def best_tree(graph: Graph, build: Callable[[list[int]], Tree], max_width: int) -> Tree | None:
@@ -55,14 +54,10 @@ class _Search:
         best = self._annealed(best, SHORT_SWEEPS)
         greedy = self._greedy()
         # Sweeps beat greedy orders by far on lattices, and then more searching gains little.
-        if greedy.work > 2.5 * cheap.work and best.work < COTENGRA_WORK:
+        if greedy.work > 2.5 * cheap.work and best.work < DEAR_WORK:
             return best
-        may_ask_cotengra = self.graph.matrix.nnz <= 2 * COTENGRA_EDGES
         while self.spent < _budget(best):
             greedy = min(greedy, *(self._greedy() for _ in range(ORDERS_PER_ROUND - 1)))
-            if may_ask_cotengra and best.work > COTENGRA_WORK:
-                greedy = min(greedy, self._scored(cotengra_order(self.masks, self.graph.n_summed)))
-                may_ask_cotengra = False
             self.spent += BUILDING_WORK * self.graph.n_nodes
             tree = self._annealed(self.build(greedy.nodes), SHORT_SWEEPS) if greedy.nodes else best
             tree = self._annealed(tree if tree.work < 2 * best.work else best, LONG_SWEEPS)
@@ -77,9 +72,6 @@ class _Search:
     def _greedy(self) -> Order:
         work, nodes = minimum_fill(self.masks, self.graph.n_summed, self.generator)
         self.spent += work
-        return self._scored(nodes)
-
-    def _scored(self, nodes: list[int]) -> Order:
         return self.graph.evaluate(nodes, self.bound) or Order(float("inf"), self.bound, [])
 
 
@@ -120,30 +112,3 @@ def minimum_fill(
             if other < n_summed:
                 score(other)
     return work, order
-
-
-def cotengra_order(masks: list[int], n_summed: int) -> list[int]:
-    """The order in which cotengra's best random greedy path is done with each node."""
-    from cotengra.pathfinders.path_basic import optimize_random_greedy_track_flops
-
-    edges = [(a, b) for a, mask in enumerate(masks) for b in members(mask) if a < b]
-    inputs = edges + [(node,) for node, mask in enumerate(masks) if not mask]
-    # This is the pure Python search, so the optional accelerator cannot change the result.
-    path, _ = optimize_random_greedy_track_flops(
-        inputs,
-        tuple(range(n_summed, len(masks))),
-        dict.fromkeys(range(len(masks)), 2),
-        ntrials=COTENGRA_TRIALS,
-        seed=0,
-        use_ssa=True,
-    )
-    tensors = [sum(1 << node for node in nodes) for nodes in inputs]
-    last_join = [-1] * len(masks)
-    for position, operands in enumerate(path):
-        union = 0
-        for operand in operands:
-            for node in members(union & tensors[operand]):
-                last_join[node] = position
-            union |= tensors[operand]
-        tensors.append(union)
-    return sorted(range(n_summed), key=last_join.__getitem__)

@@ -6,7 +6,7 @@ A rotation changes one tensor and the work of two steps, so it takes a few opera
 import random
 from functools import lru_cache
 
-from stoqjax.exact.tree import Tree, regrouped, step_work, summed_in_turn
+from stoqjax.exact.plan.tree import Tree, regrouped, step_work, summed_in_turn
 
 # A rotation that multiplies the two steps' work by r is taken with probability r**(-1 / T).
 FIRST_TEMPERATURE = 0.35

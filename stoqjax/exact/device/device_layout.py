@@ -1,4 +1,4 @@
-"""A program as data for a few loops, so that compile time does not follow its length.
+"""A plan as data for a few loops, so that compile time does not follow its length.
 
 All tensors live in one flat arena. Every step is cut into tiles of one of a few shapes; a tile
 gathers its operands, multiplies them and writes a contiguous piece of the result. Where a step is
@@ -12,17 +12,31 @@ from typing import NamedTuple
 import numpy as np
 
 from stoqjax.arrays import bit_table
-from stoqjax.exact.plan import PLANS_KEPT, Plan, Program
-from stoqjax.exact.tree import STEP_OVERHEAD, step_work, strides_of
+from stoqjax.exact.plan import PLANS_KEPT, Plan, ScheduledPlan
+from stoqjax.exact.plan.tree import STEP_OVERHEAD, step_work, strides_of
 
 MAX_SHAPES = 4
-TILE_OVERHEAD = 1_500
-# To be worth compiling, a further shape must save this share of the work, and this much of it.
-# The bar is higher in logarithms, which are compiled beside the weights but rarely run.
-MIN_SAVING = 0.15
-MIN_SAVED_WORK, MIN_SAVED_IN_LOGARITHMS = 1.2e6, 2e7
-# A CPU's tile should fit its cache. An accelerator's should keep all its cores busy.
-CPU_TILE_BITS, ACCELERATOR_TILE_BITS = 17, 22
+MOST_LOW_BITS = 12
+# To be worth compiling, a further shape must save this share of the work.
+MIN_SAVING = 0.08
+
+
+class Tiles(NamedTuple):
+    """A tile's most bits and its overhead, and the work that a further shape must save."""
+
+    bits: int
+    overhead: float
+    min_saved: float
+
+
+# By (on a CPU, in weights). A CPU's tile should fit its cache, and a card's keep all its cores
+# busy. A tile in logarithms may hold every term of its sums at once, and is rarely run.
+TILES = {
+    (True, True): Tiles(16, 6_000, 5e5),
+    (True, False): Tiles(15, 6_000, 2e7),
+    (False, True): Tiles(22, 300_000, 1e8),
+    (False, False): Tiles(20, 300_000, 1e8),
+}
 
 Slots = tuple[int | None, ...]
 
@@ -38,22 +52,25 @@ class Shape(NamedTuple):
         spill = max(step.rows - self.rows, 0) + max(step.columns - self.columns, 0)
         return max(step.batch + spill - self.batch, 0)
 
-    def work(self, step: "Shape") -> float:
+    def work(self, step: "Shape", overhead: float) -> float:
         if step.summed > self.summed:
             return np.inf
-        return (step_work(*self) - STEP_OVERHEAD + TILE_OVERHEAD) * 2.0 ** self.outer_bits(step)
+        return (step_work(*self) - STEP_OVERHEAD + overhead) * 2.0 ** self.outer_bits(step)
 
 
-def _choose_shapes(counts: Counter, tile_bits: int, min_saved: float) -> list[Shape]:
+def _choose_shapes(counts: Counter, tiles: Tiles) -> list[Shape]:
     steps, repeats = [Shape(*bits) for bits in counts], np.array(list(counts.values()))
-    candidates = set()
+    candidates, tile_bits = set(), tiles.bits
     for batch, summed, rows, columns in steps:
         columns = min(columns, max(tile_bits // 2, summed))
         rows = min(rows, max(tile_bits - max(summed, columns), columns))
         batch = min(batch, max(tile_bits - rows - max(summed, columns), 0))
         candidates |= {Shape(b, summed, r, columns) for b in (0, batch) for r in (rows // 2, rows)}
     shapes = sorted(candidates)
-    work = np.array([[shape.work(step) for step in steps] for shape in shapes]) * repeats
+    work = (
+        np.array([[shape.work(step, tiles.overhead) for step in steps] for shape in shapes])
+        * repeats
+    )
 
     def extended(chosen: list[int]) -> tuple[float, list[int]]:
         totals = np.minimum(work, work[chosen].min(axis=0, initial=np.inf)).sum(axis=1)
@@ -65,7 +82,7 @@ def _choose_shapes(counts: Counter, tile_bits: int, min_saved: float) -> list[Sh
         # An earlier choice may have been a compromise, so each is made again beside the new one.
         for _ in more:
             new_total, more = extended(more[1:])
-        if total - new_total < max(MIN_SAVING * new_total, min_saved):
+        if total - new_total < max(MIN_SAVING * new_total, tiles.min_saved):
             break
         total, chosen = new_total, more
     return [shapes[index] for index in chosen]
@@ -73,6 +90,11 @@ def _choose_shapes(counts: Counter, tile_bits: int, min_saved: float) -> list[Sh
 
 def _padded(nodes: Slots, bits: int) -> Slots:
     return (None,) * (bits - len(nodes)) + nodes
+
+
+def _mask_of(slots: Slots) -> int:
+    """The bits that are not padding."""
+    return sum(strides_of(slots).values())
 
 
 def _split(nodes: Slots, bits: int) -> tuple[Slots, Slots]:
@@ -89,16 +111,23 @@ def rows_of(rows: list, fill: int = 0) -> np.ndarray:
 class Offsets:
     """The distinct ways to read a tile, each as offsets for its high bits and for its low bits."""
 
-    def __init__(self) -> None:
+    def __init__(self, last_axis: int) -> None:
+        # XLA vectorises the gather if the low bits are those of the operand's last axis.
+        self.low_bits = min(last_axis, MOST_LOW_BITS)
         self.numbers: dict[tuple[int, ...], int] = {}
+        # For each way, the bits that do not move the offset.
+        self.repeats: list[int] = []
 
     def number(self, slots: Slots, strides: dict[int | None, int]) -> int:
         key = tuple([strides.get(node, 0) for node in slots])
-        return self.numbers.setdefault(key, len(self.numbers))
+        if key not in self.numbers:
+            self.numbers[key] = len(self.numbers)
+            self.repeats.append(sum(1 << bit for bit, stride in enumerate(key[::-1]) if not stride))
+        return self.numbers[key]
 
     def tables(self) -> tuple[np.ndarray, np.ndarray]:
         strides = np.array(list(self.numbers), int)
-        high, low = np.split(strides, [strides.shape[1] // 2], axis=1)
+        high, low = np.split(strides, [strides.shape[1] - self.low_bits], axis=1)
         return _all_offsets(high), _all_offsets(low)
 
 
@@ -109,17 +138,21 @@ def _all_offsets(strides: np.ndarray) -> np.ndarray:
 class Tiling:
     """Each step's tile shape and addressing. Arrays have one row a step."""
 
-    def __init__(self, plan: Plan, tile_bits: int, min_saved: float) -> None:
+    def __init__(self, plan: Plan, tiles: Tiles) -> None:
         tree = plan.tree
-        self.shapes = _choose_shapes(tree.shapes, tile_bits, min_saved)
+        self.shapes = _choose_shapes(tree.shapes, tiles)
         kind_of = {
-            bits: int(np.argmin([shape.work(Shape(*bits)) for shape in self.shapes]))
+            bits: int(
+                np.argmin([shape.work(Shape(*bits), tiles.overhead) for shape in self.shapes])
+            )
             for bits in tree.shapes
         }
         self.kinds = np.array([kind_of[step.bits] for step in tree.steps])
-        self.offsets = [(Offsets(), Offsets()) for _ in self.shapes]
+        self.offsets = [(Offsets(shape.rows), Offsets(shape.summed)) for shape in self.shapes]
         self.layouts: list[Slots] = [leaf.nodes for leaf in tree.leaves]
-        records, outer_left, outer_right = [], [], []
+        # For each shape and operand, the bits of a tile that name a node it lacks, in any step.
+        self.broadcast_bits = [[0, 0] for _ in self.shapes]
+        records, repeats, n_tiles, outer_left, outer_right = [], [], [], [], []
         for step, kind in zip(tree.steps, self.kinds.tolist(), strict=True):
             shape = self.shapes[kind]
             left, right = strides_of(self.layouts[step.left]), strides_of(self.layouts[step.right])
@@ -130,20 +163,22 @@ class Tiling:
             spare = sorted(step.batch + more_columns + more_rows, key=lambda n: -left.get(n, 0))
             outer, batch = _split(tuple(spare), shape.batch)
             summed = _padded(step.summed, shape.summed)
-            records.append(
-                (
-                    step.left,
-                    step.right,
-                    1 << len(outer),
-                    1 << len(step.summed),
-                    self.offsets[kind][0].number(batch + summed + rows, left),
-                    self.offsets[kind][1].number(batch + columns + summed, right),
-                )
-            )
+            record, masks = [step.left, step.right, 1 << len(step.summed)], []
+            reads = (batch + summed + rows, left), (batch + columns + summed, right)
+            for side, (slots, strides) in enumerate(reads):
+                offsets = self.offsets[kind][side]
+                record.append(offsets.number(slots, strides))
+                masks.append(offsets.repeats[record[-1]])
+                if masks[-1]:
+                    self.broadcast_bits[kind][side] |= masks[-1] & _mask_of(slots)
+            records.append(record)
+            repeats.append(masks)
+            n_tiles.append(1 << len(outer))
             outer_left.append([left.get(node, 0) for node in outer])
             outer_right.append([right.get(node, 0) for node in outer])
             self.layouts.append(outer + batch + columns + rows)
-        self.records = np.array(records, np.int32)
+        self.records, self.repeats = np.array(records, np.int32), np.array(repeats, np.int32)
+        self.n_tiles = np.array(n_tiles)
         self.outer_strides = np.stack([rows_of(outer_left), rows_of(outer_right)], axis=1)
 
     def strides(self, tensor: int, nodes: Slots) -> list[int]:
@@ -196,8 +231,8 @@ class Tape:
     Messages have the same layout as their tensor, in a second arena. Both begin with the leaves.
     """
 
-    def __init__(self, program: Program, tiling: Tiling) -> None:
-        plan, operations = program.plan, program.schedule.operations
+    def __init__(self, found: ScheduledPlan, tiling: Tiling) -> None:
+        plan, operations = found.plan, found.schedule.operations
         n_leaves = len(plan.tree.leaves)
         sizes = [1 << len(layout) for layout in tiling.layouts]
         start, table_at = 0, {}
@@ -229,12 +264,13 @@ class Tape:
 
 
 @lru_cache(PLANS_KEPT)
-def make_tape(program: Program, on_cpu: bool, in_weights: bool) -> Tape:
-    tile_bits = CPU_TILE_BITS if on_cpu else ACCELERATOR_TILE_BITS
-    if in_weights:
-        return Tape(program, _tiling(program.plan, tile_bits, MIN_SAVED_WORK))
-    # A tile in logarithms may hold every term of its sums at once.
-    return Tape(program, _tiling(program.plan, tile_bits - 2, MIN_SAVED_IN_LOGARITHMS))
+def make_tape(found: ScheduledPlan, on_cpu: bool, in_weights: bool) -> Tape:
+    return Tape(found, _tiling(found.plan, TILES[on_cpu, in_weights]))
+
+
+def has_one_shape(plan: Plan) -> bool:
+    """Whether a card would run all the steps in one loop."""
+    return len(_choose_shapes(plan.tree.shapes, TILES[False, True])) == 1
 
 
 _tiling = lru_cache(PLANS_KEPT)(Tiling)

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from itertools import accumulate
 from typing import NamedTuple
 
-from stoqjax.exact.tree import Tree
+from stoqjax.exact.plan.tree import Tree
 
 
 class Operation(NamedTuple):

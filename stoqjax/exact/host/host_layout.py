@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from stoqjax.exact.tree import Nodes, strides_of
+from stoqjax.exact.plan.tree import Nodes, strides_of
 
 # Tables are permuted in pieces of this many bits, so that the index stays in cache.
 PIECE_BITS = 13

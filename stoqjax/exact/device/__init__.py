@@ -1,0 +1,1 @@
+"""Contraction in XLA: unrolled into matrix products, or as loops over a tape of tiles."""

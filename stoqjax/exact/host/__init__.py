@@ -1,0 +1,1 @@
+"""Contraction in NumPy, which needs no compiling."""
