@@ -47,7 +47,7 @@ def host(contender: str, side: int, reads: int) -> dict[str, float]:
     """Embedding, 16 gauges and unembedding. The temperature is given, as Ocean measures none."""
     rbm, device = random_rbm(side, side, 0.3), _Instant()
     if contender == "stoqjax":
-        options = {"device_beta": 8.6, "gauges": GAUGES}
+        options = {"device_beta": 8.6, "gauges": GAUGES, "sweeps": 0}
         return _timed(lambda: sx.dwave.sample(jax.random.key(0), rbm, device, reads, **options))
     embedded = EmbeddingComposite(device)
     if contender == "Ocean, fixed embedding":

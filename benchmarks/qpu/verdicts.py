@@ -70,6 +70,19 @@ def rate(machine: str, kind: str, runs: int) -> dict[str, float]:
     return figures
 
 
+def false_alarms(side: int, size: float, runs: int) -> dict[str, float]:
+    """How often `dwave.sample` takes a simulator with all effects for one that has broken down."""
+    rbm, effects, alarms, jobs = random_rbm(side, side, size), sx.dwave.Effects.typical(), 0, 0
+    for seed in range(runs):
+        device = sx.dwave.SimulatedQPU(size=2, effects=effects, seed=seed)
+        try:
+            samples = sx.dwave.sample(jax.random.key(seed), rbm, device, 8000)
+        except sx.NotConverged as error:
+            alarms, samples = alarms + 1, error.partial
+        jobs += samples.diagnostics.jobs
+    return {"runs": runs, "jobs": jobs, "alarms": alarms}
+
+
 def real_reads() -> dict[str, str]:
     """25,000 reads of a D-Wave 2000Q, from lanl-ansi/dwisc."""
     problem, reads = (

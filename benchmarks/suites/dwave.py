@@ -30,6 +30,15 @@ RUNS = [
         for way in ("discard", "vote")
     ),
     Run("training 8x8", "stoqjax", f"{ACCURACY}:training"),
+    *(
+        Run(
+            f"false alarms, weights of {size}",
+            "stoqjax",
+            f"{VERDICTS}:false_alarms",
+            {"side": 6, "size": size, "runs": 10},
+        )
+        for size in (0.02, 0.3, 1, 3, 6)
+    ),
     Run("2000Q reads", "stoqjax", f"{VERDICTS}:real_reads"),
     *(
         Run(

@@ -2,20 +2,41 @@
 
 import contextlib
 import uuid
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import jax
+import numpy as np
+from click.core import ParameterSource
 
-from stoqjax import storage
-from stoqjax.cli.files import FILE, POSITIVE, SEED, check_output, read_machine
+from stoqjax import io, storage
+from stoqjax.cli.files import (
+    FILE,
+    MATCH,
+    POSITIVE,
+    SEED,
+    VARTYPE,
+    check_output,
+    matching,
+    read_machine,
+)
+from stoqjax.machines.labels import LabelledRows, labels_of
+from stoqjax.sampling import Samples
+
+if TYPE_CHECKING:
+    from dwave.system import DWaveSampler
+
+    from stoqjax.dwave import Comparison
 
 _PICTURES = ".png", ".pdf", ".svg"
+_FOR_RECORDS = "model", "record", "vartype", "match", "as_json", "picture", "seed"
 
 
 @click.command()
 @click.argument("model", type=FILE)
+@click.argument("record", type=FILE, required=False)
 @click.option("--solver", metavar="NAME", help="A real QPU, from your Ocean configuration.")
 @click.option("--simulate", metavar="CHIP", help="zephyr (the default), pegasus, or a JSON file.")
 @click.option("--effects", is_flag=True, help="Give the simulator typical imperfections.")
@@ -29,8 +50,13 @@ _PICTURES = ".png", ".pdf", ".svg"
 @click.option("--chain-strength", type=POSITIVE, help="Default: it follows the temperature.")
 @click.option("--annealing-time", type=POSITIVE, help="In microseconds.")
 @click.option("--sweeps", type=click.IntRange(0), default=0, help="Gibbs sweeps for each read.")
+@VARTYPE
+@MATCH
 def qpu(
     model: Path,
+    record: Path | None,
+    vartype: str | None,
+    match: str | None,
     solver: str | None,
     simulate: str | None,
     effects: bool,
@@ -43,51 +69,88 @@ def qpu(
 ) -> None:
     """Judge a QPU's reads of MODEL.
 
-    The QPU is simulated unless --solver names a real one.
+    They are read from the file RECORD if there is one. Otherwise they are taken from a QPU, which
+    is simulated unless --solver names a real one.
     """
     from stoqjax import dwave
 
     if solver is not None and (simulate or effects):
         raise click.UsageError("--simulate and --effects belong to the simulator, not to --solver")
-    _check_outputs(model, out, picture)
-    machine, key = read_machine(model), jax.random.key(seed)
+    if record is not None and (given := _sampling_options()):
+        raise click.UsageError(f"{given[0]} is for taking reads, and {record} holds them already")
+    if record is None and match:
+        raise click.UsageError("--match belongs to a RECORD of reads")
+    _check_outputs(out, picture, model, record)
+    machine, key = read_machine(model, vartype), jax.random.key(seed)
     with contextlib.ExitStack() as stack:
-        if solver is None:
+        if record is not None:
+            reads = _recorded(record, match)
+        elif solver is None:
             flaws = dwave.Effects.typical() if effects else None
             sampler = dwave.SimulatedQPU(simulate or "zephyr", effects=flaws, seed=seed)
+            reads = _taken(lambda: dwave.sample(key, machine, sampler, n, **options), model, out)
         else:
             sampler = stack.enter_context(contextlib.closing(_connect(solver)))
             options["max_qpu_seconds"] = options["max_qpu_seconds"] or 60.0
             seconds = dwave.estimate_qpu_seconds(machine, sampler, n, **options)
             click.echo(f"This needs about {seconds:.3g} s of QPU time.", err=True)
-        try:
-            samples = dwave.sample(key, machine, sampler, n, **options)
-        except BaseException as error:
-            if (partial := getattr(error, "partial", None)) and len(partial.visible):
-                # An earlier, complete archive at --out must not give way to an incomplete one.
-                kept = (out or Path(model.name)).with_suffix(f".{uuid.uuid4().hex[:8]}.stoq")
-                kept = out if out and not out.exists() else kept
-                storage.save(kept, partial)
-                click.echo(f"Saved the {len(partial.visible):,} reads so far to {kept}", err=True)
-            raise
-    if out:
-        storage.save(out, samples)
-    result = dwave.compare(key, machine, samples)
+            reads = _taken(lambda: dwave.sample(key, machine, sampler, n, **options), model, out)
+    with matching():
+        result = dwave.compare(key, machine, reads)
     click.echo(result.to_json() if as_json else result)
     if picture:
         _draw(result, picture)
 
 
-def _check_outputs(model: Path, out: Path | None, picture: Path | None) -> None:
+def _sampling_options() -> list[str]:
+    context = click.get_current_context()
+    return [
+        option.opts[-1]
+        for option in context.command.params
+        if option.name and option.name not in _FOR_RECORDS
+        if context.get_parameter_source(option.name) is not ParameterSource.DEFAULT
+    ]
+
+
+def _recorded(path: Path, match: str | None) -> Samples | np.ndarray:
+    # An archive of reads also knows their jobs and their cost.
+    if path.suffix == ".stoq" and isinstance(saved := storage.load(path), Samples):
+        return saved
+    rows = io.read_samples(path)
+    if match == "position":
+        return np.asarray(rows)
+    return LabelledRows(rows, tuple(labels)) if match and (labels := labels_of(rows)) else rows
+
+
+def _taken(sample: Callable[[], Samples], model: Path, out: Path | None) -> Samples:
+    """Reads that were paid for are saved, also if the run stops early."""
+    try:
+        samples = sample()
+    except BaseException as error:
+        if partial := getattr(error, "partial", None):
+            click.echo(f"Stopped after {partial.diagnostics}", err=True)
+        if partial and len(partial.visible):
+            # An earlier, complete archive at --out must not give way to an incomplete one.
+            kept = (out or Path(model.name)).with_suffix(f".{uuid.uuid4().hex[:8]}.stoq")
+            kept = out if out and not out.exists() else kept
+            storage.save(kept, partial)
+            click.echo(f"Saved the {len(partial.visible):,} reads so far to {kept}", err=True)
+        raise
+    if out:
+        storage.save(out, samples)
+    return samples
+
+
+def _check_outputs(out: Path | None, picture: Path | None, *sources: Path | None) -> None:
     if out and out.suffix != ".stoq":
         raise click.UsageError("--out must end in .stoq")
     if picture and picture.suffix.lower() not in _PICTURES:
         raise click.UsageError(f"--plot must end in one of {', '.join(_PICTURES)}")
     for path in filter(None, (out, picture)):
-        check_output(path, model)
+        check_output(path, *sources)
 
 
-def _connect(solver: str) -> Any:
+def _connect(solver: str) -> "DWaveSampler":
     from dwave.system import DWaveSampler
 
     if not solver.strip():
@@ -101,7 +164,7 @@ def _connect(solver: str) -> Any:
         ) from error
 
 
-def _draw(result: Any, path: Path) -> None:
+def _draw(result: "Comparison", path: Path) -> None:
     from matplotlib.figure import Figure
 
     from stoqjax.plot.qpu import comparison

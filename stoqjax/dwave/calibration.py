@@ -11,10 +11,12 @@ import numpy as np
 
 from stoqjax.dwave.adapter.chain_strength import ChainStrength
 from stoqjax.dwave.adapter.jobs import Job, Jobs
+from stoqjax.dwave.adapter.limits import DELAY
 from stoqjax.dwave.reads.correlation import read_correlation
 from stoqjax.dwave.reads.energies import coupling_spreads, reweighed, scaled
 from stoqjax.dwave.reads.records import Reads
 from stoqjax.dwave.reads.reference import Reference
+from stoqjax.dwave.screening import Screen
 from stoqjax.dwave.thermometer import Calorimeter, Reading, Thermometer
 from stoqjax.machines import Ising
 from stoqjax.stats import Estimate
@@ -26,7 +28,6 @@ _ROUGH, _CLOSE = 0.15, 0.05
 _FEWEST_USABLE = 30
 # How much colder than its probes a device may yet turn out to be.
 _MARGIN = 1.3
-_DELAY = "reduce_intersample_correlation"
 
 
 def probe_reads(n_nodes: int) -> int:
@@ -68,8 +69,11 @@ class Calibration:
         beta = self.thermometer.beta.value
         is_peaked = pilot.flips.information(beta) * beta**2 < pilot.reads / 2
         left = n // 2 if is_peaked and _typical_field(ising) > 1 else 0
+        screen = Screen(is_measured=True, is_for_one_machine=True)
         while left > size:
             job, reading = self._read(probe, scale, beta, left)
+            if fault := screen.judge(scaled(probe, scale * rough.value), reading.bits, job.intact):
+                raise fault.error(self.jobs.device.name, self.jobs.count)
             self.thermometer.add(reading, is_pilot=True)
             left -= job.intact.size
         return True
@@ -117,6 +121,8 @@ class Calibration:
                 self.thermometer.calorimeter = (
                     Calorimeter(reference) if reference.is_exact else None
                 )
+            if not is_close:
+                self.thermometer.forget()
             self.thermometer.add(reading, is_pilot=True)
             if is_close:
                 self.pilot = job if scale == 1 / beta else None
@@ -131,13 +137,15 @@ class Calibration:
 
     def _delay_if_correlated(self, job: Job, n: int) -> None:
         jobs = self.jobs
-        if _DELAY in jobs.parameters or _DELAY not in jobs.device.parameters:
+        if DELAY in jobs.parameters or DELAY not in jobs.device.parameters:
+            return
+        if not jobs.device.limits.delay(jobs.parameters):
             return
         correlation = read_correlation(Reads(job.bits[0], np.array(job.intact.shape[1:])))
         if job.in_time_order and correlation.value > 0.1 + 3 * correlation.error:
-            jobs.parameters[_DELAY] = True
+            jobs.parameters[DELAY] = True
             if jobs.seconds + 1.5 * jobs.estimate(n / jobs.layout.copies) > jobs.settings.budget:
-                del jobs.parameters[_DELAY]
+                del jobs.parameters[DELAY]
 
 
 def _typical_field(ising: Ising) -> float:

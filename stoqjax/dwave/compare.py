@@ -9,6 +9,7 @@ import dimod
 import numpy as np
 
 from stoqjax.arrays import Key, whole_number
+from stoqjax.dwave.adapter.device import is_sampler
 from stoqjax.dwave.bqm import spin_model
 from stoqjax.dwave.reads import distances, temperature
 from stoqjax.dwave.reads.corrections import swept
@@ -30,7 +31,7 @@ from stoqjax.stats import Estimate
 DEFAULT_READS = 10_000
 # The least distance needs states that repeat, and its error bar twenty sets of exact samples.
 _MOST_DISTINCT_SHARE, _MOST_DISTANCE_BITS = 0.25, 2e6
-_RELAXING_SWEEPS = 32
+_RELAXING_SWEEPS, _SAME_BETA = 32, 0.05
 
 
 def compare(
@@ -40,26 +41,29 @@ def compare(
 
     A sampler gives `n` reads (10,000 by default) through `dwave.sample`, with these options and no
     classical correction. Earlier reads are a `SampleSet` over the variables of `to_bqm`, `Samples`,
-    or an array of bits (reads, nodes). Hidden nodes that were not read are summed out.
+    a data frame or an array of bits (reads, nodes). Labelled columns are matched to the nodes by
+    label. Hidden nodes that were not read are summed out.
     """
     ising, rng = spin_model(machine), generator(seed_of(key), 1)
     if not ising.n_nodes:
         raise InvalidInput("the machine has no nodes to compare")
-    if not callable(getattr(source, "sample", None)):
+    if not is_sampler(source):
         if n is not None or options:
             raise InvalidInput("n and other options belong to a sampler; a record is used whole")
-        return _compared(ising, cast(Record, source), None, rng)
+        return _compared(machine, ising, cast(Record, source), None, rng)
     n, start = whole_number(DEFAULT_READS if n is None else n, "n", 2), time.perf_counter()
     options |= {"sweeps": options.get("sweeps") or 0}
     taken = sample(key, ising, cast(dimod.Sampler, source), n, **options)
     with keeping(lambda: taken):
-        return replace(_compared(ising, taken, time.perf_counter() - start, rng), samples=taken)
+        return replace(
+            _compared(machine, ising, taken, time.perf_counter() - start, rng), samples=taken
+        )
 
 
 def _compared(
-    ising: Ising, source: Record, seconds: float | None, rng: np.random.Generator
+    machine: Machine, ising: Ising, source: Record, seconds: float | None, rng: np.random.Generator
 ) -> Comparison:
-    timed = as_reads(ising, source, rng, needs_hidden=False)
+    timed = as_reads(machine, ising, source, rng, needs_hidden=False)
     reads, facts = untangled(ising, timed), _provenance(source)
     reference, bits = Reference(ising, len(reads.bits), rng), reads.bits
     if lacking := ising.n_nodes - bits.shape[1]:
@@ -87,7 +91,7 @@ def _compared(
         betas=betas,
         is_boltzmann=verdict[0],
         p_value=verdict[1],
-        reason=verdict[2],
+        reason=verdict[2] + _qualification(verdict, beta, reads),
         distances=found,
         moments=table,
         correlations=correlations(timed, rng),
@@ -95,6 +99,18 @@ def _compared(
         own_seconds_per_sample=reference.seconds_per_sample,
         **facts,
     )
+
+
+def _qualification(
+    verdict: tuple[bool, float | None, str], beta: Estimate[float], reads: Reads
+) -> str:
+    """What a bare verdict would leave a reader to assume."""
+    passes, p_value, _ = verdict
+    if passes and abs(beta.value - 1) > max(4 * beta.error, _SAME_BETA):
+        return f"; but at beta {beta}, so these are not samples of the machine"
+    if not passes and p_value is not None and not reads.in_time_order:
+        return "; the order of the reads is lost, so correlation between them may be the cause"
+    return ""
 
 
 def _temperatures(

@@ -1,6 +1,7 @@
 """Collecting reads of a machine at its own temperature, job after job."""
 
 import math
+import warnings
 from typing import Any
 
 import dimod
@@ -9,10 +10,13 @@ import numpy as np
 from stoqjax.dwave.adapter.chain_strength import ChainStrength
 from stoqjax.dwave.adapter.device import Device
 from stoqjax.dwave.adapter.jobs import Job, Jobs
+from stoqjax.dwave.adapter.limits import DELAY
 from stoqjax.dwave.adapter.settings import Settings
 from stoqjax.dwave.calibration import Calibration, pilot_reads, probe_reads
 from stoqjax.dwave.reads.correlation import effective_reads
 from stoqjax.dwave.reads.diagnostics import QPUDiagnostics, keeping
+from stoqjax.dwave.reads.energies import Bits
+from stoqjax.dwave.screening import Screen
 from stoqjax.dwave.thermometer import Reading, Thermometer
 from stoqjax.errors import InvalidInput, NotConverged, StoqjaxError, TooLarge
 from stoqjax.machines import Ising
@@ -27,6 +31,8 @@ _EXPECTED_SHARE = 0.85
 _READS_PER_GAUGE, _MOST_GAUGES = 250, 16
 # Jobs without gauges are still split, so that each corrects the temperature for the next.
 _PLAIN_JOBS = 4
+# Without a budget, a real QPU may take these multiples of the estimate: in silence, and at all.
+_QUIET_OVERRUN, _MOST_OVERRUN = 2, 10
 
 
 class Experiment:
@@ -44,6 +50,11 @@ class Experiment:
         self.is_thermal: bool | None = True if self.settings.device_beta else None
         self._share = _EXPECTED_SHARE if len(self.jobs.layout.bonds) else 1.0
         self._kept: list[Job] = []
+        self._screen: Screen | None = Screen(
+            is_measured=not self.settings.device_beta, is_for_one_machine=memory == 1
+        )
+        self._start = self._quote = 0.0
+        self._has_warned = False
 
     @property
     def beta(self) -> Estimate[float] | None:
@@ -75,6 +86,7 @@ class Experiment:
 
     def check(self, ising: Ising, n: int, n_jobs: int) -> None:
         """Refuse what cannot work, before it costs anything."""
+        self.jobs.require_legal(ising)
         if self.is_thermal is None:
             self.jobs.require_fit(ising, COLDEST_BETA, is_measured=False)
         elif self.beta:
@@ -86,11 +98,12 @@ class Experiment:
             )
 
     def collect(self, ising: Ising, n: int, n_jobs: int, rng: np.random.Generator) -> Samples:
-        """At least n reads. Whatever stops it carries the reads so far as `.partial`."""
+        """n reads, unless they are only to be replaced. Any error carries them as `.partial`."""
         self._kept = []
         if not n:
             return self.samples(ising)
         self.check(ising, n, n_jobs)
+        self._start, self._quote = self.jobs.seconds, self.estimate(n, n_jobs)
         with keeping(lambda: self.samples(ising, converged=False)):
             try:
                 self._calibrate_and_fill(ising, n, n_jobs, rng)
@@ -110,6 +123,12 @@ class Experiment:
             if self.is_thermal is None:
                 self.is_thermal = calibration.run(ising, n)
                 self.jobs.opposite.clear()
+                if self._screen and (pilot := calibration.pilot):
+                    self._screen.trust(
+                        ising, np.concatenate(pilot.usable(self._votes)), pilot.intact
+                    )
+            if not self.is_thermal and self.settings.sweeps is None and self.jobs.transport.is_paid:
+                n, n_jobs = min(n, probe_reads(ising.n_nodes)), 1
             self._fill(ising, n, n_jobs, rng)
         except TooLarge:
             raise
@@ -125,9 +144,11 @@ class Experiment:
             wanted = (n - have) / max(n_jobs - len(self._kept), 1)
             if len(self._kept) + 1 >= n_jobs and self._share < 1:
                 wanted += 3 * math.sqrt(wanted * (1 - self._share))
+            self._mind_the_cost(n - have)
             job = self._job(ising, wanted / self._share / self.jobs.layout.copies, rng)
-            self._kept.append(job)
             usable = np.concatenate(job.usable(self._votes))
+            self._judge(ising, job, usable)
+            self._kept.append(job)
             have, taken = have + len(usable), taken + job.intact.size
             self._share = max(len(usable) / job.intact.size, LEAST_USABLE_SHARE)
             self.chains.adapt(job.intact)
@@ -139,6 +160,40 @@ class Experiment:
                     "of the reads; strengthen them if the device allows, or accept the bias of "
                     "chain_breaks='vote'"
                 )
+
+    def _mind_the_cost(self, wanted: int) -> None:
+        """Delays and broken chains cost more than was estimated, and no budget may stop them."""
+        jobs = self.jobs
+        if jobs.device.client is None or self.settings.max_qpu_seconds:
+            return
+        cost = jobs.seconds - self._start + jobs.estimate(wanted / self._share / jobs.layout.copies)
+        news = (
+            f"delays between reads and broken chains raise the QPU time from the estimated "
+            f"{self._quote:.3g} s to {cost:.3g} s; max_qpu_seconds sets what may be spent"
+        )
+        if cost > _MOST_OVERRUN * self._quote:
+            raise NotConverged(news)
+        if cost > _QUIET_OVERRUN * self._quote and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(news, stacklevel=7)
+
+    def _judge(self, ising: Ising, job: Job, usable: Bits) -> None:
+        if not (self.is_thermal and self._screen):
+            return
+        if (fault := self._screen.judge(ising, usable, job.intact)) is None:
+            return
+        name, given = self.jobs.device.name, self.settings.device_beta
+        if not (given and fault.is_original):
+            del self._kept[max(len(self._kept) + 1 - fault.jobs, 0) :]
+            raise fault.error(name, self.jobs.count)
+        # The caller chose this scale, and its reads are no standard for later ones.
+        self._screen = None
+        if self.settings.sweeps is None:
+            warnings.warn(
+                f"the reads of {name} do not fit device_beta={given:g}: {fault.reason}; leave it "
+                "out to have it measured, or pass sweeps=0 for the reads as they are",
+                stacklevel=7,
+            )
 
     def _job(self, ising: Ising, reads: float, rng: np.random.Generator) -> Job:
         largest = self.jobs.largest_scale(ising)
@@ -169,9 +224,9 @@ class Experiment:
             gauges=len({job.gauge for job in kept}) if jobs.uses_gauges else 0,
             reads=jobs.reads,
             jobs=jobs.count,
-            failed_jobs=jobs.failures,
+            failed_jobs=jobs.transport.failures,
             qpu_seconds=jobs.seconds,
-            delayed=bool(jobs.parameters.get("reduce_intersample_correlation")),
+            delayed=bool(jobs.parameters.get(DELAY) and jobs.device.limits.delay(jobs.parameters)),
             in_time_order=all(job.in_time_order for job in kept),
             series=np.diff(ends),
         )

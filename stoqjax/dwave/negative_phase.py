@@ -1,5 +1,6 @@
 """A QPU as the negative phase of `fit`."""
 
+import warnings
 from typing import Any, cast
 
 import dimod
@@ -30,7 +31,13 @@ class NegativePhase:
     """
 
     def __init__(self, sampler: dimod.Sampler, **options: Any) -> None:
-        Settings.of(Device(sampler), options)
+        device = Device(sampler)
+        if not Settings.of(device, options).max_qpu_seconds and device.client:
+            warnings.warn(
+                f"every step of training buys a job on {device.name}, and nothing limits their "
+                "number; set max_qpu_seconds",
+                stacklevel=2,
+            )
         self._sampler, self._options = sampler, options
         self._experiment: Experiment | None = None
         self._topology: Topology | None = None

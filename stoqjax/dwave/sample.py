@@ -25,8 +25,9 @@ def sample(key: Key, machine: Machine, sampler: dimod.Sampler, n: int, **options
     """`n` reads of the machine, scaled to the sampler's own temperature, which is measured.
 
     `.visible` has shape (n, n_visible), and `.hidden` holds the other variables of `to_bqm`. If a
-    job keeps failing or the budget ends, `NotConverged.partial` holds the reads so far. A sampler
-    that has no temperature, such as an optimiser, only supplies states for a classical correction.
+    job keeps failing, its reads go wrong or the budget ends, `NotConverged.partial` holds the good
+    reads so far. Those of a sampler with no temperature, such as an optimiser, are reweighted or
+    replaced, with a warning.
 
     Options, beside the sampler's own parameters such as `annealing_time`:
 
@@ -37,7 +38,8 @@ def sample(key: Key, machine: Machine, sampler: dimod.Sampler, n: int, **options
     - `chain_breaks`: "discard" is exact; "vote" keeps every read, and is biased.
     - `gauges`: the least number of jobs, each in its own gauge. 0 turns gauges off.
     - `sweeps`: Gibbs sweeps to apply to each read. With 0, reads are never corrected.
-    - `max_qpu_seconds`: the budget of QPU access time.
+    - `max_qpu_seconds`: the budget of QPU access time. Jobs whose replies are lost count too.
+    - `retry_seconds`: how long to wait in all for a solver that is offline.
     """
     ising, n, rng = (
         without_zeros(spin_model(machine)),

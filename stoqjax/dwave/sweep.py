@@ -100,7 +100,8 @@ def sweep(
         return Sweep(setting, tuple(map(float, listed[: len(done)])), tuple(done))
 
     for value, plan in zip(listed, plans, strict=True):
-        plan["max_qpu_seconds"] = None if budget is None else max(left, 1e-9)
+        if budget is not None:
+            plan["max_qpu_seconds"] = min(max(left, 1e-9), plan.get("max_qpu_seconds", np.inf))
         with keeping(result):
             try:
                 done.append(compare(next_key(rng), ising, sampler, n, **plan))

@@ -1,4 +1,4 @@
-"""A device's inverse temperature, pooled over the jobs that agree with the latest ones."""
+"""A device's inverse temperature, pooled over its jobs."""
 
 import math
 
@@ -9,8 +9,6 @@ from stoqjax.machines import Ising
 from stoqjax.stats import Estimate
 
 _CHECKED_READS = 1000
-# Later jobs overrule a pilot once they know the temperature to about this share.
-_OVERRULING_ERROR = 0.1
 # The mean energy is linear in beta to within this many of its standard deviations.
 _LINEAR_REACH = 0.4
 
@@ -63,48 +61,24 @@ class Calorimeter:
 
 
 class Thermometer:
-    """A real device's temperature depends on the problem, so pilots at other scales may be dropped.
-
-    `memory` is the weight that earlier jobs keep when one more arrives.
-    """
+    """`memory` is the weight that earlier jobs keep when one more arrives, after the pilots."""
 
     def __init__(self, memory: float = 1.0) -> None:
-        self._memory, self._pilots, self._main = memory, list[Flips](), Flips.joined([])
+        self._memory, self._flips = memory, Flips.joined([])
         self.beta = Estimate(math.nan, math.inf)
         self.is_for_one_machine = memory == 1
         self.calorimeter: Calorimeter | None = None
 
+    def forget(self) -> None:
+        """A real device's temperature depends on the problem, so other scales can mislead."""
+        self._flips = Flips.joined([])
+
     def add(self, reading: Reading, *, is_pilot: bool = False) -> None:
-        self._add_flips(reading, is_pilot)
+        costs, counts = self._flips
+        earlier = Flips(costs, counts if is_pilot else counts * self._memory)
+        self._flips = Flips.joined([earlier, reading.flips])
+        if 0 < (estimate := reading.estimate(self._flips)).value < math.inf:
+            self.beta = estimate
         found = self.calorimeter.add(reading) if self.calorimeter else None
         if found and found.error < self.beta.error:
             self.beta = found
-
-    def _add_flips(self, reading: Reading, is_pilot: bool) -> None:
-        if is_pilot:
-            self._pilots.append(reading.flips)
-        else:
-            *self._pilots, main = (
-                Flips(costs, counts * self._memory) for costs, counts in (*self._pilots, self._main)
-            )
-            self._main = Flips.joined([main, reading.flips])
-        while True:
-            estimate = reading.estimate(Flips.joined([*self._pilots, self._main]))
-            if not 0 < estimate.value < math.inf:
-                return
-            if (stale := self._newest_stale(estimate.value)) is None:
-                self.beta = estimate
-                return
-            del self._pilots[: stale + 1]
-
-    def _newest_stale(self, beta: float) -> int | None:
-        """A score test of each pilot against all that came after it, at about four sigma."""
-        score, information = self._main.score(beta), self._main.information(beta)
-        for index in reversed(range(len(self._pilots))):
-            its_score, its = self._pilots[index].score(beta), self._pilots[index].information(beta)
-            if information * (beta * _OVERRULING_ERROR) ** 2 > 2 and its > 0:
-                gap = its_score / its - score / information
-                if gap**2 > 32 * (1 / its + 1 / information):
-                    return index
-            score, information = score + its_score, information + its
-        return None

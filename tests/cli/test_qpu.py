@@ -1,11 +1,13 @@
 import json
 from pathlib import Path
 
+import dimod
+import numpy as np
 import pytest
 
 import stoqjax as sx
 from stoqjax.cli import main
-from tests.dwave.helpers import fits, random_rbm
+from tests.dwave.helpers import exact_reads, fits, random_rbm
 from tests.dwave.server import Solver, serving, small_definition
 
 MACHINE = random_rbm(4, 3)
@@ -15,6 +17,7 @@ MACHINE = random_rbm(4, 3)
 def solver(tmp_path, monkeypatch):
     """Every test runs with Ocean pointed at loopback."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("stoqjax.dwave.adapter.transport.sleep", lambda _: None)
     sx.save("model.stoq", MACHINE)
     solver = Solver(small_definition(), 6.3)
     with serving(solver, monkeypatch, tmp_path):
@@ -67,6 +70,7 @@ def test_paid_reads_are_saved_without_replacing_an_earlier_file(solver, capsys):
         (["--solver", "Loopback", "--effects"], "belong to the simulator"),
         (["--solver", "Loopback", "--plot", "a.doc"], "--plot must end"),
         (["--solver", "Loopback", "-o", "model.stoq"], "overwrite the input"),
+        (["reads.csv", "--solver", "Loopback"], "--solver is for taking reads"),
         (["--simulate", "model.stoq"], "'pegasus', 'zephyr'"),
     ],
 )
@@ -74,3 +78,35 @@ def test_faults_get_a_message_and_cost_nothing(solver, capsys, arguments, messag
     assert main(["qpu", "model.stoq", *arguments]) != 0
     assert message in capsys.readouterr().err
     assert not solver.jobs
+
+
+def test_recorded_reads_are_matched_by_label(solver, capsys):
+    named = sx.Ising.from_arrays([0.9, -0.5, 0.1], [(0, 1), (1, 2)], [0.7, -0.4], labels="abc")
+    sx.save("named.stoq", named)
+    bits = exact_reads(named, 1500)[:, [2, 0, 1]]
+    np.savetxt("reads.csv", bits, "%d", ",", header="c,a,b", comments="")
+    np.savetxt("other.csv", bits, "%d", ",", header="c,a,x", comments="")
+    found = dimod.SampleSet.from_samples_bqm(
+        (2 * bits - 1, "cab"), sx.dwave.to_bqm(named), sort_labels=False
+    )
+    Path("reads.json").write_text(json.dumps(found.aggregate().to_serializable()))
+    for arguments, is_right in (
+        (["reads.csv"], True),
+        (["reads.json"], True),
+        (["other.csv", "--match", "position"], False),
+    ):
+        assert main(["qpu", "named.stoq", *arguments, "--json"]) == 0
+        result = json.loads(capsys.readouterr().out)
+        assert (result["reads"], result["is_boltzmann"]) == (1500, is_right)
+    assert main(["qpu", "named.stoq", "other.csv"]) == 1
+    assert "no column for 'b', and has columns for the unknown 'x'" in capsys.readouterr().err
+    assert not solver.jobs
+
+
+def test_saved_reads_are_judged_again_with_their_cost(capsys):
+    results = []
+    for arguments in ["-n", "1000", "-o", "reads.stoq"], ["reads.stoq"]:
+        assert main(["qpu", "model.stoq", *arguments, "--json"]) == 0
+        results.append(json.loads(capsys.readouterr().out))
+    for name in "simulated", "qpu_seconds", "beta", "p_value":
+        assert results[0][name] == results[1][name]

@@ -13,3 +13,11 @@ def rbm():
 @pytest.fixture
 def recorded(reference_data):
     return json.loads((reference_data / "dwave/solver/Advantage2_system1.5.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """The seconds of each back-off, none of which is really waited."""
+    seconds = []
+    monkeypatch.setattr("stoqjax.dwave.adapter.transport.sleep", seconds.append)
+    return seconds

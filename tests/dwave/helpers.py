@@ -12,6 +12,7 @@ from scipy import stats
 import stoqjax as sx
 
 KEY = jax.random.key(0)
+TRIANGLE = sx.Ising.from_arrays([0.3, -0.2, 0.1], [(0, 1), (1, 2), (0, 2)], [0.8, -0.6, 0.7])
 
 
 def random_rbm(n_visible, n_hidden, size=1.5, seed=0):

@@ -7,16 +7,22 @@ import os
 import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
 
 import dimod
 import numpy as np
 from dwave.cloud.config import load_config, validate_config_v1
 from dwave.cloud.solver import StructuredSolver
 from dwave.samplers import TreeDecompositionSampler
+from dwave.system import DWaveSampler
 from dwave.system.coupling_groups import coupling_groups
 from dwave.system.samplers.dwave_sampler import qpu_graph
 
 import stoqjax as sx
+
+# With these the job runs, and is billed.
+LOST_REPLIES = "late", "dropped", "garbled", "error after running", "queued, then unavailable"
+MISHAPS = (*LOST_REPLIES, "offline", "unavailable", "error before running", "dropped on its way")
 
 
 def small_definition():
@@ -33,21 +39,43 @@ def _encoded(values, kind):
     return base64.b64encode(np.ascontiguousarray(values, kind).tobytes()).decode()
 
 
+def _without_answer(job):
+    return {name: value for name, value in job.items() if name != "answer"}
+
+
 def _decoded(text):
     return np.frombuffer(base64.b64decode(text), "<f8").tolist()
 
 
 class Solver:
-    """Thermal at `beta`. `fails(number)` says whether that job, counted from 1, fails."""
+    """Thermal at `beta`. It bills `overrun` times Ocean's estimate, and adds that to `billed`.
+
+    `fails(number)` says whether that job, counted from 1, fails. `mishap()` names what befalls a
+    submission, from `MISHAPS`, or gives None. Jobs can be looked up if the solver `lists` them.
+    """
 
     def __init__(self, definition, beta, fails=lambda number: False):
         self.definition = {"status": "ONLINE", "avg_load": 0.0} | definition
         self.properties, self.beta, self.fails = definition["properties"], beta, fails
-        self.jobs, self.rejections = 0, []
+        self.jobs, self.rejections, self.records = 0, [], {}
+        self.mishap, self.lists, self.overrun, self.billed = lambda: None, True, 1.0, 0.0
 
-    def answer(self, problem):
+    def submit(self, problem, is_offline):
+        record = self._answer(problem, is_offline)
+        self.records[record["id"]] = record
+        return record
+
+    def _answer(self, problem, is_offline):
         self.jobs += 1
-        status = {"id": str(self.jobs), "type": "ising", "solver": self.definition["identity"]}
+        status = {
+            "id": str(self.jobs),
+            "type": "ising",
+            "solver": self.definition["identity"],
+            "label": problem.get("label"),
+            "submitted_on": "2026-07-01T00:00:00Z",
+        }
+        if is_offline:
+            return status | {"status": "FAILED", "error_message": "Solver is offline"}
         bqm, parameters = self._problem(problem["data"]), problem["params"]
         if fault := self._fault(bqm, parameters):
             self.rejections.append(fault)
@@ -58,6 +86,8 @@ class Solver:
             bqm, num_reads=reads, beta=self.beta, marginals=False, seed=self.jobs
         )
         spins = found.record.sample[:, [found.variables.index(qubit) for qubit in qubits]]
+        microseconds = self.overrun * self._microseconds(bqm, parameters)
+        self.billed += 1e-6 * microseconds
         answer = {
             "format": "qp",
             "num_variables": self.properties["num_qubits"],
@@ -65,7 +95,7 @@ class Solver:
             "energies": _encoded(found.record.energy, "<f8"),
             "num_occurrences": _encoded(np.ones(reads), "<i4"),
             "solutions": _encoded(np.packbits(spins > 0, axis=1), "u1"),
-            "timing": {"qpu_access_time": self._microseconds(bqm, parameters)},
+            "timing": {"qpu_access_time": microseconds},
         }
         return status | {"status": "COMPLETED", "answer": answer}
 
@@ -101,11 +131,23 @@ class Solver:
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        definition, path = self.server.solver.definition, self.path.split("?")[0].rstrip("/")
+        solver, address = self.server.solver, urlsplit(self.path)
+        definition, path, query = (
+            solver.definition,
+            address.path.rstrip("/"),
+            parse_qs(address.query),
+        )
         if path.endswith("/solvers/remote"):
             self._reply([definition])
         elif path.endswith("/" + definition["identity"]["name"]):
             self._reply(definition)
+        elif "id" in query:  # Only a job that was left in the queue is polled.
+            self._reply({"error_code": 429, "error_msg": "Try later"}, 429)
+        elif solver.lists and "label" in query:
+            listed = [job for job in solver.records.values() if job["label"] in query["label"]]
+            self._reply([_without_answer(job) for job in listed])
+        elif solver.lists and (number := path.removeprefix("/problems/")) in solver.records:
+            self._reply(solver.records[number])
         else:
             self._reply({"error_code": 404, "error_msg": "Solver does not exist"}, 404)
 
@@ -113,7 +155,21 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.headers.get("Content-Encoding") == "deflate":
             body = zlib.decompress(body)
-        self._reply([self.server.solver.answer(problem) for problem in json.loads(body)])
+        solver, mishap = self.server.solver, self.server.solver.mishap()
+        jobs = []
+        if mishap in (None, "offline", *LOST_REPLIES):
+            jobs = [solver.submit(problem, mishap == "offline") for problem in json.loads(body)]
+        if mishap in (None, "offline"):
+            self._reply(jobs)
+        elif mishap == "late":
+            self.rfile.read(1)  # Until the client gives up and hangs up.
+        elif mishap == "garbled":
+            self._reply([{"status": "COMPLETED"}])
+        elif mishap == "queued, then unavailable":
+            self._reply([_without_answer(job) | {"status": "PENDING"} for job in jobs])
+        elif not mishap.startswith("dropped"):
+            code = 503 if mishap == "unavailable" else 500
+            self._reply({"error_code": code, "error_msg": mishap}, code)
 
     def _reply(self, value, status=200):
         body = json.dumps(value).encode()
@@ -150,3 +206,13 @@ def serving(solver, monkeypatch, folder):
     finally:
         server.shutdown()
         server.server_close()
+
+
+@contextlib.contextmanager
+def connected(solver, monkeypatch, folder, **options):
+    """Ocean's own sampler, talking to that solver alone."""
+    with serving(solver, monkeypatch, folder) as url:
+        options |= dict.fromkeys(("endpoint", "metadata_api_endpoint", "leap_api_endpoint"), url)
+        sampler = DWaveSampler(config_file=False, token="fake", cache_enabled=False, **options)
+        with contextlib.closing(sampler):
+            yield sampler

@@ -1,27 +1,21 @@
 """The real `DWaveSampler` against a server on loopback."""
 
-import contextlib
-
 import dimod
 import pytest
 from dwave.cloud.exceptions import SolverFailureError
-from dwave.system import DWaveSampler
 
 import stoqjax as sx
 from stoqjax import dwave
 from tests.dwave.helpers import KEY, fits, random_rbm
-from tests.dwave.server import Solver, serving, small_definition
+from tests.dwave.server import Solver, connected, small_definition
 
 
 @pytest.fixture(params=["small", "recorded"])
 def cloud(request, monkeypatch, tmp_path):
     is_small = request.param == "small"
     solver = Solver(small_definition() if is_small else request.getfixturevalue("recorded"), 6.3)
-    with serving(solver, monkeypatch, tmp_path) as url:
-        endpoints = dict.fromkeys(("endpoint", "metadata_api_endpoint", "leap_api_endpoint"), url)
-        sampler = DWaveSampler(config_file=False, token="fake", cache_enabled=False, **endpoints)
-        with contextlib.closing(sampler):
-            yield solver, sampler
+    with connected(solver, monkeypatch, tmp_path) as sampler:
+        yield solver, sampler
 
 
 def test_the_whole_path_with_chains_limits_and_failing_jobs(cloud):

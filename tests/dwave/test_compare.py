@@ -12,6 +12,7 @@ from scipy import optimize
 import stoqjax as sx
 from benchmarks.qpu.verdicts import real_reads
 from stoqjax import dwave
+from stoqjax.machines.labels import LabelledRows
 from stoqjax.plot import qpu as plot
 from tests.dwave.helpers import (
     KEY,
@@ -140,9 +141,9 @@ def test_reads_that_do_not_suit_the_machine_are_refused(rbm):
     found = sampleset(rbm, exact_reads(rbm, 10))
     mislabelled = dimod.SampleSet(found.record, found.variables, {}, "BINARY")
     for reads, message in (
-        (dimod.keep_variables(found, range(1, 7)), "such as 0"),
+        (dimod.keep_variables(found, range(1, 7)), "no column for 0"),
         (exact_reads(rbm, 10)[:, :3], "shape"),
-        (dimod.append_variables(found, {"extra": 1}), "unembed"),
+        (dimod.append_variables(found, {"extra": 1}), "unknown 'extra'; unembed"),
         (mislabelled, "not BINARY"),
         (found.truncate(1), "at least 2"),
         ("reads.csv", "shape"),
@@ -226,3 +227,67 @@ def test_sweeps_of_the_scale_the_chains_and_the_pause():
     with pytest.raises(KeyboardInterrupt) as caught:
         dwave.sweep(KEY, machine, stopped, "scale", [0.2, 0.3], gauges=8)
     assert caught.value.partial.values == (0.2,)
+
+
+NAMED = sx.Ising.from_arrays(
+    [0.6, -0.4, 0.1, 0.9], [(0, 1), (1, 2), (2, 3)], [0.8, -0.6, 0.3], labels=["v2", "v10", "v1", 7]
+)
+QUESTIONS = {
+    "compare": lambda m, reads: dwave.compare(KEY, m, reads).moments.measured,
+    "effective_beta": lambda m, reads: dwave.effective_beta(KEY, m, reads).value,
+    "fit_ising": lambda m, reads: dwave.fit_ising(m, reads).J,
+    "reweight": lambda m, reads: dwave.reweight(KEY, m, reads).states,
+}
+
+
+def labelled(form, bits, labels):
+    if form == "SampleSet":
+        energy = np.zeros(len(bits))
+        return dimod.SampleSet.from_samples((bits, labels), "BINARY", energy, sort_labels=False)
+    if form == "frame":
+        return pytest.importorskip("pandas").DataFrame(2 * bits - 1, columns=labels)
+    return LabelledRows(bits, map(str, labels))
+
+
+@pytest.mark.parametrize("form", ["SampleSet", "frame", "header"])
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_labelled_reads_are_matched_by_label_or_refused_by_name(question, form):
+    ask, bits = QUESTIONS[question], exact_reads(NAMED, 300)[:60]
+    for seed, machine in enumerate([NAMED, NAMED.replace(labels=(3, 0, 2, 1))]):
+        order = np.random.default_rng(seed).permutation(4)
+        labels = [machine.labels[at] for at in order]
+        found = ask(machine, labelled(form, bits[:, order], labels))
+        np.testing.assert_allclose(found, ask(machine, bits))
+    with pytest.raises(sx.InvalidInput, match=r"no column for 'v1'.*unknown 'v3'"):
+        ask(NAMED, labelled(form, bits, ["v2", "v10", "v3", 7]))
+
+
+def test_a_frame_of_visible_nodes_and_one_for_a_machine_without_labels():
+    bits, partly = exact_reads(NAMED, 300), dwave.from_bqm(dwave.to_bqm(NAMED), n_visible=3)
+    frame = labelled("frame", bits[:, 2::-1], ["v1", "v10", "v2"])
+    assert dwave.effective_beta(KEY, partly, frame) == dwave.effective_beta(
+        KEY, partly, bits[:, :3]
+    )
+    with pytest.raises(sx.InvalidInput, match="no column for 7"):
+        dwave.fit_ising(partly, frame)
+    plain = NAMED.replace(labels=None)
+    found = dwave.fit_ising(plain, labelled("frame", bits, list("dcba")))
+    np.testing.assert_array_equal(found.J, dwave.fit_ising(plain, bits).J)
+    with pytest.raises(sx.InvalidInput, match="ambiguous"):
+        dwave.fit_ising(plain, labelled("frame", bits, [3, 2, 1, 0]))
+
+
+def test_rows_sorted_by_energy_are_not_taken_for_a_slow_chain():
+    bits = exact_reads(WIDE, 400)
+    result = dwave.compare(KEY, WIDE, bits[np.argsort(energies(WIDE, bits))])
+    assert (result.is_boltzmann, result.correlations.reads) == (True, None)
+    assert result.effective_reads > 300
+
+
+def test_a_verdict_says_what_it_does_not_mean(rbm):
+    uniform = dwave.compare(KEY, rbm, exact_reads(rbm, 2000, beta=0))
+    assert uniform.is_boltzmann
+    assert "not samples of the machine" in uniform.reason
+    assert ";" not in dwave.compare(KEY, rbm, exact_reads(rbm, 2000)).reason
+    repeated = sampleset(rbm, np.repeat(exact_reads(rbm, 200), 20, axis=0)).aggregate()
+    assert "correlation between them" in dwave.compare(KEY, rbm, repeated).reason

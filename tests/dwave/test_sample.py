@@ -13,9 +13,8 @@ from dwave.system.testing import MockDWaveSampler
 
 import stoqjax as sx
 from stoqjax import dwave
-from tests.dwave.helpers import KEY, ThermalMock, chances, exact_reads, fits, random_rbm
+from tests.dwave.helpers import KEY, TRIANGLE, ThermalMock, chances, exact_reads, fits, random_rbm
 
-TRIANGLE = sx.Ising.from_arrays([0.3, -0.2, 0.1], [(0, 1), (1, 2), (0, 2)], [0.8, -0.6, 0.7])
 MACHINES = {
     "rbm": random_rbm(6, 5),
     "one node": sx.Ising.from_arrays([0.4], [], []),

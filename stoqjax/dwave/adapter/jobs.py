@@ -1,4 +1,4 @@
-"""Legal jobs on one device: gauges, ranges, retries and the budget of QPU time."""
+"""Legal jobs on one device: gauges, ranges and chains, and reads back in the order of the nodes."""
 
 import math
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ from stoqjax.dwave.adapter.device import Device
 from stoqjax.dwave.adapter.embedding import find_chains, given_chains
 from stoqjax.dwave.adapter.layout import Layout
 from stoqjax.dwave.adapter.settings import Settings
-from stoqjax.dwave.reads.energies import Bits, coupling_spreads, distinct_rows, scaled
+from stoqjax.dwave.adapter.transport import Transport
+from stoqjax.dwave.reads.energies import Bits, distinct_rows, idle_nodes, scaled
 from stoqjax.dwave.reads.records import sampleset_bits
-from stoqjax.errors import NotConverged, StoqjaxError, TooLarge
+from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.machines import Ising
 
-ATTEMPTS = 3
 _GAUGES_TRIED = 16
 
 
@@ -43,15 +43,21 @@ class Jobs:
     """Runs models with the topology of `ising`, and counts what they cost."""
 
     def __init__(self, device: Device, ising: Ising, settings: Settings) -> None:
-        self.device, self.settings, self.parameters = device, settings, dict(settings.parameters)
+        self.device, self.settings = device, settings
         self.layout = _layout(device, ising, settings)
+        self.transport = Transport(device, len(self.layout.qubits), settings)
+        self.parameters = self.transport.parameters
         self.uses_gauges = (
             device.graph is not None if settings.gauges is None else settings.gauges > 0
         )
-        self.count = self.failures = self.reads = 0
-        self.seconds = self.strength = 0.0
+        self.count = self.reads = 0
+        self.strength = 0.0
         # The gauge that would complete a pair, if one is open.
         self.opposite: list[np.ndarray] = []
+
+    @property
+    def seconds(self) -> float:
+        return self.transport.budget.spent
 
     @property
     def most_reads(self) -> float:
@@ -61,11 +67,18 @@ class Jobs:
         """The QPU seconds of so many reads, in at least so many jobs."""
         jobs = max(jobs, math.ceil(reads / self.most_reads))
         each = math.ceil(reads / jobs)
-        return jobs * self.device.limits.seconds(len(self.layout.qubits), each, self.parameters)
+        return jobs * self.transport.seconds(each)
 
     def largest_scale(self, ising: Ising) -> float:
         load = max(self._lightest_loads(ising).values())
         return (1 - 1e-9) / load if load else math.inf
+
+    def require_legal(self, ising: Ising) -> None:
+        if self.parameters.get("fast_anneal") and ising.h.any():
+            raise InvalidInput(
+                f"fast_anneal allows no fields, but this job has some of up to "
+                f"{np.abs(ising.h).max():.3g} in spins; use the standard anneal"
+            )
 
     def require_fit(self, ising: Ising, beta: float, *, is_measured: bool = True) -> None:
         name, load = max(self._lightest_loads(ising).items(), key=lambda item: item[1])
@@ -120,6 +133,7 @@ class Jobs:
         self, ising: Ising, scale: float, strength: float, reads: float, rng: np.random.Generator
     ) -> Job:
         """At most one legal job's worth of `reads`, of `scale` times the model."""
+        self.require_legal(ising)
         reads = int(min(math.ceil(reads), self.most_reads))
         strength = self.settings.chain_strength or strength
         bqm, gauge = self._programmed(scaled(ising, scale), strength, rng)
@@ -131,46 +145,28 @@ class Jobs:
         if is_listing:
             bits, is_timed = np.tile(rng.permutation(bits), (-(-reads // len(bits)), 1)), False
         elif not takes_reads:
-            more = (self._submit(bqm, reads, rng)[0] for _ in range((reads - 1) // len(bits)))
+            more = (self._submit(bqm, len(bits), rng)[0] for _ in range((reads - 1) // len(bits)))
             bits = np.concatenate([bits, *more])
         nodes, intact = self.layout.unembed(bits, rng)
         nodes = np.ascontiguousarray(nodes) ^ (gauge < 0).astype(np.int8)
         # A node without terms is a fair coin, but some samplers leave it at a fixed value.
-        if (idle := (ising.h == 0) & (coupling_spreads(ising) == 0)).any():
+        if (idle := idle_nodes(ising)).any():
             nodes[..., idle] ^= rng.integers(0, 2, (*intact.shape, idle.sum()), np.int8)
         return Job(nodes, intact, scale, gauge.tobytes(), is_timed, is_listing)
 
     def _submit(
         self, bqm: dimod.BinaryQuadraticModel, reads: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, bool]:
-        expected = self.estimate(reads)
-        if self.seconds + expected > self.settings.budget:
-            raise NotConverged(
-                f"the next job would pass the budget of {self.settings.budget:g} s of QPU time; "
-                "raise max_qpu_seconds"
-            )
-        sampleset = self._answer(bqm, reads, rng)
-        spent = (sampleset.info.get("timing") or {}).get("qpu_access_time")
-        self.seconds += expected if spent is None else 1e-6 * float(spent)
+        sampleset = self.transport.answer(bqm, reads, rng)
         if not sampleset.record.num_occurrences.sum():
             raise NotConverged(f"{self.device.name} returned no reads")
-        bits, is_timed = sampleset_bits(sampleset, self.layout.qubits, rng)
+        column_of = {qubit: column for column, qubit in enumerate(sampleset.variables)}
+        if lacking := [qubit for qubit in self.layout.qubits if qubit not in column_of]:
+            raise NotConverged(f"{self.device.name} returned reads without {lacking[0]!r}")
+        bits, is_timed = sampleset_bits(sampleset, rng)
+        columns = [column_of[qubit] for qubit in self.layout.qubits]
         self.count, self.reads = self.count + 1, self.reads + len(bits)
-        return bits, is_timed
-
-    def _answer(
-        self, bqm: dimod.BinaryQuadraticModel, reads: int, rng: np.random.Generator
-    ) -> dimod.SampleSet:
-        for _ in range(ATTEMPTS):
-            try:
-                return self.device.run(bqm, reads, int(rng.integers(2**31 - 1)), self.parameters)
-            except StoqjaxError:
-                raise
-            except Exception as error:  # Ocean's errors share no base.
-                self.failures, last = self.failures + 1, error
-        raise NotConverged(
-            f"a job failed {ATTEMPTS} times on {self.device.name} ({type(last).__name__}: {last})"
-        ) from last
+        return bits if columns == list(range(bits.shape[1])) else bits.take(columns, 1), is_timed
 
 
 def _layout(device: Device, ising: Ising, settings: Settings) -> Layout:

@@ -6,12 +6,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 from dwave.cloud.solver import StructuredSolver
 from scipy import sparse
 
-from stoqjax.arrays import Array
-from stoqjax.dwave.adapter.schedules import checked_schedule
+from stoqjax.arrays import Array, real_array
+from stoqjax.dwave.adapter.schedules import TIME_DECIMALS, checked_schedule
 from stoqjax.errors import InvalidInput
 
 # Rounded from an Advantage2 system. It stands in where a solver states no timing of its own.
@@ -32,6 +33,7 @@ TYPICAL_TIMING = {
     "reverse_annealing_without_reinit_delay_time_delta": -41.5,
 }
 
+DELAY = "reduce_intersample_correlation"
 _ANY = (-math.inf, math.inf)
 _TIMES = "annealing_time", "programming_thermalization", "readout_thermalization"
 
@@ -56,6 +58,13 @@ def _zephyr_halves(qubits: np.ndarray, others: np.ndarray, m: int, tile: int = 4
     return np.select([u != u2, j != j2], [2 * z + j + 1 - w2, z + j - z2], (z2 - z) // 2) % 2
 
 
+def _plain(value: Any) -> Any:
+    """Ocean's checks and its JSON know no arrays."""
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    return value.tolist() if isinstance(value, np.ndarray | np.generic | jax.Array) else value
+
+
 class Limits:
     """Whatever the properties leave out is unlimited."""
 
@@ -66,30 +75,51 @@ class Limits:
         self.sum_range = self._range("per_group_coupling_range", "per_qubit_coupling_range")
         self.max_reads = self._range("num_reads_range")[1]
         self.max_seconds = self._range("problem_run_duration_range")[1] * 1e-6
-        self.is_qpu = self.j_range != _ANY or self.max_seconds < math.inf
+        is_limited = self.j_range != _ANY or self.max_seconds < math.inf
+        self.is_qpu = is_limited or properties.get("category") == "qpu"
 
     def _range(self, *names: str) -> tuple[float, float]:
         stated = (tuple(self.properties[name]) for name in names if self.properties.get(name))
         return next(stated, _ANY)
 
-    def check_parameters(self, parameters: Mapping[str, Any]) -> None:
+    def checked(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """The parameters as the solver will use them: plain numbers and lists, times rounded."""
+        plain = {name: _plain(value) for name, value in parameters.items() if value is not None}
+        is_fast = bool(plain.get("fast_anneal"))
         for name in _TIMES:
-            if (value := parameters.get(name)) is None:
+            if (value := plain.get(name)) is None:
                 continue
-            fast = name == "annealing_time" and parameters.get("fast_anneal")
-            low, high = self._range("fast_anneal_time_range" if fast else f"{name}_range")
-            if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
-                raise InvalidInput(f"{name} must be {low:g} to {high:g} microseconds, not {value}")
-        if parameters.get("anneal_schedule") is not None:
-            if parameters.get("annealing_time") is not None:
+            is_anneal = name == "annealing_time"
+            if is_anneal and not is_fast and isinstance(value, float):
+                value = plain[name] = round(value, TIME_DECIMALS)
+            self._check_time(name, value, is_anneal and is_fast)
+        if is_fast and "h_gain_schedule" in plain:
+            raise InvalidInput("fast_anneal allows no h_gain_schedule; drop one of them")
+        if "anneal_schedule" in plain:
+            if "annealing_time" in plain:
                 raise InvalidInput("give annealing_time or anneal_schedule, not both")
-            if not parameters.get("fast_anneal"):
-                checked_schedule(parameters["anneal_schedule"], self.properties)
+            if is_fast:
+                points = real_array(plain["anneal_schedule"], "anneal_schedule")
+                if points.shape != (2, 2) or points[0].any() or points[1, 1] != 1:
+                    raise InvalidInput("with fast_anneal, anneal_schedule must be [(0, 0), (t, 1)]")
+                self._check_time("the end of anneal_schedule", float(points[1, 0]), True)
+            else:
+                points = plain["anneal_schedule"]
+                plain["anneal_schedule"] = checked_schedule(points, self.properties)
+        return plain
+
+    def _check_time(self, name: str, value: object, is_fast: bool) -> None:
+        low, high = self._range("fast_anneal_time_range" if is_fast else f"{name}_range")
+        if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
+            raise InvalidInput(f"{name} must be {low:g} to {high:g} microseconds, not {value}")
+
+    def delay(self, parameters: Mapping[str, Any]) -> float:
+        """The seconds that `reduce_intersample_correlation` would add between two reads."""
+        on, off = (self.seconds(1, 1, {**parameters, DELAY: flag}) for flag in (True, False))
+        return on - off
 
     def seconds(self, n_qubits: int, reads: int, parameters: Mapping[str, Any]) -> float:
-        """The QPU access time of one job by Ocean's model, or 0 if this is no QPU."""
-        if not self.is_qpu:
-            return 0.0
+        """The QPU access time of one job by Ocean's model."""
         given = {**parameters, "num_reads": reads}
         return 1e-6 * float(self._timer.estimate_qpu_access_time(max(n_qubits, 1), **given))
 

@@ -16,6 +16,8 @@ from stoqjax.errors import InvalidInput
 from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian
 
+# A solver rounds the microseconds of a standard anneal to so many places.
+TIME_DECIMALS = 2
 _BOLTZMANN_GHZ_PER_MK = 0.020836619
 
 
@@ -26,13 +28,14 @@ def checked_schedule(
     properties = properties or {}
     shortest, longest = properties.get("annealing_time_range", (0.5, 2000.0))
     most = properties.get("max_anneal_schedule_points", 12)
-    array = real_array(points, "anneal_schedule")
+    array = np.array(real_array(points, "anneal_schedule"))
     if array.shape[1:] != (2,) or not 2 <= len(array) <= most or not np.isfinite(array).all():
         raise InvalidInput(f"anneal_schedule must be 2 to {most} finite pairs (time, s)")
+    array[:, 0] = array[:, 0].round(TIME_DECIMALS)
     waits, rises = np.diff(array, axis=0).T
     for is_faulty, rule in (
         (array[0].any() or array[-1, 1] != 1, "run forwards, from (0, 0) to s = 1"),
-        (np.any(waits <= 0), "have rising times"),
+        (np.any(waits <= 0), "have rising times, once they are rounded to 0.01 microseconds"),
         (np.any(rises < 0), "never lower s"),
         (array[-1, 0] > longest, f"end within {longest:g} microseconds"),
         (

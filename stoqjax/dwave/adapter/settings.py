@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from stoqjax.arrays import positive_number, whole_number
@@ -18,6 +18,8 @@ _RESERVED = {
     "auto_scale": "it would change the temperature",
     "seed": "it follows from the key",
     "initial_state": "reverse anneals remember their start",
+    "anneal_schedules": "reverse anneals remember their start",
+    "num_spin_reversal_transforms": "give the number of gauges as gauges",
 }
 
 
@@ -33,6 +35,7 @@ class Settings:
     gauges: int | None = None
     sweeps: int | None = None
     max_qpu_seconds: float | None = None
+    retry_seconds: float = 60.0
     parameters: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -40,13 +43,18 @@ class Settings:
         names = {entry.name for entry in fields(cls)} - {"parameters"}
         given = {name: value for name, value in options.items() if value is not None}
         ours = {name: given.pop(name) for name in names & given.keys()}
-        for name in ours.keys() & {"device_beta", "chain_strength", "max_qpu_seconds"}:
+        for name in ours.keys() & {
+            "device_beta",
+            "chain_strength",
+            "max_qpu_seconds",
+            "retry_seconds",
+        }:
             ours[name] = positive_number(ours[name], name)
         for name in ours.keys() & {"copies", "gauges", "sweeps"}:
             ours[name] = whole_number(ours[name], name, int(name == "copies"))
         settings = cls(**ours, parameters=given)
         settings._check(device, names)
-        return settings
+        return replace(settings, parameters=device.limits.checked(given))
 
     @property
     def budget(self) -> float:
@@ -71,4 +79,3 @@ class Settings:
                     f"{name!r} is neither a parameter of {device.name} nor one of the options "
                     + ", ".join(sorted(names))
                 )
-        device.limits.check_parameters(self.parameters)

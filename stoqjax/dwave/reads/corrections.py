@@ -36,7 +36,7 @@ def reweight(key: Key, machine: Machine, reads: Record, *, atol: float = 0.05) -
     The temperature of the reads does not matter. `atol` is that of `estimate_log_z`.
     """
     ising, rng = spin_model(machine), generator(seed_of(key))
-    states, chances, log_found = _discovered(ising, as_reads(ising, reads, rng).bits)
+    states, chances, log_found = _discovered(ising, as_reads(machine, ising, reads, rng).bits)
     reference = Reference(ising, 1, rng)
     if reference.is_exact:
         log_z = Estimate(reference.log_z(1.0) - float(ising.offset), 0.0)

@@ -19,9 +19,10 @@ class QPUDiagnostics(Diagnostics):
     """How reads were taken. `method` is "reads".
 
     `device_beta` is the sampler's inverse temperature in its own units, or None if it has none.
-    `reads`, `jobs` and `qpu_seconds` include the calibration. `broken_fraction` is the share of
-    the other reads that had a broken chain. `series` counts the consecutive rows that came from
-    one copy in one job. `correction` says what was done to the reads afterwards.
+    `reads`, `jobs` and `qpu_seconds` include the calibration, and the time includes jobs whose
+    replies were lost. `broken_fraction` is the share of the other reads that had a broken chain.
+    `series` counts the consecutive rows that came from one copy in one job. `correction` says what
+    was done to the reads afterwards.
     """
 
     sampler: str = struct.field(pytree_node=False, default="")

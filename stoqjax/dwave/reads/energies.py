@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
-from jaxtyping import Float, Int, Int8
+from jaxtyping import Bool, Float, Int, Int8
 from scipy import sparse
 
 from stoqjax.arrays import Array
@@ -41,6 +41,11 @@ def coupling_matrix(ising: Ising) -> sparse.csr_array:
 def coupling_spreads(ising: Ising) -> Float[np.ndarray, " nodes"]:
     """For each node, the root of its summed squared couplings."""
     return np.sqrt(np.bincount(ising.edges.ravel(), np.repeat(ising.J**2, 2), ising.n_nodes))
+
+
+def idle_nodes(ising: Ising) -> Bool[np.ndarray, " nodes"]:
+    """Those without a field or a coupling."""
+    return np.logical_and(ising.h == 0, coupling_spreads(ising) == 0)
 
 
 def field_matrix(ising: Ising) -> Matrix:

@@ -23,7 +23,7 @@ class Flips(NamedTuple):
 
     @classmethod
     def of(cls, ising: Ising, bits: Bits) -> "Flips":
-        return cls.joined(cls(costs.ravel(), np.ones(())) for costs in _costs(ising, bits))
+        return cls.joined(cls(costs.ravel(), np.ones(())) for costs in flip_costs(ising, bits))
 
     @classmethod
     def joined(cls, parts: Iterable["Flips"]) -> "Flips":
@@ -72,7 +72,7 @@ class Flips(NamedTuple):
 
 def read_scores(ising: Ising, bits: Bits, beta: float) -> Float[np.ndarray, " reads"]:
     """Each read's share of `Flips.score`. Its mean is 0 at the true beta."""
-    return np.concatenate([(c * expit(-beta * c)).sum(axis=0) for c in _costs(ising, bits)])
+    return np.concatenate([(c * expit(-beta * c)).sum(axis=0) for c in flip_costs(ising, bits)])
 
 
 def residual_sums(
@@ -91,7 +91,8 @@ def residual_sums(
     return np.append(residuals.sum(axis=1), on_edges)
 
 
-def _costs(ising: Ising, bits: Bits) -> Iterable[np.ndarray]:
+def flip_costs(ising: Ising, bits: Bits) -> Iterable[Spins]:
+    """The energy that each flip would add, for a few reads at a time."""
     for spins, fields in spins_and_fields(ising, bits):
         fields *= spins
         fields *= -2

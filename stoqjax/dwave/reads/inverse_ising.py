@@ -28,7 +28,7 @@ def fit_ising(machine: Machine, reads: Record, *, all_pairs: bool = False) -> Is
     ising = spin_model(machine)
     if all_pairs and ising.n_nodes > MAX_NODES_FOR_ALL_PAIRS:
         raise TooLarge(f"all_pairs is limited to {MAX_NODES_FOR_ALL_PAIRS:,} nodes")
-    bits = as_reads(ising, reads, np.random.default_rng(0)).bits
+    bits = as_reads(machine, ising, reads, np.random.default_rng(0)).bits
     if all_pairs:
         pairs = np.array(list(combinations(range(ising.n_nodes), 2)), np.int32).reshape(-1, 2)
         ising = replace(ising, topology=replace(ising.topology, factors=(pairs,)))

@@ -1,24 +1,28 @@
 """Reads as rows of bits in the machine's order, and in the order of time where that is known."""
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import dimod
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from stoqjax.arrays import as_bits
 from stoqjax.dwave.reads.diagnostics import QPUDiagnostics
-from stoqjax.dwave.reads.energies import Bits, all_nodes, distinct_rows
+from stoqjax.dwave.reads.energies import Bits, all_nodes, distinct_rows, energies
 from stoqjax.errors import InvalidInput, TooLarge
-from stoqjax.machines import Ising
+from stoqjax.machines import Ising, Machine
+from stoqjax.machines.labels import LabelledRows, Unmatched, in_node_order, labels_of
 from stoqjax.sampling import Samples
 
 MAX_BITS = 2 * 10**9
+_SORTED_READS = 1 << 14
 
 # Reads that were taken earlier. Arrays and data frames hold bits or spins, a read to a row.
 Record: TypeAlias = dimod.SampleSet | Samples | ArrayLike
+_Rows = TypeVar("_Rows")
 
 
 class Reads(NamedTuple):
@@ -39,21 +43,27 @@ def check_size(reads: float, n_nodes: int) -> None:
 
 
 def as_reads(
-    ising: Ising, source: Record, rng: np.random.Generator, *, needs_hidden: bool = True
+    machine: Machine,
+    ising: Ising,
+    source: Record,
+    rng: np.random.Generator,
+    *,
+    needs_hidden: bool = True,
 ) -> Reads:
-    """From a `SampleSet`, `Samples` or bits. Unless they are needed, the last nodes may lack."""
+    """For `ising`, the machine's `spin_model`. Unless they are needed, the last nodes may lack."""
     fewest = ising.n_nodes if needs_hidden else max(ising.n_visible, 1)
     if isinstance(source, dimod.SampleSet):
-        labels = (ising.labels or ())[: max(len(source.variables), fewest)]
-        bits, is_timed = sampleset_bits(source, labels, rng)
+        bits, is_timed = sampleset_bits(source, rng)
+        bits = _matched(ising, ising.labels, LabelledRows(bits, source.variables), fewest)
     else:
         if not isinstance(source, Samples | list | tuple) and np.ndim(source) != 2:
             raise InvalidInput(
                 "expected a SampleSet, Samples, or bits of shape (reads, nodes), not "
-                f"{source!r:.60}"
+                f"{source!r:.60}; io.read_samples reads a file"
             )
         rows = all_nodes(source) if isinstance(source, Samples) else source
-        bits = np.asarray(as_bits(rows, "reads"), np.int8)
+        labels = ising.labels if getattr(machine, "labels", None) else None
+        bits = as_bits(_matched(ising, labels, rows, fewest), "reads")
         if bits.ndim != 2 or not fewest <= bits.shape[1] <= ising.n_nodes:
             remedy = "; this needs the hidden nodes too, so sample with hidden=True"
             raise InvalidInput(
@@ -63,44 +73,49 @@ def as_reads(
         report = getattr(source, "diagnostics", None)
         if isinstance(report, QPUDiagnostics) and report.series.sum() == len(bits) > 1:
             return Reads(bits, report.series, report.copies, report.in_time_order)
-        is_timed = not _is_grouped(bits)
+        is_whole = bits.shape[1] == ising.n_nodes
+        is_sorted = is_whole and _is_sorted(energies(ising, bits[:_SORTED_READS]))
+        is_timed = not (is_sorted or _is_grouped(bits))
         bits = bits if is_timed else rng.permutation(bits)
     if len(bits) < 2:
         raise InvalidInput(f"statistics need at least 2 reads, not {len(bits)}")
     return Reads(bits, np.array([len(bits)]), 1, is_timed)
 
 
-def sampleset_bits(
-    sampleset: dimod.SampleSet, labels: Sequence[Hashable], rng: np.random.Generator
-) -> tuple[Bits, bool]:
+def _matched(
+    ising: Ising, labels: tuple[Hashable, ...] | None, rows: _Rows, fewest: int
+) -> _Rows | Bits:
+    """Labelled columns in the order of the nodes, of which they must be the first ones."""
+    read = min(max(len(labels_of(rows) or ()), fewest), ising.n_nodes)
+    topology = replace(ising.topology, n_visible=read, n_hidden=ising.n_nodes - read)
+    try:
+        return in_node_order(replace(ising, topology=topology, labels=labels), rows, "the record")
+    except Unmatched as error:
+        cause, remedy = error.args
+        raise Unmatched(cause, f"unembed any reads of qubits, and {remedy}") from None
+
+
+def sampleset_bits(sampleset: dimod.SampleSet, rng: np.random.Generator) -> tuple[Bits, bool]:
     """One row for each occurrence, and whether they are in time order. If not they are shuffled."""
-    position = {label: at for at, label in enumerate(sampleset.variables)}
-    if missing := [label for label in labels if label not in position]:
-        raise InvalidInput(
-            f"the reads lack {len(missing)} of the variables of to_bqm(machine) that are needed "
-            f"here, such as {missing[0]!r}"
-        )
-    if len(position) > len(labels):
-        raise InvalidInput(
-            f"the reads have {len(position)} variables and the machine {len(labels)}; unembed "
-            "them, or drop the others with dimod.keep_variables"
-        )
-    record, columns = sampleset.record, [position[label] for label in labels]
+    record = sampleset.record
     values, counts = record.sample, record.num_occurrences
     is_one = values == 1
     if not np.all(is_one | (values == (-1 if sampleset.vartype is dimod.SPIN else 0))):
         raise InvalidInput(f"the reads hold values that are not {sampleset.vartype.name}")
     if np.any(counts < 0) or np.any(counts != np.floor(counts)):
         raise InvalidInput("num_occurrences must be whole numbers that are not negative")
-    check_size(counts.sum(dtype=float), len(labels))
+    check_size(counts.sum(dtype=float), values.shape[1])
     bits = is_one.view(np.int8)
-    if columns != list(range(len(columns))):
-        bits = bits.take(columns, axis=1)
-    steps = np.diff(record.energy)
-    is_sorted = steps.any() and (np.all(steps >= 0) or np.all(steps <= 0))
-    if np.all(counts == 1) and not is_sorted and not _is_grouped(bits):
+    if np.all(counts == 1) and not _is_sorted(record.energy) and not _is_grouped(bits):
         return bits, True
     return bits[rng.permutation(np.repeat(np.arange(len(bits)), counts.astype(int)))], False
+
+
+def _is_sorted(energy: Float[np.ndarray, " reads"]) -> bool:
+    """As a solver lists a histogram, and so as a file of one holds it."""
+    steps = np.diff(energy)
+    steps = steps[np.abs(steps) > 1e-9 * np.abs(energy).max(initial=0)]
+    return len(np.unique(np.sign(steps))) == 1
 
 
 def _is_grouped(bits: Bits) -> bool:

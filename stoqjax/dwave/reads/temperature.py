@@ -41,7 +41,7 @@ def effective_beta(
     if method not in METHODS:
         raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
     ising, rng = spin_model(machine), generator(seed_of(key), 1)
-    timed = as_reads(ising, reads, rng, needs_hidden=method != "likelihood")
+    timed = as_reads(machine, ising, reads, rng, needs_hidden=method != "likelihood")
     bits = untangled(ising, timed).bits
     reference = Reference(ising, len(bits), rng)
     if bits.shape[1] < ising.n_nodes:

@@ -110,7 +110,7 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
     @dimod.bqm_structured
     def sample(self, bqm: dimod.BinaryQuadraticModel, **parameters: Any) -> dimod.SampleSet:
         """As on a QPU, `auto_scale` is on and the answer is a histogram unless told otherwise."""
-        parameters = {name: value for name, value in parameters.items() if value is not None}
+        parameters = self._limits.checked(parameters)
         reads, seconds = self._checked_job(len(bqm.variables), parameters)
         qubits = sorted(bqm.variables, key=self._position.__getitem__)
         ising = spin_model(from_bqm(bqm, visible=qubits))
@@ -142,7 +142,6 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
         whole_number(parameters.get("max_answers", 1), "max_answers", 1)
         if reads > limits.max_reads:
             raise InvalidInput(f"num_reads must be at most {limits.max_reads:,}, not {reads:,}")
-        limits.check_parameters(parameters)
         if (seconds := limits.seconds(n_qubits, reads, parameters)) > limits.max_seconds:
             raise InvalidInput(
                 f"the job would take {seconds:.3g} s of QPU time, past the limit of "
