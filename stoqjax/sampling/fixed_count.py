@@ -92,7 +92,7 @@ def sample_with_count(
     def placed(drawn: Samples) -> Samples:
         bits = np.tile(held > 0, (len(drawn.visible), 1)).astype(np.int8)
         bits[:, evens], others = drawn.visible, None
-        if hidden:
+        if drawn.hidden is not None:
             bits[:, odds] = drawn.hidden
             others = np.hstack([bits[:, n_sites:], *_counter_bits(bits[:, :n_sites])])
         return Samples(bits[:, :n_sites], drawn.diagnostics, others)

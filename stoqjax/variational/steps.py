@@ -22,7 +22,7 @@ from stoqjax.storage import storable
 MAX_STEPS = 64
 # Times the largest frequency: the first step, the range of times, and the step that probes H.
 _FIRST, _SHORTEST, _LONGEST, _PROBE = 2.0, 1e-3, 200.0, 1e-5
-_NUDGE, _ITERATIONS = 1e-5, 100
+_NUDGE, _FLAT, _ITERATIONS = 1e-5, 3e-7, 100
 _MOST_PARTS, _WIDEST = 3, 40
 
 
@@ -61,7 +61,9 @@ def tune_steps(hamiltonian: Hamiltonian, n_steps: int) -> TunedCircuit:
         return change[0], change[1:]
 
     bounds = [np.log([_SHORTEST, _LONGEST])] * len(layers)
-    options = {"maxiter": _ITERATIONS, "maxcor": 30, "ftol": 1e-8, "gtol": 1e-7}
+    # Rounding grows with the energy, and searches below it would only waste contractions.
+    flat = _FLAT * splitting.n_sites
+    options = {"maxiter": _ITERATIONS, "maxcor": 30, "maxls": 8, "ftol": 1e-8, "gtol": flat}
     with jax.enable_x64(True), one_thread():
         best = minimize(objective, first, jac=True, bounds=bounds, options=options)
     times = unit * np.exp(best.x)

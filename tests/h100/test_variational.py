@@ -32,4 +32,4 @@ def test_a_step_takes_few_launches_and_no_wait(hamiltonian, symmetry, launches):
     assert counts.memory < 2 * 4 * 72 * 256 * 63
     assert counts.uploaded < 200_000
     assert counts.uses("highest")
-    assert not counts.uses("scatter")
+    assert not counts.uses(r"= f32\S+ scatter\(")

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.runner import Runner
 from stoqjax.runtime.sharding import Whole
 from stoqjax.variational import descent, setup
+from stoqjax.variational import steps as tuning
 from stoqjax.variational.reconfiguration import Reconfiguration
 from stoqjax.variational.sectors import likely_count
 from stoqjax.variational.setup import set_up
@@ -185,6 +187,22 @@ def test_tuned_steps_beat_every_even_step(hamiltonian):
         plain = sx.trotter(hamiltonian, step, 2)
         assert tuned.energy < true_energy(plain, hamiltonian, signs)
         assert len(tuned.circuit) == len(plain)
+
+
+def test_terms_that_are_probed_in_parts_give_the_whole_energy(monkeypatch):
+    shift = sx.Hamiltonian.from_paulis([("I", (0,), 3)], n_sites=9)
+    lattice, contract, probes = sx.tfim(sx.lattice(3, 3), 2.5) + shift, tuning._log_z_and_slopes, []
+
+    def recording(splitting, layers, times):
+        probes.append(tuple(layers[layers > 1]))
+        return contract(splitting, layers, times)
+
+    monkeypatch.setattr(tuning, "_log_z_and_slopes", recording)
+    monkeypatch.setattr(sx.exact, "cost", lambda hbm, **_: SimpleNamespace(work=2.0**hbm.n_nodes))
+    tuned = sx.tune_steps(lattice, 1)
+    assert len(set(probes)) == 4
+    assert len(probes) <= 4 * 40
+    assert tuned.energy == pytest.approx(true_energy(tuned.circuit, lattice), rel=1e-5)
 
 
 @pytest.mark.parametrize(
