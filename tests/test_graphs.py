@@ -2,6 +2,7 @@ import networkx as nx
 import numpy as np
 import pytest
 
+from benchmarks.spin_models import spin_model
 from stoqjax import graphs
 
 
@@ -12,10 +13,19 @@ def test_colourings_are_proper_and_use_two_colours_where_they_can(seed, monkeypa
     edges = rng.integers(120, size=(rng.integers(1, 400), 2))
     if seed % 2:
         edges = rng.permutation(240)[2 * edges + np.array([0, 1])]
-    colours = graphs.colour(240, edges, balanced=seed % 4 == 0)
+    colours = graphs.colour(240, edges, balanced=seed % 4 == 0, thorough=seed % 3 == 0)
     edges = edges[edges[:, 0] != edges[:, 1]]
     assert np.all(colours[edges[:, 0]] != colours[edges[:, 1]])
     assert (colours.max() < 2) == nx.is_bipartite(nx.Graph(edges.tolist()))
+
+
+def test_a_thorough_colouring_of_pegasus_has_four_colours_in_any_order_of_nodes():
+    edges = spin_model("pegasus", [6]).factors
+    shuffled = np.random.default_rng(0).permutation(edges.max() + 1)[edges]
+    for pairs in edges, shuffled:
+        colours = graphs.colour(edges.max() + 1, pairs, balanced=True, thorough=True)
+        assert colours.max() == 3
+        assert np.all(np.not_equal(*colours[pairs].T))
 
 
 def test_ranks_count_earlier_occurrences_across_calls():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxtyping import Int, Int8
 from stoqjax.arrays import Array, Key, Scalar, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import DBM, RBM, Machine, to_hbm
+from stoqjax.machines.labels import by_position, in_node_order
 from stoqjax.machines.topology import index_rows
 from stoqjax.runtime.hardware import LANES, hardware
 from stoqjax.runtime.loops import repeat, with_scratch
@@ -23,7 +25,6 @@ from stoqjax.runtime.runner import Runner
 from stoqjax.runtime.sharding import Spread
 from stoqjax.sampling.kernels.choosing import KernelChoice, bind_kernel, check_choice
 from stoqjax.sampling.kernels.dense_layout import dense_dbm
-from stoqjax.sampling.kernels.draws import SHORT_SLOTS
 from stoqjax.sampling.kernels.planning import Plan
 from stoqjax.sampling.kernels.protocol import Betas, Bits, Chains, Kernel, Sweeping, chain_bits
 from stoqjax.sampling.kernels.sweep import MAX_SHARE_BITS, InSlots, Sweep
@@ -45,7 +46,7 @@ def run_chains(
     sweeps: int,
     kernel: KernelChoice = "gibbs",
     beta: Scalar = 1.0,
-    clamp: Mapping[int, Array] | None = None,
+    clamp: Mapping[Any, Scalar] | None = None,
     start: Array | None = None,
 ) -> Array:
     """Bits (chains, nodes), int8, after `sweeps` sweeps on the weights `exp(-beta * energy)`.
@@ -53,14 +54,18 @@ def run_chains(
     `kernel` is "gibbs", "paths", "cluster", the result of `plan_kernel`, or a `Kernel` of your own.
     `beta` is one number or one a chain, and `clamp` maps nodes to one bit or one a chain. `start`
     has shape (nodes,) or (chains, nodes), and is uniformly random by default. A node that a plan
-    clamps and `clamp` leaves out keeps its bit from `start`.
+    clamps and `clamp` leaves out keeps its bit from `start`. If the machine has labels, the keys of
+    `clamp` and any labelled columns of `start` are matched by them.
     """
     seed, chains = seed_of(key), whole_number(chains, "chains", 1)
     if not is_traced(sweeps) and whole_number(sweeps, "sweeps") > MAX_SWEEPS:
         raise TooLarge(f"sweeps is past the limit of {MAX_SWEEPS:,}; continue a run with `start`")
     if not isinstance(clamp, Mapping | None):
         raise InvalidInput(f"clamp must map nodes to bits, such as {{0: 1}}, not {clamp!r:.60}")
-    clamp = clamp or {}
+    clamp, start = (
+        by_position(machine, clamp or {}),
+        in_node_order(machine, start, "start", hidden=True),
+    )
     check_choice(kernel)
     if isinstance(kernel, str | Plan) and not is_traced(machine) and not dense_dbm(machine):
         machine = to_hbm(machine)
@@ -124,12 +129,9 @@ def _run_in_shares(kernel: Kernel, seed: Seed, sweeps: Scalar, first: _Start, be
     widest = max(1, MAX_SHARE_BITS // (rows + rows // 8))
     if hardware().is_cpu:
         widest = min(widest, max(4, _CACHED_BITS // rows // LANES) * LANES)
-        if (
-            chains <= _FEW_CHAINS
-            and isinstance(kernel, InSlots)
-            and isinstance(kernel.kernel, Sweep)
-        ):
-            widest, kernel = 1, replace(kernel, n_slots=max(rows, SHORT_SLOTS))
+        sweep = kernel.kernel if isinstance(kernel, InSlots) else None
+        if chains <= _FEW_CHAINS and isinstance(kernel, InSlots) and isinstance(sweep, Sweep):
+            widest, kernel = 1, replace(kernel, kernel=sweep.for_one_chain())
     spread = Spread(chains, int(sweeps) * rows, widest)
     kernel = jax.device_put(kernel)
     state = evaluate(Partial(_first_chains), kernel, first, beta)
@@ -151,9 +153,9 @@ def _checked_beta(beta: Scalar, chains: int) -> Betas:
     return namespace(beta).broadcast_to(working_precision(beta), (chains,))
 
 
-def _checked_bits(bits: Array, what: str, shape: tuple[int, ...]) -> Array:
+def _checked_bits(given: Scalar, what: str, shape: tuple[int, ...]) -> Array:
     """Bits of `shape`, whose first axis, that of the chains, may be left out."""
-    bits = bits if hasattr(bits, "shape") else real_array(bits, what)
+    bits = given if isinstance(given, np.ndarray | jax.Array) else real_array(given, what)
     if bits.shape not in (shape[1:], shape):
         raise InvalidInput(f"{what} must have shape {shape[1:]} or {shape}, not {bits.shape}")
     xp = namespace(bits)
@@ -164,7 +166,7 @@ def _checked_bits(bits: Array, what: str, shape: tuple[int, ...]) -> Array:
 
 
 def _given_bits(
-    clamp: Mapping[int, Array], start: Array | None, shape: tuple[int, int]
+    clamp: Mapping[int, Scalar], start: Array | None, shape: tuple[int, int]
 ) -> tuple[Bits | None, np.ndarray, Array]:
     rows = [_checked_bits(bit, f"clamp[{node}]", shape[:1]) for node, bit in clamp.items()]
     values = namespace(rows).stack(rows) if rows else np.zeros((0, shape[0]), np.int8)
@@ -172,7 +174,7 @@ def _given_bits(
     return bits, np.array(list(clamp), np.int32), values
 
 
-def _check_planned(plan: Plan, clamp: Mapping[int, Array], start: Array | None) -> None:
+def _check_planned(plan: Plan, clamp: Mapping[int, Scalar], start: Array | None) -> None:
     planned = set(plan.clamped.tolist())
     if unplanned := set(clamp) - planned:
         raise InvalidInput(

@@ -92,3 +92,20 @@ DEGENERATE = {
     ),
     "every node clamped": (sx.HBM.from_factors(2, 0, [((0, 1), [0, 1, 2, 3])]), {0: 1, 1: 0}),
 }
+
+
+def random_ising(edges, scale=0.5):
+    edges = np.unique(np.array(edges), return_inverse=True)[1].reshape(-1, 2)
+    rng = np.random.default_rng(0)
+    fields, couplings = (rng.normal(0, scale, count) for count in (edges.max() + 1, len(edges)))
+    return sx.Ising.from_arrays(fields, edges, couplings)
+
+
+def hypergraph_with_hubs(n_nodes, n_factors, arities):
+    """Node `i` is in a number of factors that falls as `1 / i`."""
+    rng, odds = np.random.default_rng(0), softmax(-np.log(1 + np.arange(n_nodes)))
+    factors = [
+        (rng.choice(n_nodes, arity, replace=False, p=odds), rng.normal(0, 0.3, 2**arity))
+        for arity in rng.choice(arities, n_factors)
+    ]
+    return sx.HBM.from_factors(n_nodes, 0, factors)

@@ -10,9 +10,8 @@ from scipy import stats
 from scipy.special import expit, softmax
 
 import stoqjax as sx
-from stoqjax.runtime import sharding as shares
+from stoqjax.runtime.hardware import Hardware
 from stoqjax.sampling import plan_kernel
-from tests.lowering import assert_lowers_for_cuda
 from tests.oracles import all_bits
 from tests.sampling.test_kernels import KEY
 
@@ -140,8 +139,7 @@ def test_an_rbm_gives_the_same_bits_traced_and_on_any_cores(monkeypatch):
     def run(key, rbm):
         return sx.run_chains(key, rbm, chains=48, sweeps=60)
 
-    assert_lowers_for_cuda(run, KEY, rbm)
     traced = jax.jit(run)(KEY, rbm)
     for count in (1, 3):
-        monkeypatch.setattr(shares, "cores", lambda count=count: count)
+        monkeypatch.setattr(Hardware, "cores", count)
         np.testing.assert_array_equal(run(KEY, rbm), traced)

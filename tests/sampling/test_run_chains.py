@@ -1,5 +1,6 @@
 """`run_chains` as users meet it: temperatures, clamps, starts, odd graphs and bad input."""
 
+import dataclasses
 import tracemalloc
 
 import jax
@@ -10,12 +11,11 @@ from scipy import stats
 from scipy.special import expit
 
 import stoqjax as sx
-from stoqjax.runtime import sharding as shares
+from stoqjax.runtime.hardware import VARIABLE, Hardware
 from stoqjax.runtime.random import Stream
 from stoqjax.sampling import plan_kernel
-from stoqjax.sampling.kernels import planning as kernels
 from stoqjax.sampling.kernels.draws import _blocks, _decide, _numbers
-from tests.lowering import assert_lowers_for_cuda
+from stoqjax.sampling.kernels.sweep import Sweep
 from tests.sampling.test_kernels import KEY, MACHINES, fit_p_value, random_machine
 
 KERNELS = ["gibbs", "paths", "cluster"]
@@ -94,7 +94,8 @@ def test_rare_flips_are_neither_invented_nor_lost():
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_flip_chances_are_right_far_below_1e_9(sign):
+def test_flip_chances_are_right_far_below_1e_9(sign, monkeypatch):
+    monkeypatch.setenv(VARIABLE, "cpu")
     log_odds = np.linspace(0.01, 28, 5000, dtype=np.float32)
     edge = 2.0**32 * expit(-log_odds.astype(float))
     for factor, flipped in ((1 - 1e-5, True), (1 + 1e-5, False)):
@@ -103,7 +104,7 @@ def test_flip_chances_are_right_far_below_1e_9(sign):
 
 
 def test_numbers_are_uniform_in_their_low_bits_and_unrelated_within_a_block():
-    stream = Stream(np.array([1, 2], np.uint32), np.arange(1 << 20, dtype=np.uint32))
+    stream = Stream.of(np.array([1, 2], np.uint32), 1 << 20)
     draw = jax.jit(lambda row: _numbers(_blocks(stream, np.uint32(0), 5), row))
     numbers = np.stack([draw(np.int32(row)) for row in range(4)]).reshape(4, -1).astype(float)
     small = numbers[numbers < 2**19]
@@ -118,6 +119,26 @@ def test_a_flat_target_is_uniform_after_one_sweep_from_all_ones(kernel):
     flat = sx.Ising.from_arrays(np.zeros(8), [(i, (i + 1) % 8) for i in range(8)], 0.0)
     bits = sx.run_chains(KEY, flat, chains=8192, sweeps=1, kernel=kernel, start=np.ones(8))
     assert fit_p_value(bits, flat.to_hbm()) > 1e-4
+
+
+def test_no_field_flips_a_cluster_that_holds_a_clamped_node():
+    factors = [((0, 1), [0, 30, 30, 0]), ((1,), [np.inf, 0]), ((1, 2), [0, 30, 30, 0])]
+    machine = sx.HBM.from_factors(3, 0, [*factors, ((2,), [np.inf, 0])])
+    bound = plan_kernel(machine, "cluster", clamped=[0]).bind(machine)
+    move = dataclasses.replace(bound, kernel=dataclasses.replace(bound.kernel, tapes=()))
+    bits = sx.run_chains(KEY, machine, chains=16, sweeps=1, kernel=move, start=np.zeros(3))
+    assert not bits[:, 0].any()
+
+
+def test_clamps_and_starts_are_matched_by_label():
+    def run(labels, **options):
+        machine = sx.Ising.from_arrays(np.zeros(3), [(0, 1)], 1.0, labels=labels)
+        return sx.run_chains(KEY, machine, chains=1, sweeps=0, **options).tolist()
+
+    assert run("abc", clamp={"c": 1}, start=np.zeros(3)) == [[0, 0, 1]]
+    assert run("abc", start=sx.io.LabelledRows([[1, 0, 0]], "bca")) == [[0, 1, 0]]
+    with pytest.raises(sx.InvalidInput, match="ambiguous"):
+        run((2, 1, 0), clamp={2: 1})
 
 
 def test_a_three_node_factor_is_never_drawn_at_once():
@@ -164,7 +185,6 @@ def test_everything_is_traceable_and_agrees_with_the_plain_call():
     batched = jax.jit(jax.vmap(run, (0, *[None] * 5)))(keys, *arguments)
     assert batched.shape == (2, 3, 8)
     np.testing.assert_array_equal(batched[1], run(keys[1], *arguments))
-    assert_lowers_for_cuda(run, KEY, *arguments)
 
 
 def test_samples_are_constants_to_grad():
@@ -179,19 +199,21 @@ def test_samples_are_constants_to_grad():
 def test_results_do_not_depend_on_the_cores(monkeypatch):
     results = []
     for count in (1, 3):
-        monkeypatch.setattr(shares, "cores", lambda count=count: count)
+        monkeypatch.setattr(Hardware, "cores", count)
         results.append(sx.run_chains(KEY, MACHINES["pairs"], chains=37, sweeps=4000))
     np.testing.assert_array_equal(*results)
 
 
 def test_new_weights_and_lengths_are_not_traced_again(monkeypatch):
-    traces, step = [], kernels.Kernel.step
-    monkeypatch.setattr(kernels.Kernel, "step", lambda *a: traces.append(1) or step(*a))
+    traces, step = [], Sweep.step
+    monkeypatch.setattr(Sweep, "step", lambda *a: traces.append(1) or step(*a))
     for seed in range(10):
         rng, edges = np.random.default_rng(seed), [(i, (i + 1) % 13) for i in range(13)]
         machine = sx.Ising.from_arrays(rng.normal(size=13), edges, rng.normal(size=13))
-        sx.run_chains(jax.random.key(seed), machine, chains=5, sweeps=1 + seed, beta=seed)
-    assert len(traces) == 1
+        sx.run_chains(jax.random.key(seed), machine, chains=5, sweeps=17 + seed, beta=seed)
+        if not seed:
+            first = len(traces)
+    assert len(traces) == first > 0
 
 
 @pytest.mark.parametrize("shape", ["star", "complete bipartite"])

@@ -8,12 +8,12 @@ cluster of tied nodes then flips with the odds left by fields and lopsided facto
 from collections.abc import Callable
 from functools import reduce
 from itertools import accumulate
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jaxtyping import Float, Int8
 
 from stoqjax.arrays import Array, bit_table, is_traced, namespace
 from stoqjax.machines.finite import FORBIDDEN
@@ -39,6 +39,8 @@ _PAIRINGS = ((2, (1, 3)), (1, (2, 3)), (3, (1, 2)))
 # Fields and asymmetries below this are rounding.
 _NEGLIGIBLE = 1e-12
 
+_Scratch = tuple[Array, ...]
+
 
 @struct.dataclass
 class Bonds:
@@ -57,7 +59,7 @@ class Clusters:
     n_clamped: int = struct.field(pytree_node=False)
     biased: bool = struct.field(pytree_node=False)
 
-    def scratch(self, slots: int, chains: int) -> Any:
+    def scratch(self, slots: int, chains: int) -> tuple[jax.ShapeDtypeStruct, ...] | None:
         """A CPU's forest, log-odds of flipping each slot or cluster, and bonds left undone."""
         if not hardware().is_cpu:
             return None
@@ -68,10 +70,16 @@ class Clusters:
             jax.ShapeDtypeStruct((n_edges // union_find.WORD, chains), np.uint32),
         )
 
-    def move(self, stream: Stream, bits: Array, beta: Array, scratch: Any) -> tuple[Array, Any]:
-        if hardware().is_cpu:
-            return self._move_by_tiles(stream, bits, beta, scratch)
-        return self._move_at_once(stream, bits, beta), None
+    def move(
+        self,
+        stream: Stream,
+        bits: Int8[Array, "slots chains"],
+        beta: Float[Array, "1 chains"],
+        scratch: _Scratch | None,
+    ) -> tuple[Int8[Array, "slots chains"], _Scratch | None]:
+        if scratch is None:
+            return self._move_at_once(stream, bits, beta), None
+        return self._move_by_tiles(stream, bits, beta, scratch)
 
     def _move_at_once(self, stream: Stream, bits: Array, beta: Array) -> Array:
         """An accelerator's form, in which each array is a single tile."""
@@ -102,11 +110,11 @@ class Clusters:
         return flips & (slots >= self.n_clamped) if self.n_clamped else flips
 
     def _move_by_tiles(
-        self, stream: Stream, bits: Array, beta: Array, scratch: Any
-    ) -> tuple[Array, Any]:
+        self, stream: Stream, bits: Array, beta: Array, scratch: _Scratch
+    ) -> tuple[Array, _Scratch]:
         width, chains = self.fields.arrays.shape[1], bits.shape[1]
 
-        def reset(index: Array, fields: Array, scratch: Any) -> Any:
+        def reset(index: Array, fields: Array, scratch: _Scratch) -> _Scratch:
             parents, odds = scratch
             start = index * width
             slots = column(start, width)
@@ -131,7 +139,7 @@ class Clusters:
             parents = union_find.unite(parents, lower.ravel(), upper.ravel(), words, n_words)
         parents = flatten(parents)
 
-        def gather_odds(index: Array, _: Array, flat: Array) -> Array:
+        def gather_odds(index: Array, _: Array, flat: jax.Array) -> jax.Array:
             start = index * width
             roots = get_rows(parents, start, width)
             local = get_rows(flat, start * chains, width * chains).reshape(width, chains)
@@ -139,7 +147,7 @@ class Clusters:
             return flat.at[roots].add(jnp.where(is_root, 0, local), mode="promise_in_bounds")
 
         if self.biased:
-            odds = self.fields.fold(gather_odds, odds.reshape(-1)).reshape(odds.shape)
+            odds = self.fields.fold(gather_odds, jnp.ravel(odds)).reshape(odds.shape)
 
         def flip(index: Array, _: Array, bits: Array) -> Array:
             roots = get_rows(parents, index * width, width)
@@ -188,20 +196,25 @@ def _width(count: int, chosen: int | None) -> int:
     return (chosen or tile_width(count)) if hardware().is_cpu else max(count, 1)
 
 
-def _tie(bonds: Bonds, stream: Stream, bits: Array, beta: Array, scratch: Any) -> Any:
-    def tie_tile(index: Array, tile: Any, scratch: Any) -> Any:
+def _tie(bonds: Bonds, stream: Stream, bits: Array, beta: Array, scratch: _Scratch) -> _Scratch:
+    def tie_tile(index: Array, tile: tuple[Array, ...], scratch: _Scratch) -> _Scratch:
         slots, *_, lower, upper = tile = unfused(tile)
         parents, odds, words = scratch
         tied, log_odds = _draw_ties(stream, index, tile, bits, beta, bonds.lopsided)
         parents, undone = union_find.hook(parents, lower, upper, tied)
-        odds = odds if log_odds is None else odds.at[slots[0]].add(log_odds)
+        odds = odds if log_odds is None else jnp.asarray(odds).at[slots[0]].add(log_odds)
         return parents, odds, put_rows(words, index * len(undone), undone)
 
     return bonds.tiles.fold(tie_tile, scratch)
 
 
 def _draw_ties(
-    stream: Stream, index: Array | int, tile: Any, bits: Array, beta: Array, lopsided: bool
+    stream: Stream,
+    index: Array | int,
+    tile: tuple[Array, ...],
+    bits: Array,
+    beta: Array,
+    lopsided: bool,
 ) -> tuple[Array, Array | None]:
     """Which edges of a tile are tied, and the log-odds that lopsided factors give their flip."""
     slots, energies, highest, lower, _ = tile
@@ -255,7 +268,7 @@ def _pairing_shares(weight: Callable[[int], Array], untied: Array, lopsided: boo
         jnp.maximum((jnp.minimum(weight(m), weight(15 ^ m)) if lopsided else weight(m)) - untied, 0)
         for m in masks
     ]
-    shares = [jnp.zeros_like(untied)] * 3
+    shares: list[Array] = [jnp.zeros_like(untied)] * 3
     for turn, pairing in enumerate((1, 2, 3, 1)):
         ours, theirs = (0, pairing), tuple(i for i in (1, 2, 3) if i != pairing)
         sums = {pair: left[pair[0]] + left[pair[1]] for pair in (ours, theirs)}

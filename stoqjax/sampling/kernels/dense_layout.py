@@ -105,7 +105,10 @@ def bind_tables(plan: LayerPlan, topology: Topology, tables: list[Array]) -> Den
     terms = [(first, both_off - first_on), (second, both_off - second_on)]
     if len(tables) > 1:
         terms.append((topology.factors[0][:, 0], tables[0][:, 0] - tables[0][:, 1]))
-    biases = sum(repeatable_sums(values, nodes, topology.n_nodes) for nodes, values in terms)
+    owners, parts = zip(*terms, strict=True)
+    biases = repeatable_sums(
+        namespace(parts).concatenate(parts), np.concatenate(owners), topology.n_nodes
+    )
     couplings = first_on + second_on - both_off - both_on
 
     layer_of, place = np.empty((2, topology.n_nodes), np.int64)

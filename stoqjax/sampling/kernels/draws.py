@@ -27,8 +27,6 @@ from stoqjax.runtime.random import Stream
 DRAWS_PER_BLOCK = 4
 # Each row of slots has counters to itself: at least 1 + DRAWS_PER_BLOCK a slot, in 32 bits.
 MAX_SLOTS = 2**29
-# In a state of exactly this many bits, a 16-bit slot needs no check of its bounds.
-SHORT_SLOTS = 2**16
 # The odds of staying at the rarer value, over those of a Gibbs draw. At 0, free bits would cycle.
 _STAYING = 0.25
 # 2**x on [0, 1] to within 1e-7, highest power first.
@@ -38,7 +36,7 @@ _POWER_SERIES = (1.8775767e-3, 8.9893397e-3, 5.5826318e-2, 2.4015361e-1, 6.93153
 class FlatBits(NamedTuple):
     """Bits (slots, chains) as one vector, in which rows are written and read as plain runs."""
 
-    flat: Array
+    flat: Int8[Array, " bits"]
     chains: int
 
     def read(self, slots: Array) -> Array:
@@ -49,8 +47,6 @@ class FlatBits(NamedTuple):
 
     def read_apart(self, slots: Array) -> Array:
         """`read` for any shape, as a loop of its own. With one chain, that is the quicker way."""
-        if len(self.flat) == SHORT_SLOTS:
-            slots = slots.astype(np.uint16).astype(np.uint32)
         # Short rows make the loop scalar, which beats the CPU's emulated gathers of bytes.
         rows = self.read(slots.ravel()).reshape(-1, math.gcd(slots.size, 16))
         return unfused(rows).reshape(*slots.shape, self.chains)
@@ -58,28 +54,28 @@ class FlatBits(NamedTuple):
 
 def draw_rows(
     stream: Stream,
-    bits: Array,
+    bits: Int8[Array, "slots chains"],
     starts: tuple[Array, int],
-    shape: tuple[Array, int],
+    shape: tuple[Array | int, int],
     log_odds: Callable[[Array, FlatBits, Array], Array],
-) -> Array:
+) -> Int8[Array, "slots chains"]:
     """Redraw `shape` = (rows, width) slots, row `i` from slot `starts[0] + i * starts[1]` on.
 
     `log_odds(i, bits, previous)` sees all earlier rows in `bits`, and the last in `previous`.
     """
     (first, stride), width, chains = starts, shape[1], bits.shape[1]
-    count = np.int32(shape[0]) if isinstance(shape[0], int) else shape[0]
+    count = np.array(shape[0], np.int32) if isinstance(shape[0], int) else shape[0]
 
     def write(row: Array, flat: Array, drawn: Array) -> Array:
         # One flat copy, since a CPU would copy short rows byte by byte.
         return put_rows(flat, (first + row * stride) * chains, drawn.ravel())
 
-    def draw_group(group: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def draw_group(group: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         begin = DRAWS_PER_BLOCK * group
         counter = (1 + DRAWS_PER_BLOCK) * (first + begin * stride).astype(np.uint32)
         blocks = _blocks(stream, counter, width + DRAWS_PER_BLOCK)
 
-        def draw_row(row: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def draw_row(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             # Writing a row one turn late lets XLA fuse the next row's reads into its arithmetic.
             flat = write(lax.max(row - 1, np.int32(0)), *carry)
             odds = log_odds(row, FlatBits(flat, chains), carry[1])
@@ -88,7 +84,8 @@ def draw_rows(
         return lax.fori_loop(begin, jnp.minimum(begin + DRAWS_PER_BLOCK, count), draw_row, carry)
 
     n_groups = (count + DRAWS_PER_BLOCK - 1) >> 2
-    flat, drawn = loop(n_groups, draw_group, (bits.ravel(), get_rows(bits, first, width)))
+    start: tuple[Array, Array] = bits.ravel(), get_rows(bits, first, width)
+    flat, drawn = loop(n_groups, draw_group, start)
     # In a loop of one turn the last write is in place. Fused with the reshape, it would copy.
     flat = loop((first >= 0).astype(np.int32), lambda _, flat: write(count - 1, flat, drawn), flat)
     return flat.reshape(bits.shape)
@@ -141,7 +138,7 @@ def _counters(stream: Stream, first: Scalar, count: int) -> Int[Array, "slots ch
     return rows + stream.chains[None] + jnp.uint32(first)
 
 
-def _blocks(stream: Stream, counter: Array, count: int) -> Array:
+def _blocks(stream: Stream, counter: Array | np.uint32, count: int) -> Array:
     """Both words as the bits of one complex array: XLA would run the generator for each output."""
     words = stream.words(counter + column(0, count).astype(np.uint32))
     halves = (lax.bitcast_convert_type(word, np.float32) for word in words)
@@ -181,7 +178,7 @@ def _exp(x: Array) -> Array:
     power = jnp.where(power < 80, power, 80)
     whole = jnp.floor(power)
     fraction = power - whole
-    mantissa: Array = _POWER_SERIES[0]
+    mantissa: Array | float = _POWER_SERIES[0]
     for coefficient in _POWER_SERIES[1:]:
         mantissa = mantissa * fraction + coefficient
     # Adding 2**23 leaves the whole number in the lowest bits, whence it moves to the exponent.

@@ -1,5 +1,6 @@
 """The built-in kernels, which keep nodes in an order of their own, in *slots*."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -45,6 +46,11 @@ class Sweep:
         """The number of rows in the state."""
         swept = self.n_clamped + sum(tape.capacity for tape in self.tapes)
         return max(swept, self.clusters.fields.arrays.size if self.clusters else 1)
+
+    def for_one_chain(self) -> "Sweep":
+        """Quicker on a CPU, but only in programs whose options keep XLA from dropping barriers."""
+        tapes = (replace(t, reads_apart=True) if isinstance(t, Tape) else t for t in self.tapes)
+        return replace(self, tapes=tuple(tapes))
 
     def init(self, bits: Int8[Array, "slots chains"]) -> Slots:
         slots, chains = max(self.capacity, len(bits)), bits.shape[1]

@@ -7,6 +7,7 @@ The rest are left as bits, and `unite` works through them with work in proportio
 An accelerator uses `label`, which treats all bonds at once.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -46,7 +47,7 @@ def label(
         first, second = (take(flat.reshape(slots, -1), end) for end in (lower, upper))
         return jnp.minimum(first, second), jnp.maximum(first, second), bonds & (first != second)
 
-    def one_round(_: Array, flat: Array) -> Array:
+    def one_round(_: jax.Array, flat: jax.Array) -> jax.Array:
         low, high, is_open = ends(flat)
         # Settled bonds aim past the end, so that they do not queue up to write to their root.
         flat = flat.at[jnp.where(is_open, high, size)].min(
@@ -58,7 +59,7 @@ def label(
                 flat = take(parents, flat)
         return flat
 
-    def rounds(flat: Array) -> Array:
+    def rounds(flat: jax.Array) -> jax.Array:
         return loop(_ROUNDS, one_round, flat)
 
     flat = rounds(jnp.arange(size, dtype=np.int32))
@@ -118,7 +119,13 @@ def unite(parents: Array, lower: Array, upper: Array, words: Array, n_words: Arr
 
     zeros = jnp.zeros(lanes, jnp.int32)
     before_first = jnp.arange(-lanes, 0, dtype=jnp.int32)
-    state = parents.reshape(-1), before_first, zeros.astype(jnp.uint32), zeros, zeros
+    state: tuple[Array, ...] = (
+        parents.reshape(-1),
+        before_first,
+        zeros.astype(jnp.uint32),
+        zeros,
+        zeros,
+    )
     return lax.while_loop(busy, step, state)[0].reshape(parents.shape)
 
 
@@ -132,10 +139,14 @@ def flatten(parents: Array, start: Array, count: int) -> Array:
         further = take(parents.reshape(-1), above)
         return parents, further, (further ^ above).max(axis=0).max() != 0
 
-    state = parents, get_rows(parents, start, count), np.True_
+    state: tuple[Array, ...] = parents, get_rows(parents, start, count), np.array(True)
     parents, roots, _ = lax.while_loop(lambda state: state[2], jump, state)
     return put_rows(parents, start, roots)
 
 
 def _lower(array: Array, indices: Array, values: Array) -> Array:
-    return array.at[indices].min(values, mode="promise_in_bounds", wrap_negative_indices=False)
+    return (
+        jnp.asarray(array)
+        .at[indices]
+        .min(values, mode="promise_in_bounds", wrap_negative_indices=False)
+    )

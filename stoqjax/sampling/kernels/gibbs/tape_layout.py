@@ -52,7 +52,9 @@ class TapePlan(NamedTuple):
         for kind, sources, others in self.incidences:
             factors[kind.n_own - 1].append((others, arrange(conditionals[kind], sources)))
         rows = Tiles.of((*factors, np.empty((self.n_segments * self.length, 0))))
-        return Tape(rows, np.int32(self.first_slot), self.n_segments, self.width, self.length > 1)
+        return Tape(
+            rows, np.array(self.first_slot, np.int32), self.n_segments, self.width, self.length > 1
+        )
 
 
 def plan_tapes(

@@ -3,11 +3,11 @@
 A path is drawn by filtering forward and sampling backward, in logarithms.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
+from jaxtyping import Float, Int, Int8
 
 from stoqjax.arrays import Array, Scalar
 from stoqjax.runtime.loops import loop
@@ -20,13 +20,17 @@ from stoqjax.sampling.kernels.gibbs.factors import own_slice, pass_on
 
 @struct.dataclass
 class Tape:
-    """A tile is a row: `(others, tables)` pairs for the factors on nodes, then on links."""
+    """A tile is a row: `(others, tables)` pairs for the factors on nodes, then on links.
+
+    With `reads_apart`, which suits one chain, a row's neighbours are read in a loop of their own.
+    """
 
     rows: Tiles
-    first_slot: Scalar
+    first_slot: Int[Array, ""]
     n_segments: int = struct.field(pytree_node=False)
     width: int = struct.field(pytree_node=False)
     has_paths: bool = struct.field(pytree_node=False)
+    reads_apart: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def capacity(self) -> int:
@@ -39,8 +43,12 @@ class Tape:
         return jax.ShapeDtypeStruct((longest, self.width, chains), jnp.result_type(float))
 
     def sweep(
-        self, stream: Stream, bits: Array, beta: Array, scratch: Array
-    ) -> tuple[Array, Array]:
+        self,
+        stream: Stream,
+        bits: Int8[Array, "slots chains"],
+        beta: Float[Array, "1 chains"],
+        scratch: Array,
+    ) -> tuple[Int8[Array, "slots chains"], Array]:
         def draw_paths(segment: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             return self._draw_paths(stream, carry[0], beta, carry[1], segment)
 
@@ -55,7 +63,7 @@ class Tape:
     def _draw_paths(
         self, stream: Stream, bits: Array, beta: Array, messages: Array, segment: Array
     ) -> tuple[Array, Array]:
-        length = self.rows.count // self.n_segments
+        length = jnp.int32(self.rows.count) // self.n_segments
         first = segment * length
         flat = FlatBits(bits.ravel(), bits.shape[1])
 
@@ -65,7 +73,8 @@ class Tape:
             log_odds = beta * self._field(flat, first + position) + pass_on(previous, link)
             return put_rows(messages, position, log_odds[None]), log_odds
 
-        messages, _ = loop(length, forward, (messages, jnp.zeros_like(messages[0])))
+        start: tuple[Array, Array] = messages, jnp.zeros_like(messages[0])
+        messages, _ = loop(length, forward, start)
 
         def backward(done: Array, bits: FlatBits, following: Array) -> Array:
             position = length - 1 - done
@@ -85,12 +94,14 @@ class Tape:
         """Log-weights of (previous node, node) = 00, 01, 10, 11."""
         return self._add_up(bits, self.rows.arrays[1], row, 4)
 
-    def _add_up(self, bits: FlatBits, factors: Any, row: Array, n_outputs: int) -> list[Array]:
+    def _add_up(
+        self, bits: FlatBits, factors: list[tuple[Array, Array]], row: Array, n_outputs: int
+    ) -> list[Array]:
         """Sum the entries that `bits` pick from the tables of one row."""
-        totals = [jnp.zeros((self.width, bits.chains))] * n_outputs
+        totals: list[Array] = [jnp.zeros((self.width, bits.chains))] * n_outputs
         for others, tables in factors:
             passes = others.shape[-1] // self.width
-            sums: list[Array] = totals if passes == 1 else [0] * n_outputs
+            sums = totals if passes == 1 else [np.zeros((), np.float32)] * n_outputs
             for factor, state in enumerate(self._states(bits, others, row)):
                 sums = [s + _entry(tables, (row, factor, i), state) for i, s in enumerate(sums)]
             if passes > 1:
@@ -103,7 +114,7 @@ class Tape:
     def _states(self, bits: FlatBits, others: Array, row: Array) -> list[list[Array]]:
         """For each factor of a row, the bits of its other nodes."""
         n_factors, n_others = others.shape[1:3]
-        if bits.chains == 1 and n_others:
+        if self.reads_apart and n_others:
             return [list(state) for state in bits.read_apart(own_slice(others, row))]
         return [
             [bits.read(own_slice(others, row, factor, other)) for other in range(n_others)]
@@ -111,7 +122,7 @@ class Tape:
         ]
 
 
-def _entry(tables: Array, at: tuple[Array, ...], state: list[Array]) -> Array:
+def _entry(tables: Array, at: tuple[Scalar, ...], state: list[Array]) -> Array:
     if len(state) > SELECT_BITS:
         return look_up(own_slice(tables, *at), state)
     return select(
