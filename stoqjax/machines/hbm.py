@@ -8,15 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from stoqjax.arrays import Array, Scalar, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines.topology import MAX_ARITY, NodeCounts, Topology, index_rows, positions_by_key
+from stoqjax.runtime.programs import Program
 from stoqjax.storage import storable
 
 # The factors of one arity k.
 Group = tuple[Int[np.ndarray, "factors k"], Float[Array, "factors 2**k"]]
+States = Shaped[Array, "*rows nodes"]
+Energies = Float[jax.Array, "*rows"]
 
 
 @storable
@@ -99,11 +102,10 @@ class HBM(NodeCounts):
         """The `(nodes, tables)` pair of each arity."""
         return list(zip(self.topology.factors, self.tables, strict=True))
 
-    def energy(self, states: Array) -> jax.Array:
-        """The energy of bits of shape (..., n_nodes), visible nodes first."""
-        return _energy(
-            self.topology.factors, self.tables, self.offset, checked_states(states, self)
-        )
+    def energy(self, states: States) -> Energies:
+        """The energy of bits, visible nodes first. Traced rows of anything else give NaN."""
+        factors = self.topology.factors
+        return _energy(factors, self.tables, self.offset, checked_states(states, self))
 
     def to_hbm(self) -> "HBM":
         return self
@@ -119,8 +121,11 @@ class Machine(Protocol):
     def to_hbm(self) -> HBM: ...
 
 
-def checked_states(states: Array, machine: Any) -> Array:
-    """`states` as an array, checked to be bits of all the machine's nodes."""
+def checked_states(states: States, machine: Any) -> States:
+    """`states` as an array, checked to be bits of all the machine's nodes, in their order."""
+    from stoqjax.machines.labels import in_node_order
+
+    states = in_node_order(machine, states, "states", hidden=True)
     try:
         states = namespace(states).asarray(states)
     except ValueError:
@@ -135,7 +140,13 @@ def checked_states(states: Array, machine: Any) -> Array:
     return states
 
 
-@jax.jit
+def unless_miscoded(states: States, energies: Float[Array, "*rows"]) -> Energies:
+    """NaN, in gradients too, for rows that `checked_states` would refuse if it could read them."""
+    are_bits = ((states == 0) | (states == 1)).all(axis=-1)
+    return jnp.where(are_bits, 1, jnp.nan) * energies
+
+
+@Program
 def _energy(
     factors: tuple[Array, ...], tables: tuple[Array, ...], offset: Array, states: Array
 ) -> jax.Array:
@@ -146,7 +157,7 @@ def _energy(
         for column in nodes.T:
             index = 2 * index + bits[..., column]
         total = total + table.reshape(-1)[index].sum(axis=-1)
-    return total
+    return unless_miscoded(states, total)
 
 
 def to_hbm(machine: Machine) -> HBM:

@@ -1,7 +1,6 @@
 """Restricted and deep Boltzmann machines. Nodes are numbered layer by layer."""
 
 from collections.abc import Iterable
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,10 +12,11 @@ from jaxtyping import Float
 
 from stoqjax.arrays import Array, Key, namespace, whole_number
 from stoqjax.errors import InvalidInput
-from stoqjax.machines.hbm import HBM, checked_states
+from stoqjax.machines.hbm import HBM, Energies, States, checked_states, unless_miscoded
 from stoqjax.machines.pairwise import BoltzmannMachine, finite_array
 from stoqjax.machines.sparse import SparseWeights, entries_of, weight_matrix
 from stoqjax.machines.topology import Topology, check_node_count
+from stoqjax.runtime.programs import Program, program
 from stoqjax.storage import storable
 
 # Small enough to start near uniform, large enough to break symmetry.
@@ -84,8 +84,8 @@ class DBM:
     def n_nodes(self) -> int:
         return sum(self.sizes)
 
-    def energy(self, states: Array) -> jax.Array:
-        """The energy of bits of shape (..., n_nodes), visible nodes first."""
+    def energy(self, states: States) -> Energies:
+        """The energy of bits, visible nodes first. Traced rows of anything else give NaN."""
         return _energy(self, checked_states(states, self))
 
     def to_boltzmann_machine(self) -> BoltzmannMachine:
@@ -145,12 +145,12 @@ class RBM:
     def n_nodes(self) -> int:
         return self.n_visible + self.n_hidden
 
-    def energy(self, states: Array) -> jax.Array:
-        """The energy of bits of shape (..., n_nodes), visible nodes first."""
+    def energy(self, states: States) -> Energies:
+        """The energy of bits, visible nodes first. Traced rows of anything else give NaN."""
         return self.as_dbm().energy(states)
 
-    def free_energy(self, visible: Array) -> jax.Array:
-        """`-log sum_h exp(-E(x, h))` for bits x of shape (..., n_visible)."""
+    def free_energy(self, visible: States) -> Energies:
+        """`-log sum_h exp(-E(x, h))` for visible bits x. Traced rows of anything else give NaN."""
         return _free_energy(self, as_visible_bits(visible, self))
 
     def as_dbm(self) -> DBM:
@@ -166,7 +166,7 @@ def as_visible_bits(states: Array, machine: Any) -> Array:
     return checked_states(states, Topology(machine.n_visible, 0, ()))
 
 
-@partial(jax.jit, static_argnums=1)
+@program(static=(1,))
 def _random_dbm(key: Key, sizes: tuple[int, ...]) -> DBM:
     weights = tuple(
         INITIAL_WEIGHT_SCALE * jax.random.normal(jax.random.fold_in(key, layer), shape)
@@ -175,20 +175,21 @@ def _random_dbm(key: Key, sizes: tuple[int, ...]) -> DBM:
     return DBM(weights, tuple(jnp.zeros(size) for size in sizes), jnp.zeros(()))
 
 
-@jax.jit
+@Program
 @jax.default_matmul_precision("highest")
 def _energy(dbm: DBM, states: Array) -> jax.Array:
     layers = jnp.split(states.astype(float), list(accumulate(dbm.sizes[:-1])), axis=-1)
     total = dbm.offset - sum(bits @ bias for bits, bias in zip(layers, dbm.biases, strict=True))
     for (lower, upper), matrix in zip(pairwise(layers), dbm.weights, strict=True):
         total = total - ((lower @ matrix) * upper).sum(axis=-1)
-    return jnp.asarray(total)
+    return unless_miscoded(states, total)
 
 
-@jax.jit
+@Program
 @jax.default_matmul_precision("highest")
 def _free_energy(rbm: RBM, visible: Array) -> jax.Array:
     bits = visible.astype(float)
     fields = bits @ rbm.weights
     fields = fields + jnp.broadcast_to(rbm.hidden_bias, fields.shape)
-    return rbm.offset - bits @ rbm.visible_bias - jax.nn.softplus(fields).sum(axis=-1)
+    total = rbm.offset - bits @ rbm.visible_bias - jax.nn.softplus(fields).sum(axis=-1)
+    return unless_miscoded(visible, total)

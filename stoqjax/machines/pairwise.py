@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-import jax
 import numpy as np
 from flax import struct
 from jaxtyping import Float, Int
 
 from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput
-from stoqjax.machines.hbm import HBM
+from stoqjax.machines.hbm import HBM, Energies, States
+from stoqjax.machines.labels import in_node_order, labels_of
 from stoqjax.machines.topology import NodeCounts, Topology, index_rows
 from stoqjax.storage import storable
 
@@ -27,9 +27,9 @@ class _OnGraph(NodeCounts, ABC):
     def edges(self) -> Int[np.ndarray, "edges 2"]:
         return self.topology.factors[0]
 
-    def energy(self, states: Array) -> jax.Array:
-        """The energy of bits of shape (..., n_nodes), visible nodes first."""
-        return self.to_hbm().energy(states)
+    def energy(self, states: States) -> Energies:
+        """The energy of bits, visible nodes first. Traced rows of anything else give NaN."""
+        return self.to_hbm().energy(in_node_order(self, states, "states", hidden=True))
 
     def __repr__(self) -> str:
         counts = f"n_visible={self.n_visible}, n_hidden={self.n_hidden}, edges={len(self.edges)}"
@@ -127,6 +127,13 @@ def _checked(
     labels: Iterable[Hashable] | None,
     names: tuple[str, str],
 ) -> tuple[Topology, tuple[Hashable, ...] | None, Array, Array, Array]:
+    labels = None if labels is None else tuple(labels)
+    index = labels_of(on_nodes)
+    if isinstance(index, tuple) and labels not in (None, index):
+        raise InvalidInput(
+            f"the index of {names[0]} differs from labels; put both in the order that the edges "
+            f"count in, or pass np.asarray of {names[0]}"
+        )
     on_nodes = finite_array(on_nodes, names[0], ndim=1)
     n_nodes = len(on_nodes)
     edges = _edge_array(edges, n_nodes)
@@ -140,7 +147,6 @@ def _checked(
     if n_visible > n_nodes:
         raise InvalidInput(f"n_visible is {n_visible}, but there are only {n_nodes} nodes")
     if labels is not None:
-        labels = tuple(labels)
         hashable = all(isinstance(label, Hashable) for label in labels)
         if not (hashable and len(labels) == len(set(labels)) == n_nodes):
             raise InvalidInput(

@@ -63,10 +63,12 @@ class SparseWeights:
         return f"SparseWeights(shape={self.shape}, entries={len(self.pattern.rows)})"
 
     def toarray(self) -> Array:
-        rows, columns = self.pattern.rows, self.pattern.columns
+        flat = np.ravel_multi_index((self.pattern.rows, self.pattern.columns), self.shape)
         if namespace(self) is jnp:
-            return jnp.zeros(self.shape, self.values.dtype).at[rows, columns].add(self.values)
-        flat = np.ravel_multi_index((rows, columns), self.shape)
+            places, which = np.unique(flat, return_inverse=True)
+            sums = SegmentSum.of(which, len(places))(self.values)
+            zeros = jnp.zeros(self.shape, sums.dtype)
+            return zeros.at[np.unravel_index(places, self.shape)].set(sums, unique_indices=True)
         return np.bincount(flat, self.values, math.prod(self.shape)).reshape(self.shape)
 
     def __rmatmul__(self, vectors: Array) -> Array:

@@ -82,5 +82,5 @@ def merge_factors(hbm: HBM) -> HBM:
                 index = bit_table(wide.shape[1])[:, columns] @ (1 << np.arange(len(columns))[::-1])
                 totals[hosts[hosts >= 0]] += tables[hosts >= 0][:, index]
                 nodes, tables = nodes[hosts < 0], tables[hosts < 0]
-        kept.append((nodes, tables))
+        kept.append((nodes, np.asarray(tables)))
     return HBM.from_groups(hbm.n_visible, hbm.n_hidden, kept, hbm.offset)

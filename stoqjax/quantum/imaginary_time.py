@@ -180,7 +180,7 @@ def _energies(blocks: Array, time: Scalar) -> Array:
     degenerate eigenvalues do no harm to the gradient.
     """
     xp = namespace(blocks, time)
-    exponent = -time * blocks
+    exponent = -blocks * time
     size = blocks.shape[-1]
     if size == 1:
         return -exponent[:, :, 0, 0]

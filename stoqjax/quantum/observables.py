@@ -2,21 +2,29 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr
 from jaxtyping import Float, Int
 
 from stoqjax.arrays import Array, Scalar, positive_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.signs import conjugate
+from stoqjax.runtime.programs import program
+from stoqjax.runtime.random import generator
+
+if TYPE_CHECKING:
+    from jax.experimental import checkify
 
 ENERGY = "energy"
 DEFAULT_RTOL = 1e-3
 MAX_COMPONENTS = 2**16
+_PROBES = 17
 
 # An observable that is diagonal in Z.
 Function = Callable[[Int[jax.Array, " sites"]], Scalar]
@@ -104,8 +112,8 @@ def evaluate(
 
 def _shape(name: str, function: Function, n_sites: int) -> tuple[int, ...]:
     try:
-        result = jax.eval_shape(
-            lambda bits: jnp.asarray(function(bits)), jax.ShapeDtypeStruct((n_sites,), jnp.int32)
+        traced, result = jax.make_jaxpr(lambda x: jnp.asarray(function(x)), return_shape=True)(
+            jax.ShapeDtypeStruct((n_sites,), jnp.int32)
         )
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise InvalidInput(
@@ -118,4 +126,36 @@ def _shape(name: str, function: Function, n_sites: int) -> tuple[int, ...]:
         ) from error
     if result.dtype.kind == "c" or not result.size:
         raise InvalidInput(f"observable {name!r} must give one real number or more")
+    if _may_overrun(traced.jaxpr) and _overrun(function, _probes(n_sites)).get():
+        raise InvalidInput(
+            f"observable {name!r} indexes past the end of an array, which JAX would let pass; "
+            f"the bits are numbered 0 to {n_sites - 1}, and `% {n_sites}` or jnp.clip keeps an index there"
+        )
     return result.shape
+
+
+def _may_overrun(jaxpr: Jaxpr) -> bool:
+    """Constant indices within bounds become plain slices, which need no program to check them."""
+    for equation in jaxpr.eqns:
+        is_clipped = equation.params.get("mode") == jax.lax.GatherScatterMode.CLIP
+        if equation.primitive.name in ("gather", "dynamic_slice") and not is_clipped:
+            return True
+        inner = (getattr(part, "jaxpr", part) for part in jax.tree.leaves(equation.params))
+        if any(_may_overrun(part) for part in inner if isinstance(part, Jaxpr)):
+            return True
+    return False
+
+
+def _probes(n_sites: int) -> Int[np.ndarray, "states sites"]:
+    """Indices can depend on the bits, so states from empty to full are tried."""
+    fillings = np.linspace(0, 1, _PROBES)[:, None]
+    return (generator(np.zeros(2, np.uint32)).random((_PROBES, n_sites)) < fillings).astype(
+        np.int32
+    )
+
+
+@program(static=(0,))
+def _overrun(function: Function, states: Int[Array, "states sites"]) -> "checkify.Error":
+    from jax.experimental import checkify
+
+    return checkify.checkify(partial(jax.lax.map, function), checkify.index_checks)(states)[0]

@@ -25,10 +25,9 @@ FLOAT_SCATTER = r"= f\d+\[[^ ]* scatter\("
 def test_lanczos_never_waits_and_holds_a_few_vectors():
     hamiltonian, found = sx.tfim(sx.lattice(4, 4), 3.0), []
     counts = h100.count(lambda: found.append(statevector.lowest(hamiltonian)))
-    print(counts)
     assert abs(found[0].energy - statevector.lowest(hamiltonian).energy) < 1e-10
     # It takes fewer than 64 iterations.
-    assert 0 < counts.launches <= 64 * 10
+    assert 0 < counts.launches <= 64 * 7
     assert counts.waits == 0
     assert counts.memory <= 7 * (8 << 16)
     assert counts.uploaded <= 3.1 * (8 << 16)
@@ -38,8 +37,7 @@ def test_lanczos_never_waits_and_holds_a_few_vectors():
 def test_a_time_step_of_a_state_vector_never_waits():
     splitting = split(sx.tfim(sx.lattice(4, 4), 3.0))
     counts = h100.count(lambda: statevector.evolve(splitting, 0.1, 10))
-    print(counts)
-    assert 0 < counts.launches <= 10 * 20
+    assert 0 < counts.launches <= 10 * 12
     assert counts.waits == 0
     assert counts.memory <= 7 * (8 << 16)
 
@@ -56,11 +54,10 @@ def test_world_lines_take_memory_in_proportion_to_their_state(sides):
         runs[0].extend(4)
 
     counts = h100.count(sweep_and_observe)
-    print(counts, runs[0].n_chains)
-    assert 0 < counts.launches <= 4 * 400
-    assert counts.waits <= 4 * 4
+    assert 0 < counts.launches <= 4 * 300
+    assert counts.waits <= 4 * 2
     # World lines have 24 steps.
-    assert counts.memory <= 150 * 25 * hamiltonian.n_sites * runs[0].n_chains
+    assert counts.memory <= 50 * 25 * hamiltonian.n_sites * runs[0].n_chains
     assert not counts.uses(FLOAT_SCATTER)
 
 
@@ -73,9 +70,8 @@ def test_walkers_wait_once_in_many_jumps():
         Population(local, guide, spins, SEED, Runner()).advance(0.1)
 
     counts = h100.count(leg)
-    print(counts, sizes)
     # One turn of the open loop is 16 jumps.
     assert counts.open_loops == 1
-    assert 16 < counts.launches <= 16 * 30
-    assert counts.memory <= 64 * 36 * sizes[0]
+    assert 16 < counts.launches <= 16 * 14
+    assert counts.memory <= 40 * 36 * sizes[0]
     assert not counts.uses(FLOAT_SCATTER)

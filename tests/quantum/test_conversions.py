@@ -9,7 +9,8 @@ from scipy.special import logsumexp
 
 import stoqjax as sx
 from stoqjax.machines import HalfSpins, SparseWeights
-from stoqjax.machines.units import sharpness
+from stoqjax.machines.reduction.units import sharpness
+from stoqjax.quantum.conversions import marginals
 from tests.oracles import all_bits, log_output, log_weights
 from tests.quantum.machines import degrees, layered_log_output, random_machine, total_variation
 
@@ -226,3 +227,37 @@ def test_diverged_weights_and_stacks_are_refused(target):
         sx.convert(rbm.replace(weights=np.full((2, 2), np.nan)), target)
     with pytest.raises(sx.InvalidInput, match="stack"):
         sx.convert(jax.tree.map(lambda leaf: np.stack([leaf, leaf]), rbm), target)
+
+
+def test_a_wide_machine_gets_its_penalty_without_contraction(monkeypatch):
+    machine = sx.square(sx.trotter(sx.xxz(sx.lattice(20)), 0.05, 72))
+    monkeypatch.setattr(marginals, "_log_z", None)
+    dbm, error = sx.convert(machine, "dbm")
+    assert error <= 1e-3
+
+    def log_weight(bits):
+        visible, deep = bits[:20], bits[20:]
+        fields = dbm.biases[1].copy()
+        for weights, layer in (dbm.weights[0], visible), (dbm.weights[1].T, deep):
+            entries = weights.values * layer[weights.pattern.rows]
+            np.add.at(fields, weights.pattern.columns, entries)
+        linear = visible @ dbm.biases[0] + deep @ dbm.biases[2]
+        return linear + np.logaddexp(0, fields).sum() - dbm.offset
+
+    full = np.ones(machine.n_nodes, int)
+    expected = -machine.offset - sum(tables[:, -1].sum() for tables in machine.tables)
+    assert log_weight(full) == pytest.approx(expected, abs=4e-3)
+    # One broken world line must be too light for all such states together to matter.
+    full[100] = 0
+    assert log_weight(full) < expected - machine.n_nodes * np.log(2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_penalty_without_contraction_keeps_the_distribution(seed, monkeypatch, x64):
+    rng = np.random.default_rng(seed)
+    hamiltonian = sx.xxz(sx.lattice(4), rng.uniform(0.5, 2, 3), rng.uniform(-1, 2, 3))
+    machine = sx.square(sx.trotter(hamiltonian, 0.2, 3))
+    monkeypatch.setattr(marginals, "_MOST_PENALTY_WORK", 0)
+    dbm, error = sx.convert(machine, "dbm")
+    found, truth = (np.asarray(sx.exact.probabilities(m)) for m in (dbm, machine))
+    assert np.abs(found - truth).sum() / 2 <= error <= 1e-3

@@ -16,7 +16,8 @@ from stoqjax.machines.summing import sum_out, without_nodes
 MAX_BOUNDARY = 16
 
 _WIDEST = 26
-_MOST_WORK = 2e10
+# Two contractions find a penalty in seconds. Summing out has no other way, so it gets more.
+_MOST_PENALTY_WORK, _MOST_SUMMING_WORK = 2e9, 2e11
 _MOST_NODES = 100_000
 _MOST_PARTS = 2_000
 _FEW_NEIGHBOURS = 4
@@ -48,7 +49,7 @@ def _is_cheap(hbm: HBM) -> bool:
     if hbm.n_nodes > _MOST_NODES:
         return False
     cost = exact.cost(hbm, max_width=_WIDEST)
-    return cost.width <= _WIDEST and cost.work <= _MOST_WORK
+    return cost.width <= _WIDEST and cost.work <= _MOST_PENALTY_WORK
 
 
 def _log_z(hbm: HBM) -> float:
@@ -111,7 +112,7 @@ def _visible_energies(hbm: HBM) -> np.ndarray:
             raise TooLarge("the machine is too wide or too long to contract")
         # In logarithms, since other factors may favour a state whose probability underflows here.
         with jax.enable_x64(True):
-            logs = np.asarray(visible_table(hbm, True, max_work=10 * _MOST_WORK))
+            logs = np.asarray(visible_table(hbm, True, max_work=_MOST_SUMMING_WORK))
         return -logs - _log_z(hbm)
     except TooLarge:
         raise _too_dear("contracting them takes too much work") from None

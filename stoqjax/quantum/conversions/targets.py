@@ -12,8 +12,8 @@ import numpy as np
 from stoqjax.arrays import is_traced, positive_number, real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, Machine
-from stoqjax.machines.expansion import METHODS, Expansion, expand
-from stoqjax.machines.folding import fold, middle_layer
+from stoqjax.machines.reduction.expansion import METHODS, Expansion, expand
+from stoqjax.machines.reduction.folding import fold, middle_layer
 from stoqjax.machines.spins import to_bits, to_spins
 from stoqjax.machines.tables import on_host, without_constants
 from stoqjax.quantum.conversions.marginals import finite_machine, restricted

@@ -1,20 +1,25 @@
 """Standard models on networkx graphs. Sites follow `list(graph.nodes)`."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from stoqjax.arrays import Array, is_traced, namespace, positive_number, real_array, whole_number
+from stoqjax.arrays import Array, is_traced, positive_number, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Hamiltonian, pauli_terms
+from stoqjax.quantum.models.parameters import ModelGraph, Parameter, one_each
 from stoqjax.quantum.terms import NEGATIVE, Terms, check_size
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 MAX_LATTICE_SITES = 2**20
 
 
-def lattice(*sides: int, periodic: bool = False) -> Any:
+def lattice(*sides: int, periodic: bool = False) -> "nx.Graph":
     """The networkx graph of a box, with the last coordinate changing fastest.
 
     Periodic boundaries add nothing along a side of 1 or 2: each pair of sites has at most one bond.
@@ -28,33 +33,54 @@ def lattice(*sides: int, periodic: bool = False) -> Any:
     return nx.grid_graph(lengths, periodic=[periodic and length > 2 for length in lengths])
 
 
-def tfim(graph: Any, field: Any, coupling: Any = 1.0) -> Hamiltonian:
+def tfim(
+    graph: "nx.Graph",
+    field: Parameter,
+    coupling: Parameter | None = None,
+    *,
+    ignore: Iterable[Hashable] = (),
+) -> Hamiltonian:
     """The transverse-field Ising model, `-coupling sum ZZ - field sum X`.
 
     `field` is a number or one per site, and `coupling` a number or one per edge: a sequence in the
-    order of `graph.nodes` or `graph.edges`, or a mapping from them.
+    order of `graph.nodes` or `graph.edges`, a mapping from them, or the name of an attribute. By
+    default the coupling is each edge's `weight`, or 1. Other attributes that look like terms are
+    refused, unless they are listed in `ignore`.
     """
-    nodes, edges, pairs = _read_graph(graph)
-    sites = np.arange(len(nodes), dtype=np.int32)[:, None]
+    model = ModelGraph(graph, ignore)
     batches = [
-        _strings("ZZ", pairs, -_one_each(coupling, edges, "coupling", "edge"), edges),
-        _strings("X", sites, -_one_each(field, nodes, "field", "site"), nodes),
+        _strings("ZZ", model.pairs, -model.couplings(coupling), model.edges),
+        _strings("X", model.sites, -model.values(field, "field", "site"), model.nodes),
     ]
-    return Hamiltonian.from_batches(batches, len(nodes))
+    model.check_nothing_is_left()
+    return Hamiltonian.from_batches(batches, len(model.nodes))
 
 
-def xxz(graph: Any, coupling: Any = 1.0, anisotropy: Any = 1.0) -> Hamiltonian:
+def xxz(
+    graph: "nx.Graph",
+    coupling: Parameter | None = None,
+    anisotropy: Parameter = 1.0,
+    *,
+    ignore: Iterable[Hashable] = (),
+) -> Hamiltonian:
     """`coupling sum (XX + YY + anisotropy ZZ)`, each a number or one per edge as in `tfim`."""
-    nodes, edges, pairs = _read_graph(graph)
-    exchange = _one_each(coupling, edges, "coupling", "edge")
-    axial = exchange * _one_each(anisotropy, edges, "anisotropy", "edge")
+    model = ModelGraph(graph, ignore)
+    exchange = model.couplings(coupling)
+    axial = exchange * model.values(anisotropy, "anisotropy", "edge")
+    model.check_nothing_is_left()
     strengths = {"XX": exchange, "YY": exchange, "ZZ": axial}
-    batches = [_strings(letters, pairs, values, edges) for letters, values in strengths.items()]
-    return Hamiltonian.from_batches(batches, len(nodes))
+    batches = [
+        _strings(name, model.pairs, values, model.edges) for name, values in strengths.items()
+    ]
+    return Hamiltonian.from_batches(batches, len(model.nodes))
 
 
 def rydberg(
-    positions: Any, rabi: Any, detuning: Any, c6: Any, cutoff: float | None = None
+    positions: ArrayLike | Array,
+    rabi: Parameter,
+    detuning: Parameter,
+    c6: Parameter,
+    cutoff: float | None = None,
 ) -> Hamiltonian:
     """Atom arrays: `sum (rabi / 2) X - sum detuning n + sum over pairs of c6 / r**6 n n`.
 
@@ -89,41 +115,14 @@ def rydberg(
 
     sites = np.arange(len(atoms), dtype=np.int32)[:, None]
     batches = [
-        _strings("X", sites, _one_each(rabi, atoms, "rabi", "atom") / 2, atoms),
-        excited(sites, -_one_each(detuning, atoms, "detuning", "atom")),
-        excited(pairs.astype(np.int32), _one_each(c6, squared, "c6", "pair") / squared**3),
+        _strings("X", sites, one_each(rabi, atoms, "rabi", "atom") / 2, atoms),
+        excited(sites, -one_each(detuning, atoms, "detuning", "atom")),
+        excited(pairs.astype(np.int32), one_each(c6, pairs, "c6", "pair") / squared**3),
     ]
     return Hamiltonian.from_batches(batches, len(atoms))
 
 
-def _read_graph(graph: Any) -> tuple[list[Any], list[Any], np.ndarray]:
-    if not hasattr(graph, "nodes") or not hasattr(graph, "edges"):
-        raise InvalidInput(f"expected a networkx graph, not {type(graph).__name__}")
-    nodes, edges = list(graph.nodes), list(graph.edges())
-    site_of = {node: site for site, node in enumerate(nodes)}
-    pairs = np.array([site_of[node] for edge in edges for node in edge], np.int32).reshape(-1, 2)
-    loops = np.flatnonzero(pairs[:, 0] == pairs[:, 1])
-    if len(loops):
-        raise InvalidInput(
-            f"the term on edge {edges[loops[0]]!r} repeats a site: remove self-loops"
-        )
-    return nodes, edges, pairs
-
-
-def _one_each(values: Any, owners: Any, what: str, owner: str) -> Array:
-    if isinstance(values, Mapping):
-        if owner == "edge":
-            values = {tuple(edge)[::-1]: value for edge, value in values.items()} | dict(values)
-        if missing := [key for key in owners if key not in values]:
-            raise InvalidInput(f"{what} has no value for {owner} {missing[0]!r}")
-        values = [values[key] for key in owners]
-    array = real_array(values, what)
-    if array.shape not in ((), (len(owners),)):
-        raise InvalidInput(
-            f"{what} must be a number or one per {owner} ({len(owners)}), not shape {array.shape}"
-        )
-    return namespace(array).broadcast_to(array, (len(owners),))
-
-
-def _strings(letters: str, sites: np.ndarray, coefficients: Array, owners: Any) -> Terms:
+def _strings(
+    letters: str, sites: np.ndarray, coefficients: Array, owners: Sequence[Hashable]
+) -> Terms:
     return pauli_terms(letters, sites, coefficients, lambda row: f"{letters} on {owners[row]!r}")

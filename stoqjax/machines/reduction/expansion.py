@@ -9,10 +9,16 @@ from stoqjax.arrays import ranks_within
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines.hbm import HBM
 from stoqjax.machines.pairwise import BoltzmannMachine, Ising
+from stoqjax.machines.reduction.units import (
+    MAX_EXACT_ARITY,
+    Units,
+    exact_units,
+    sharp_units,
+    sharpness,
+)
 from stoqjax.machines.spins import quadratic_part, to_bits
 from stoqjax.machines.tables import distinct_rows
 from stoqjax.machines.topology import Topology
-from stoqjax.machines.units import MAX_EXACT_ARITY, Units, exact_units, sharp_units, sharpness
 
 METHODS = (None, "exact", "paper")
 MAX_WEIGHTS = 2**27
@@ -43,7 +49,7 @@ def expand(hbm: HBM, epsilon: float, method: str | None, kept: np.ndarray) -> Ex
         rounding += np.finfo(float).eps * nodes.shape[1] * tables.max(axis=1).sum()
         is_wide = np.full(len(nodes), nodes.shape[1] > 2)
         if nodes.shape[1] == 2 and method == "paper":
-            is_wide = ~kept[nodes].any(axis=1)
+            is_wide[:] = ~kept[nodes].any(axis=1)
         wide += [(nodes[is_wide], tables[is_wide])] if is_wide.any() else []
         narrow += [] if is_wide.all() else [(nodes[~is_wide], tables[~is_wide])]
     # Ranges of the errors in logarithms add, and total variation is at most tanh(range / 4).

@@ -1,0 +1,1 @@
+"""Reducing factors to pairs by hidden units, and pairs to three layers."""
