@@ -14,7 +14,14 @@ from stoqjax.training import Tempering, recipe
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 WIDE = sx.RBM.from_arrays(RNG.normal(0, 0.01, (784, 500)), np.zeros(784), np.zeros(500))
-FLOAT_SCATTER_ADD = r"= f(32|64)\[[^\n]* scatter\((?![^\n]*unique_indices=true)"
+
+
+def adds_floats_in_any_order(text):
+    scatters = re.findall(
+        r"= f\d+\S* scatter\((?!.*unique_indices=true).*to_apply=(%[\w.-]+)", text
+    )
+    bodies = (text.partition(f"\n{name} ")[2].partition("\n}")[0] for name in scatters)
+    return any(" add(" in body for body in bodies)
 
 
 def rounded_products(counts):
@@ -68,8 +75,13 @@ def test_training_on_a_graph_repeats_and_never_waits(edges, negative, monkeypatc
     counts = h100.count(
         lambda: sx.fit(KEY, ising, rows, negative=negative, steps=1, decay=0).history
     )
-    assert not counts.uses(FLOAT_SCATTER_ADD)
+    assert not any(map(adds_floats_in_any_order, counts.texts))
     assert counts.waits == 0
+
+
+def test_a_scatter_add_would_be_noticed():
+    counts = h100.count_jitted(lambda *a: jax.ops.segment_sum(*a, 5), np.ones(99), np.arange(99))
+    assert adds_floats_in_any_order(counts.texts[0])
 
 
 def test_dense_sweeps_use_tensor_cores_in_few_launches():

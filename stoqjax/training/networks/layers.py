@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from stoqjax.arrays import Array, namespace
+from stoqjax.arrays import Array, Scalar, namespace
 from stoqjax.inference.mean_field import mean_field
 from stoqjax.runtime.random import Stream
 from stoqjax.sampling.kernels.dense import InLayers
@@ -71,13 +71,15 @@ class Layers(Network):
         """The odd layers are drawn last, so their probabilities cost no further product."""
         gibbs, odd = self.gibbs(), range(1, len(self.means), 2)
 
-        def sweep(stream: Stream, state: Any) -> Any:
-            layers, log_odds = gibbs.kernel.sweep(stream, state[0])
+        def sweep(number: Scalar, state: Any) -> Any:
+            # Each sweep numbers the chains anew. Numbering the steps would take a launch.
+            chains = stream.chains + jnp.uint32(number * len(stream.chains))
+            layers, log_odds = gibbs.kernel.sweep(stream._replace(chains=chains), state[0])
             return layers, {layer: log_odds[layer] for layer in odd}
 
         layers = gibbs.init(bits)
         unset = {layer: jnp.zeros(layers[layer].shape) for layer in odd}
-        layers, log_odds = repeated(sweep, stream, (layers, unset), count)
+        layers, log_odds = repeated(count, sweep, (layers, unset))
         states = [
             sigmoid(log_odds[layer][:size]) if layer in odd else layers[layer][:size].astype(float)
             for layer, size in enumerate(self.sizes)

@@ -191,26 +191,20 @@ def sweeps_of(kernel: Kernel, stream: Stream, bits: Bits, count: int) -> Bits:
     """The weights change between steps, so a kernel starts afresh from the bits at each."""
     beta = jnp.ones(bits.shape[-1])
 
-    def sweep(stream: Stream, state: Any) -> Any:
-        return kernel.step(stream, state, beta)[0]
+    def sweep(number: Scalar, state: Any) -> Any:
+        numbered = stream.at(stream.step * np.uint32(count) + jnp.uint32(number))
+        return kernel.step(numbered, state, beta)[0]
 
-    state = with_scratch(lambda state: repeated(sweep, stream, state, count), kernel.init(bits))
+    state = with_scratch(lambda state: repeated(count, sweep, state), kernel.init(bits))
     return kernel.bits(state)[: len(bits)].astype(np.int8)
 
 
-def repeated(
-    sweep: Callable[[Stream, _State], _State], stream: Stream, state: _State, count: int
-) -> _State:
-    """`sweep(stream, state)`, so many times. The streams number all sweeps of a run in turn."""
-
-    def numbered(number: Scalar, state: _State) -> _State:
-        return sweep(stream.at(stream.step * np.uint32(count) + jnp.uint32(number)), state)
-
-    # On a card, the counter of a loop is a launch of its own.
+def repeated(count: int, sweep: Callable[[Scalar, _State], _State], state: _State) -> _State:
+    """A loop. A card unrolls a short one, whose counter would be a launch of its own."""
     if count > (1 if hardware().is_cpu else _MOST_UNROLLED):
-        return loop(count, numbered, state)
+        return loop(count, sweep, state)
     for number in range(count):
-        state = numbered(number, state)
+        state = sweep(np.int32(number), state)
     return state
 
 
