@@ -22,7 +22,7 @@ from stoqjax.exact.host.run import HostRun
 from stoqjax.exact.multilinear import map_rows
 from stoqjax.exact.plan import BYTES_PER_ENTRY, Request, ScheduledPlan, scheduled_plan
 from stoqjax.exact.plan.leaves import placed
-from stoqjax.exact.plan.tree import STEP_OVERHEAD
+from stoqjax.exact.plan.tree import LEAF_BITS, STEP_OVERHEAD
 from stoqjax.exact.semirings import TERMS_WITHOUT_ASKING, Flag, Logarithms, Maxima, Weights
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.programs import program
@@ -35,10 +35,10 @@ RUN_OVERHEAD = 300_000
 CPU_GATHER_SHARE = 0.3
 # NumPy permutes by copying, which the memory estimate leaves out.
 HOST_MEMORY_RATIO = 2.5
-# Rows are vectorised in groups of about this many bytes for each value of `Hardware.tile`.
-ROW_GROUP_BYTES = 500
-# A card unrolls this many steps, and so many if a single loop would not suit them all.
-SHORT_TREE, LONG_TREE = 256, 2048
+# Rows are vectorised in groups of about this much memory, or more if it takes more to fill a card.
+ROW_GROUP_BYTES, BYTES_PER_TILE_VALUE = 4e6, 128
+# The most steps that a card unrolls: if all tables are small, if one loop suits all, and at all.
+NARROW_TREE, SHORT_TREE, LONG_TREE = 64, 256, 2048
 # Beyond these, float32 would lose digits of a probability that its result can show.
 FLOAT32_ENERGY, FLOAT32_STEPS = 8.0, 256
 
@@ -148,7 +148,8 @@ def _executor(found: ScheduledPlan, semiring: Logarithms) -> type[HostRun | Tape
     fits = isinstance(semiring, Weights) or plan.most_terms <= TERMS_WITHOUT_ASKING
     if hardware().is_cpu or n_steps > LONG_TREE or not fits:
         return TapeRun
-    return TapeRun if n_steps > SHORT_TREE and has_one_shape(plan) else UnrolledRun
+    most = NARROW_TREE if plan.tree.width <= LEAF_BITS else SHORT_TREE
+    return TapeRun if n_steps > most and has_one_shape(plan) else UnrolledRun
 
 
 @program(static=(0, 1))
@@ -168,7 +169,7 @@ def row_group(found: ScheduledPlan, task: Task | None = None) -> int:
     row_bytes = found.cost.memory + BYTES_PER_ENTRY * found.plan.clamping.vector_size
     if task and task.kind == "draw":
         row_bytes += task.n * found.plan.bytes_per_sample
-    group_bytes = min(ROW_GROUP_BYTES * hardware().tile, hardware().memory / 64)
+    group_bytes = max(ROW_GROUP_BYTES, BYTES_PER_TILE_VALUE * hardware().tile)
     return max(int(group_bytes / row_bytes), 1)
 
 
@@ -227,7 +228,7 @@ def _slices(
             log_z = xp.maximum(before.log_z, new.log_z)
             value = xp.where(new.log_z > before.log_z, new.value, before.value)
         else:
-            is_possible = new.log_z > -np.inf
+            is_possible = new.log_z != -np.inf
             finite = xp.where(is_possible, new.log_z, 0.0)
             log_z = xp.where(is_possible, xp.logaddexp(before.log_z, finite), before.log_z)
             share = xp.exp(xp.where(is_possible, finite - log_z, -np.inf))

@@ -10,6 +10,8 @@ from scipy.stats import chisquare
 import stoqjax as sx
 from stoqjax import exact
 from stoqjax.exact import engine
+from stoqjax.exact.device import device_layout
+from stoqjax.exact.plan import planner
 from stoqjax.runtime.hardware import hardware
 from tests.exact.oracles import Enumeration, number_of, random_hypergraph, random_ising
 
@@ -73,11 +75,26 @@ def test_random_hypergraphs_compiled(seed, family):
 @pytest.mark.usefixtures("x64", "accelerator")
 @pytest.mark.parametrize("scale", [1.0, 2000.0])
 def test_a_cards_tape(monkeypatch, scale):
+    """Tiles this small split steps, so that one entry is read from several places of a tile."""
     monkeypatch.setattr(engine, "LONG_TREE", 0)
+    tiles = dict.fromkeys(device_layout.TILES, device_layout.Tiles(8, 1e5, 1e8))
+    monkeypatch.setattr(device_layout, "TILES", tiles)
     hbm, clamp = random_hypergraph(31, n_nodes=13, scale=scale, forbidden=0.1)
     truth = Enumeration(hbm, clamp)
     assert_allclose(exact.marginals(hbm, clamp=clamp), truth.marginals, atol=1e-10)
     assert fit_of(exact.sample(KEY, hbm, 5000, clamp=clamp, hidden=True), truth.joint) > 1e-5
+
+
+@pytest.mark.usefixtures("x64", "accelerator")
+def test_a_card_recomputes_tables(monkeypatch):
+    monkeypatch.setattr(planner, "STORED_ENTRIES", 0)
+    monkeypatch.setattr(planner, "STORED_PER_PEAK", 1)
+    hbm, _ = random_hypergraph(33, n_nodes=13, n_factors=20)
+    found = planner.scheduled_plan(exact.queries.checked_query(hbm, None).request, True)
+    assert len(found.schedule.operations) > 2 * len(found.plan.tree.steps)
+    truth = Enumeration(hbm)
+    assert_allclose(exact.marginals(hbm), truth.marginals, atol=1e-10)
+    assert fit_of(exact.sample(KEY, hbm, 5000, hidden=True), truth.joint) > 1e-5
 
 
 @pytest.mark.usefixtures("on_the_card")

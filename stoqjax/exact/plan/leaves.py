@@ -139,7 +139,7 @@ class Leaves:
         for block in self.blocks:
             energies = block.energies(xp, entries)
             lowest = energies.min(axis=1, keepdims=True)
-            lowest = xp.where(lowest < np.inf, lowest, 0.0)
+            lowest = xp.where(lowest == np.inf, 0.0, lowest)
             tables.append(lowest - energies)
             total = total - lowest.sum()
         return tables, total
