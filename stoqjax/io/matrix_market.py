@@ -87,7 +87,7 @@ def _matrix(text: str) -> Any:
         raise InvalidInput(f"it states {count:,} entries, but {len(lines) - 1:,} follow")
     content = "\n".join([f"%%MatrixMarket matrix {layout} {field} {symmetry}", *lines, ""])
     with parsing("a MatrixMarket file"):
-        entries = sparse.coo_array(scipy_io.mmread(io.BytesIO(content.encode())))
+        entries = sparse.coo_array(scipy_io.mmread(io.BytesIO(content.encode()), spmatrix=False))
     matrix = entries.tocsr()
     if symmetry != "general" and matrix.nnz < entries.nnz:
         raise InvalidInput(f"a {symmetry} matrix must list each pair once, in one triangle")

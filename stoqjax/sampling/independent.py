@@ -5,6 +5,7 @@ whose draws are correlated lengthens its stride; the next turn goes to the one t
 pass most cheaply. The winner then draws the rest, and is judged again on all of it.
 """
 
+import functools
 import math
 import os
 from typing import Any
@@ -22,6 +23,7 @@ from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.chains import run_chains
 from stoqjax.sampling.choice import Contraction, method_with
 from stoqjax.sampling.dobrushin import sufficient_sweeps
+from stoqjax.sampling.fixed_count import sample_with_count
 from stoqjax.sampling.kernels.choosing import KernelChoice
 from stoqjax.sampling.samplers import Sampler, TemperedSampler
 from stoqjax.sampling.samples import Diagnostics, Samples
@@ -95,6 +97,12 @@ def sample(
             details: dict[str, Any] = {"chains": n, "stride": sweeps, "updates": work}
             return result(bits, Diagnostics("chains", float(n), kernel="gibbs", **details))
     if not contraction.beats(hardware().compile_cost + n * target.cost("gibbs")):
+        options: dict[str, Any] = {"max_updates": max_updates, "checkpoint": checkpoint}
+        again = functools.partial(sample, tempering=tempering, progress=progress, **options)
+        if kernel is None and (
+            counted := sample_with_count(key, target.hbm, n, again, target.clamp, hidden)
+        ):
+            return counted
         with Runner(limit, progress, "sample", checkpoint) as runner:
             race = _Race(target, seed, runner, n, n_shown, kernel, tempering)
             try:

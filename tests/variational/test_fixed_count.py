@@ -69,3 +69,9 @@ def test_a_state_too_wide_to_contract_is_sampled():
     # Flipping all sites leaves the state as it is.
     np.testing.assert_allclose(bits.mean(axis=0), 0.5, atol=0.08)
     assert len(np.unique(bits, axis=0)) > 990
+
+
+def test_sample_recognises_a_fixed_count():
+    drawn = sx.sample(KEY, tied_state().distribution, 1000, max_updates=1e10)
+    assert set(drawn.visible.sum(axis=1)) == {18}
+    np.testing.assert_allclose(drawn.visible.mean(axis=0), 0.5, atol=0.08)
