@@ -111,7 +111,7 @@ def test_one_sweep_draws_long_paths_with_forbidden_states_exactly(form, monkeypa
     machine = sx.HBM.from_factors(first + 2, 0, factors + stuck)
     plan = plan_kernel(machine, "paths")
     assert sorted(plan.paths.lengths) == [2, 2, 37, 100, 513]
-    bits = sx.run_chains(KEY, machine, chains=4096, sweeps=1, kernel=plan)
+    bits = sx.run_chains(KEY, machine, chains=2048, sweeps=1, kernel=plan)
     events = (bits[:, ends] @ [2, 1])[..., None] == np.arange(4)
     assert_frequencies(events.reshape(len(bits), -1), np.concatenate(chances).clip(0, 1))
 

@@ -23,12 +23,10 @@ from stoqjax.sampling.kernels.gibbs.factors import (
 )
 from stoqjax.sampling.kernels.paths import Paths
 
-# The neighbours that one kernel reads in straight code. A node with more is a hub.
-_NEAR_READS = 24
-# The most terms that one level of a hub's sum adds.
-_FAN_IN = 32
+# The values that one kernel reads and adds; XLA would split it at 32. A node with more is a hub.
+_READS = 24
 # Up to this many colours get code of their own. More, or a row of single nodes, share loops.
-_UNROLLED_COLOURS = 12
+_UNROLLED_COLOURS = 8
 # Padding may multiply work by this, and add so many reads, which a launch hides.
 _PADDING, _FREE_READS = 1.5, 1024
 
@@ -46,7 +44,9 @@ class SumsPlan(NamedTuple):
             tuple(Terms(one.others, arrange(conditionals[one.kind], one.sources)) for one in part)
             for part in (self.near, self.far)
         )
-        return Sums(near, far, self.merges, self.rows, self.n_pieces, self.passes)
+        return Sums(
+            near, far, tuple(map(tuple, self.merges)), self.rows, self.n_pieces, self.passes
+        )
 
 
 class ColoursPlan(NamedTuple):
@@ -190,9 +190,9 @@ def _tree(
     first pieces, where each pass of those pieces starts, `merges` and `passes`.
     """
     most = max(int(degrees[0]), 1)
-    depth = min(math.isqrt(most - 1) + 1, max(_FAN_IN // max(reads, 1), 1))
+    depth = min(math.isqrt(most - 1) + 1, max(_READS // max(reads, 1), 1))
     passes = np.searchsorted(-degrees, -np.arange(0, most, depth))
-    levels = max(1, math.ceil(math.log(len(passes), _FAN_IN)))
+    levels = max(1, math.ceil(math.log(len(passes), _READS)))
     fan = math.ceil(len(passes) ** (1 / levels))
     first = starts = np.cumsum([0, *passes])
     merges = []
@@ -208,7 +208,7 @@ def _tree(
 
 def _are_far(degrees: np.ndarray, n_others: np.ndarray, is_looped: bool) -> np.ndarray:
     """Whether a node's factors of a kind are too many for straight code, by (kind, colour, row)."""
-    most = _NEAR_READS // (np.maximum(n_others, 1) * max(np.count_nonzero(n_others), 1))
+    most = _READS // (np.maximum(n_others, 1) * max(np.count_nonzero(n_others), 1))
     is_far = degrees > np.maximum(most, 1)[:, None, None]
     if is_looped:
         # If only pieces read bits, one kernel both draws and writes, which leaves one for the loop.

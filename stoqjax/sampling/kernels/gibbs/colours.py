@@ -68,7 +68,7 @@ class Sums:
 
     near: tuple[Terms, ...]
     far: tuple[Terms, ...]
-    merges: tuple[Int[Array, "terms pieces"], ...]
+    merges: tuple[tuple[Int[Array, " pieces"], ...], ...]
     rows: Int[Array, "colours width"] | None
     n_pieces: int = struct.field(pytree_node=False)
     passes: tuple[int, ...] = struct.field(pytree_node=False)
@@ -133,11 +133,20 @@ class Colours:
             links = beta[None] * self.links(bits, colour, 4, self.width)
             positions = own_slice(self.positions, colour)
             drawn = draw_paths(noise, fields, links, positions, self.longest)
-        if self.count > 1 or self.width == 1:
+        return self._write(bits, first, drawn)
+
+    def _write(self, bits: _Bits, first: Array, drawn: Array) -> _Bits:
+        """A kernel that writes in place cannot also gather bits, and XLA picks where to cut it."""
+        shapes = {terms.others.shape[-1] for terms in self.fields.near if terms.others.size}
+        if self.count > 1 or self.links is not None or not shapes:
             return put_rows(bits, first, drawn)
-        # XLA would make a plain copy asynchronous, and the next colour would have to join it.
-        rows = jnp.asarray(bits).at[first + jnp.arange(self.width, dtype=np.int32)]
-        return rows.set(drawn, unique_indices=True, **_IN_BOUNDS)
+        if len(shapes) == 1 and not self.fields.far and self.width > 1:
+            # XLA would make a plain copy asynchronous, and the next colour would have to join it.
+            rows = jnp.asarray(bits).at[first + jnp.arange(self.width, dtype=np.int32)]
+            return rows.set(drawn, unique_indices=True, **_IN_BOUNDS)
+        # A bad cut would cost a launch for each shape of read, so these go to a new array.
+        end = self.first_slot + self.width
+        return jnp.concatenate([bits[: self.first_slot], drawn, bits[end:]])
 
 
 def _rows(sums: Array, rows: Array) -> Array:
