@@ -44,7 +44,7 @@ class _Instant(sx.dwave.SimulatedQPU):
 
 
 def host(contender: str, side: int, reads: int) -> dict[str, float]:
-    """Embedding, 16 gauges and unembedding. The temperature is given, as Ocean measures none."""
+    """Embedding, 16 gauges and unembedding. Like Ocean, this takes the reads as they are."""
     rbm, device = random_rbm(side, side, 0.3), _Instant()
     if contender == "stoqjax":
         options = {"device_beta": 8.6, "gauges": GAUGES, "sweeps": 0}

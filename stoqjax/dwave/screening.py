@@ -25,7 +25,7 @@ _SIGMAS, _WINDOW = 5.0, 32
 # Costs are clipped, so that a few misread spins do not pass for heat.
 _LARGEST_COST = 3.0
 # A score may be off by so much, by this share of its deviation, and by this share of wrong spins.
-_HARMLESS, _STRAY_FIELDS, _MISREAD = 0.05, 0.2, 0.005
+_HARMLESS, _STRAY_FIELDS, _MISREAD = 0.03, 0.2, 0.005
 # The shares of its former rate below which a spin is stuck, and chains have failed.
 _STUCK, _BROKEN = 0.02, 1 / 3
 _WATCHED_BITS, _WATCHED_READS = 1 << 14, (128, 1024)
@@ -54,6 +54,7 @@ class _Tally(NamedTuple):
     """
 
     reads: Float[np.ndarray, "... 1"]
+    squared_reads: Float[np.ndarray, "... 1"]
     scores: Float[np.ndarray, "... 2"]
     variances: Float[np.ndarray, "... 2"]
     sizes: Float[np.ndarray, "... 1"]
@@ -82,6 +83,7 @@ class _Tally(NamedTuple):
             worth = 1 / autocorrelation_time(scores[0])
         return cls(
             np.array([worth * len(bits)]),
+            np.array([worth * len(bits)]) ** 2,
             worth * scores.sum(axis=1),
             worth * variances,
             np.array([worth * np.abs(weights).sum()]),
@@ -149,7 +151,9 @@ class Screen:
 def _heat(late: _Tally, early: _Tally) -> Float[np.ndarray, "suspects 2"]:
     """In standard errors, how far each score exceeds both 0 and its former mean, past tolerance."""
     count, earlier = np.maximum(late.reads, 1), np.maximum(early.reads, 1)
-    tolerance = _HARMLESS + _STRAY_FIELDS * np.sqrt(late.variances / count)
+    # Stray fields differ from job to job, so they average out.
+    jobs = count**2 / np.maximum(late.squared_reads, 1)
+    tolerance = _HARMLESS + _STRAY_FIELDS * np.sqrt(late.variances / count / jobs)
     tolerance += _MISREAD * late.sizes / count
     excess = late.scores / count - np.maximum(early.scores / earlier, 0) - tolerance
     # One more wrong spin keeps a rare excitation from counting for more than it is.

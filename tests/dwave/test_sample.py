@@ -75,6 +75,7 @@ def test_more_than_ten_string_labels_come_back_in_order():
         np.testing.assert_allclose(means, pattern, atol=0.06)
 
 
+@pytest.mark.filterwarnings("ignore:.*far too hot")  # Voting on weak chains heats the reads.
 @pytest.mark.parametrize("breaks", ["discard", "vote"])
 def test_gauges_and_even_chains_leave_a_disconnected_graph_unbiased(breaks):
     machine = sx.Ising.from_arrays(np.zeros(4), [(0, 1), (2, 3)], [-1.0, 0.5])

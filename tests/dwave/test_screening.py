@@ -64,6 +64,12 @@ def test_training_stops_at_a_breakdown(rbm, fault):
     assert 13 <= len(device.jobs) <= 14
 
 
+def test_random_reads_are_caught_on_a_weak_machine_too():
+    weak = sx.Ising.from_arrays(np.full(8, 0.2), [(i, i + 1) for i in range(7)], 0.15)
+    with pytest.raises(sx.NotConverged, match="went wrong at job 13"):
+        dwave.sample(KEY, weak, Breaking("random"), 10_000)
+
+
 def test_a_breakdown_during_calibration_does_not_spoil_the_temperature():
     with pytest.raises(sx.NotConverged, match="went wrong at job 4") as caught:
         dwave.sample(KEY, PEAKS, Breaking("random", first=4), 8000)
