@@ -13,9 +13,9 @@ from jaxtyping import Int, Int8
 
 from stoqjax.arrays import Array, Key, Scalar, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.exact.queries import clamped_nodes
 from stoqjax.machines import DBM, RBM, Machine, to_hbm
-from stoqjax.machines.labels import by_position, in_node_order
-from stoqjax.machines.topology import index_rows
+from stoqjax.machines.labels import in_node_order
 from stoqjax.runtime.hardware import LANES, hardware
 from stoqjax.runtime.loops import repeat, with_scratch
 from stoqjax.runtime.ops import working_precision
@@ -36,6 +36,8 @@ MAX_SWEEPS = 2**31 - 1
 _CACHED_BITS = 1 << 18
 # So few chains would leave a vector mostly empty, and run quicker one by one.
 _FEW_CHAINS = 4
+# An accelerator's share leaves ample room for the working memory of a cluster move.
+_BYTES_PER_BIT = 256
 
 
 def run_chains(
@@ -62,10 +64,9 @@ def run_chains(
         raise TooLarge(f"sweeps is past the limit of {MAX_SWEEPS:,}; continue a run with `start`")
     if not isinstance(clamp, Mapping | None):
         raise InvalidInput(f"clamp must map nodes to bits, such as {{0: 1}}, not {clamp!r:.60}")
-    clamp, start = (
-        by_position(machine, clamp or {}),
-        in_node_order(machine, start, "start", hidden=True),
-    )
+    nodes = clamped_nodes(machine, clamp).tolist()
+    clamp = dict(zip(nodes, (clamp or {}).values(), strict=True))
+    start = in_node_order(machine, start, "start", hidden=True)
     check_choice(kernel)
     if isinstance(kernel, str | Plan) and not is_traced(machine) and not dense_dbm(machine):
         machine = to_hbm(machine)
@@ -79,8 +80,7 @@ def run_chains(
         bound: Kernel = kernel.bind(machine)
         _check_planned(kernel, clamp, start)
     else:
-        nodes = index_rows([list(clamp)], n_nodes, lambda _: "clamped", "node")[0]
-        bound = bind_kernel(kernel, machine, nodes.tolist())
+        bound = bind_kernel(kernel, machine, nodes)
     first = _Start(fork(seed, 0), *_given_bits(clamp, start, (chains, n_nodes)), (n_nodes, chains))
     beta = _checked_beta(beta, chains)
     run = _run_traced if is_traced(bound, seed, sweeps, first, beta) else _run_in_shares
@@ -132,6 +132,8 @@ def _run_in_shares(kernel: Kernel, seed: Seed, sweeps: Scalar, first: _Start, be
         sweep = kernel.kernel if isinstance(kernel, InSlots) else None
         if chains <= _FEW_CHAINS and isinstance(kernel, InSlots) and isinstance(sweep, Sweep):
             widest, kernel = 1, replace(kernel, kernel=sweep.for_one_chain())
+    else:
+        widest = min(widest, max(1, int(hardware().memory / (_BYTES_PER_BIT * rows))))
     spread = Spread(chains, int(sweeps) * rows, widest)
     kernel = jax.device_put(kernel)
     state = evaluate(Partial(_first_chains), kernel, first, beta)

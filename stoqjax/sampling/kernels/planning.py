@@ -52,8 +52,10 @@ class Plan(Static):
     def bind(self, machine: Machine) -> InSlots:
         """The kernel for the weights of `machine`, which has the planned topology."""
         machine = dense_layout.dense_dbm(machine) or to_hbm(machine)
-        sweep, work = self.sweep, np.float32(sweep_cost(machine, self.name))
-        return InSlots(self.bind_in_slots(machine), sweep.slots, work, sweep.n_slots)
+        sweep, kernel = self.sweep, self.bind_in_slots(machine)
+        is_dense = sweep.layers and not self.clusters
+        work = kernel.cost(hardware()) if is_dense else sweep_cost(machine, self.name)
+        return InSlots(kernel, sweep.slots, np.float32(work), sweep.n_slots)
 
     def bind_in_slots(self, machine: Machine, cluster_width: int | None = None) -> Kernel:
         dbm = dense_layout.dense_dbm(machine)

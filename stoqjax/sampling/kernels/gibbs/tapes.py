@@ -98,10 +98,11 @@ class Tape:
         self, bits: FlatBits, factors: list[tuple[Array, Array]], row: Array, n_outputs: int
     ) -> list[Array]:
         """Sum the entries that `bits` pick from the tables of one row."""
+        zero: Array = np.zeros((), np.float32)
         totals: list[Array] = [jnp.zeros((self.width, bits.chains))] * n_outputs
         for others, tables in factors:
             passes = others.shape[-1] // self.width
-            sums = totals if passes == 1 else [np.zeros((), np.float32)] * n_outputs
+            sums = totals if passes == 1 else [zero] * n_outputs
             for factor, state in enumerate(self._states(bits, others, row)):
                 sums = [s + _entry(tables, (row, factor, i), state) for i, s in enumerate(sums)]
             if passes > 1:
