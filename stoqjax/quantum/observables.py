@@ -129,7 +129,7 @@ def _shape(name: str, function: Function, n_sites: int) -> tuple[int, ...]:
     if _may_overrun(traced.jaxpr) and _overrun(function, _probes(n_sites)).get():
         raise InvalidInput(
             f"observable {name!r} indexes past the end of an array, which JAX would let pass; "
-            f"the bits are numbered 0 to {n_sites - 1}, and `% {n_sites}` or jnp.clip keeps an index there"
+            f"the bits are numbered 0 to {n_sites - 1}, so use `% {n_sites}` or jnp.clip"
         )
     return result.shape
 

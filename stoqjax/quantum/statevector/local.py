@@ -1,12 +1,13 @@
 """Matrices and tables on a few sites, acting on whole vectors."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 from flax import struct
 from jaxtyping import Float
 
-from stoqjax.arrays import Array, namespace
+from stoqjax.arrays import Array
 from stoqjax.quantum.statevector.vectors import HostVector
 
 # Terms are fused into matrices on this many sites, which costs about as much as one pass.
@@ -22,7 +23,7 @@ class Gate:
 
     def __call__(self, vector: Float[Array, " states *rest"]) -> Float[Array, " states *rest"]:
         """The matrix times a vector, or times each column of a matrix."""
-        sites, matrix = self.sites, self.matrix
+        sites, ordered, matrix = self.sites, sorted(self.sites), self.matrix
         if not sites:
             return matrix[0, 0] * vector
         if sites == tuple(range(sites[0], sites[-1] + 1)):
@@ -31,12 +32,15 @@ class Gate:
                 return (view[:, :, 0] @ matrix.T).reshape(vector.shape)
             if view.shape[2] >= 8:
                 return (matrix[None] @ view).reshape(vector.shape)
-        xp, gaps = namespace(vector), np.diff([-1, *sorted(sites)]) - 1
+        gaps = [high - low - 1 for low, high in pairwise([-1, *ordered])]
         view = vector.reshape(*(size for gap in gaps for size in (1 << gap, 2)), -1)
-        axes = (2 * np.argsort(np.argsort(sites)) + 1).tolist()
-        moved = xp.moveaxis(view, axes, range(len(sites)))
+        axes = [2 * ordered.index(site) + 1 for site in sites]
+        axes += [axis for axis in range(view.ndim) if axis not in axes]
+        moved = view.transpose(axes)
         product = (matrix @ moved.reshape(len(matrix), -1)).reshape(moved.shape)
-        return xp.moveaxis(product, range(len(sites)), axes).reshape(vector.shape)
+        return product.transpose([axes.index(axis) for axis in range(view.ndim)]).reshape(
+            vector.shape
+        )
 
 
 def diagonal_sum(terms: Iterable[Term], n_sites: int) -> HostVector:

@@ -35,7 +35,7 @@ def is_on_card(n_sites: int) -> bool:
 def placed(tree: _Tree, n_sites: int) -> _Tree:
     """The arrays, unrounded, where vectors of so many sites are worked on."""
     if not is_on_card(n_sites):
-        return jax.device_get(tree)
+        return jax.tree.map(np.asarray, tree)
     with jax.enable_x64(True):
         return jax.device_put(tree)
 
