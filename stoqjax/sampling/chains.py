@@ -25,6 +25,7 @@ from stoqjax.runtime.runner import Runner
 from stoqjax.runtime.sharding import Spread
 from stoqjax.sampling.kernels.choosing import KernelChoice, bind_kernel, check_choice
 from stoqjax.sampling.kernels.dense_layout import dense_dbm
+from stoqjax.sampling.kernels.draws import SHORT_SLOTS
 from stoqjax.sampling.kernels.planning import Plan
 from stoqjax.sampling.kernels.protocol import Betas, Bits, Chains, Kernel, Sweeping, chain_bits
 from stoqjax.sampling.kernels.sweep import MAX_SHARE_BITS, InSlots, Sweep
@@ -131,7 +132,8 @@ def _run_in_shares(kernel: Kernel, seed: Seed, sweeps: Scalar, first: _Start, be
         widest = min(widest, max(4, _CACHED_BITS // rows // LANES) * LANES)
         sweep = kernel.kernel if isinstance(kernel, InSlots) else None
         if chains <= _FEW_CHAINS and isinstance(kernel, InSlots) and isinstance(sweep, Sweep):
-            widest, kernel = 1, replace(kernel, kernel=sweep.for_one_chain())
+            n_slots = max(rows, SHORT_SLOTS)
+            widest, kernel = 1, replace(kernel, kernel=sweep.for_one_chain(), n_slots=n_slots)
     else:
         widest = min(widest, max(1, int(hardware().memory / (_BYTES_PER_BIT * rows))))
     spread = Spread(chains, int(sweeps) * rows, widest)

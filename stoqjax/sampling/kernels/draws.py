@@ -27,6 +27,8 @@ from stoqjax.runtime.random import Stream
 DRAWS_PER_BLOCK = 4
 # Each row of slots has counters to itself: at least 1 + DRAWS_PER_BLOCK a slot, in 32 bits.
 MAX_SLOTS = 2**29
+# In a state of exactly this many bits, a 16-bit slot needs no check of its bounds.
+SHORT_SLOTS = 2**16
 # The odds of staying at the rarer value, over those of a Gibbs draw. At 0, free bits would cycle.
 _STAYING = 0.25
 # 2**x on [0, 1] to within 1e-7, highest power first.
@@ -47,6 +49,8 @@ class FlatBits(NamedTuple):
 
     def read_apart(self, slots: Array) -> Array:
         """`read` for any shape, as a loop of its own. With one chain, that is the quicker way."""
+        if len(self.flat) == SHORT_SLOTS:
+            slots = slots.astype(np.uint16).astype(np.uint32)
         # Short rows make the loop scalar, which beats the CPU's emulated gathers of bytes.
         rows = self.read(slots.ravel()).reshape(-1, math.gcd(slots.size, 16))
         return unfused(rows).reshape(*slots.shape, self.chains)
