@@ -38,7 +38,7 @@ HOST_MEMORY_RATIO = 2.5
 # Rows are vectorised in groups of about this much memory, or more if it takes more to fill a card.
 ROW_GROUP_BYTES, BYTES_PER_TILE_VALUE = 4e6, 128
 # The most steps that a card unrolls: if all tables are small, if one loop suits all, and at all.
-NARROW_TREE, SHORT_TREE, LONG_TREE = 64, 256, 2048
+NARROW_TREE, SHORT_TREE, LONG_TREE = 64, 256, 640
 # Beyond these, float32 would lose digits of a probability that its result can show.
 FLOAT32_ENERGY, FLOAT32_STEPS = 8.0, 256
 
