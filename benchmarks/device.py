@@ -1,35 +1,102 @@
-"""Test and time stoqjax on this machine's accelerator, and write a report, within ten minutes."""
+"""Time stoqjax beside its peers on this machine's accelerator, and test it, within ten minutes.
+
+The table comes first, and the core tests get the time that is left.
+"""
 
 import argparse
-import importlib
 import os
-import re
 import sys
 import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from benchmarks import report
+from benchmarks import references, report
 from benchmarks.runs import Run, run_process
+from benchmarks.suites.exact import X64
+from benchmarks.suites.ground_state import OURS, task
 
 ROOT = Path(__file__).parent.parent
-TESTS_SHARE, RUN_SHARE = 0.5, 0.1
-# The suite and a pattern of 'CASE CONTENDER', in the order in which time is given out. A peer that
-# is not installed is reported as failed.
-CHOSEN = [
-    ("ground_state", r"^Ising (12x12|6x6 to 1e-4) stoqjax, seed 0"),
-    ("training", r"^784x500, sweeps"),
-    ("exact", r"20x20"),
-    ("gibbs", r"(?i)pegasus"),
-    ("variational", r"^Translations.*seed 0"),
-    ("ground_state", r"^Ising 32x32|^Heisenberg 10x10 stoqjax, seed 0"),
-    ("wide", r""),
-]
+CORE_TESTS = ["sampling/test_kernels.py", "sampling/test_tempering.py", "exact/test_enumeration.py"]
+CORE_TESTS += ["training/test_gradients.py", "runtime/test_runner.py"]
+SUITES, PEERS = "benchmarks.suites.", "benchmarks.peers."
+
+
+class Race(NamedTuple):
+    """`ours` and the `peers`, by name, are functions with their arguments, and give `figure`."""
+
+    case: str
+    figure: str
+    ours: tuple[str, dict[str, Any]]
+    peers: dict[str, tuple[str, dict[str, Any]]]
+    environment: dict[str, str] | None = None
+
+    @property
+    def is_rate(self) -> bool:
+        return "/s" in self.figure
+
+
+def races(small: bool) -> list[Race]:
+    """A card needs thousands of chains and long calls. A rehearsal on a CPU has neither."""
+    chains, scale, steps, side = (64, 0.2, 100, 12) if small else (4096, 100, 3000, 20)
+    work, rate = {"chain_counts": [chains], "scale": scale}, f"M/s at {chains}"
+
+    def sweeps(case: str, family: str, sizes: list[int]) -> Race:
+        model = work | {"family": family, "sizes": sizes}
+        thrml = PEERS + "gibbs:block_gibbs", model | {"library": "thrml"}
+        return Race(case, rate, (SUITES + "gibbs:throughput", model), {"THRML": thrml})
+
+    layers, fit = work | {"sizes": [784, 500]}, {"sweeps": 5, "steps": steps}
+    grid, pegasus = {"family": "grid", "sizes": [side, side]}, 4 if small else 16
+    ising = task([12, 12], False, 3.0, references.OPEN_12X12_ENERGY)
+    return [
+        sweeps(f"Gibbs, Pegasus P{pegasus}", "pegasus", [pegasus]),
+        sweeps("Gibbs, torus 64x64", "torus", [64, 64]),
+        Race(
+            "Gibbs, RBM 784x500",
+            rate,
+            (SUITES + "gibbs:throughput", layers | {"family": "rbm"}),
+            {"PyTorch": (PEERS + "gibbs:pytorch", layers)},
+        ),
+        Race(
+            "Training 784x500, five sweeps",
+            "rows/s",
+            (SUITES + "training:throughput", fit),
+            {"PyTorch": (PEERS + "rbm_training:torch_throughput", fit)},
+        ),
+        Race(
+            f"log Z, grid {side}x{side}",
+            "log Z s",
+            (SUITES + "exact:ising", grid | {"everything": False}),
+            {"cotengra": (PEERS + "contraction:cotengra_log_z", grid)},
+            X64,
+        ),
+        Race("The README's job, with compiling", "seconds", (OURS, ising), {}),
+    ]
+
+
+def side_by_side(chosen: list[Race], end: float) -> list[dict[str, Any]]:
+    """A contender may take twice its even share of the time, so long as the rest keep half."""
+    left, rows = sum(1 + len(race.peers) for race in chosen), []
+    for race in chosen:
+        row: dict[str, Any] = {"case": race.case, "figure": race.figure}
+        for name, (function, arguments) in ({"stoqjax": race.ours} | race.peers).items():
+            seconds, left = 2 * (end - time.monotonic()) / (left + 1), left - 1
+            run = Run(race.case, name, function, arguments, race.environment or {})
+            found = run.execute(max(seconds, 1))
+            column = "stoqjax" if name == "stoqjax" else "peer"
+            row[column] = found.get(race.figure, f"failed: {found.get('failed')}")
+            row |= {} if name == "stoqjax" else {"which is": name}
+        if all(isinstance(row.get(column), float) for column in ("stoqjax", "peer")):
+            row["stoqjax is faster by"] = (row["stoqjax"] / row["peer"]) ** (2 * race.is_rate - 1)
+        print(row, flush=True)
+        rows.append(row)
+    return rows
 
 
 def run_tests(seconds: float) -> dict[str, object]:
-    workers = min(8, os.cpu_count() or 1)
-    start, words = time.perf_counter(), [sys.executable, "-m", "pytest", "-n", str(workers), ROOT]
-    status, output = run_process(words, {}, seconds)
+    workers, paths = min(8, os.cpu_count() or 1), [ROOT / "tests" / name for name in CORE_TESTS]
+    start, words = time.perf_counter(), [sys.executable, "-m", "pytest", "-n", str(workers), *paths]
+    status, output = run_process(words, {}, max(seconds, 1))
     lines = output.strip().splitlines() or [""]
     failures = "; ".join(line for line in lines if line.startswith(("FAILED", "ERROR")))
     outcome = {0: "passed", None: "out of time"}.get(status, "failed")
@@ -37,33 +104,20 @@ def run_tests(seconds: float) -> dict[str, object]:
     return figures | {"last line": lines[-1], "failures": failures}
 
 
-def chosen_runs() -> list[tuple[str, Run]]:
-    return [
-        (suite, run)
-        for suite, pattern in CHOSEN
-        for run in importlib.import_module(f"benchmarks.suites.{suite}").RUNS
-        if re.search(pattern, f"{run.case} {run.contender}")
-    ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
     parser.add_argument("--minutes", type=float, default=9.5)
+    parser.add_argument("--small", action="store_true", help="sizes for a rehearsal on a CPU")
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results")
     options = parser.parse_args()
     # Several processes share the card.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    seconds = 60 * options.minutes
-    end = time.monotonic() + seconds
-    results, skipped = {"tests": [run_tests(TESTS_SHARE * seconds)]}, []
-    for suite, run in chosen_runs():
-        row = {"case": run.case, "contender": run.contender}
-        if (left := end - time.monotonic()) < 5:
-            skipped.append(row | {"suite": suite})
-        else:
-            results.setdefault(suite, []).append(row | run.execute(min(left, RUN_SHARE * seconds)))
-    report.write(options.out, results | ({"left out for lack of time": skipped} if skipped else {}))
-    sys.exit(results["tests"][0]["outcome"] != "passed")
+    end = time.monotonic() + 60 * options.minutes
+    rows = side_by_side(races(options.small), end)
+    tests = run_tests(end - time.monotonic())
+    report.write(options.out, {"side by side": rows, "tests": [tests]})
+    is_whole = not any(str(cell).startswith("failed") for row in rows for cell in row.values())
+    sys.exit(not is_whole or tests["outcome"] != "passed")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def _best(rates: dict[str, float], chains: int) -> dict[str, float | str]:
 
 
 def block_gibbs(
-    library: str, family: str, sizes: list[int], chain_counts: list[int]
+    library: str, family: str, sizes: list[int], chain_counts: list[int], scale: float = 1
 ) -> dict[str, float | str]:
     """THRML or hamon, under `jit` and `vmap`, with the chains in one call or a share a thread.
 
@@ -72,10 +72,11 @@ def block_gibbs(
 
     for chains in chain_counts:
         # Both pad every node to the largest degree, which slows them on the uneven graph.
-        updates = UPDATES[chains > 1] / (10 if family == "uneven" else 1)
+        updates = scale * UPDATES[chains > 1] / (10 if family == "uneven" else 1)
         sweeps, rates = sweeps_for(updates, len(fields), chains), {}
         run = jax.jit(jax.vmap(partial(one_chain, sweeps)))
-        for generator, threads in itertools.product(generators, sorted({1, min(chains, CORES)})):
+        most = min(chains, CORES) if jax.default_backend() == "cpu" else 1
+        for generator, threads in itertools.product(generators, sorted({1, most})):
             keys = jax.random.split(jax.random.key(0, impl=generator), chains)
             first, warm, _ = first_and_warm(partial(call, run, list(keys.reshape(threads, -1))))
             if chains == chain_counts[0] and threads == 1:
@@ -119,25 +120,36 @@ def ocean(family: str, sizes: list[int], chain_counts: list[int]) -> dict[str, f
     return figures
 
 
-def pytorch(sizes: list[int], chain_counts: list[int]) -> dict[str, float | str]:
+def torch_device() -> str:
+    """A card if PyTorch has one, on which it may then use tensor cores."""
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def pytorch(sizes: list[int], chain_counts: list[int], scale: float = 1) -> dict[str, float | str]:
     """The usual float32 loop, with the better of two ways to draw and of two thread counts."""
     import torch
 
-    weights, visible_bias, hidden_bias = map(torch.from_numpy, rbm_weights(*sizes))
+    device = torch_device()
+    weights, visible_bias, hidden_bias = (
+        torch.tensor(a, device=device) for a in rbm_weights(*sizes)
+    )
     transposed = weights.T.contiguous()
     draws = {"bernoulli": torch.bernoulli, "rand": lambda p: torch.rand_like(p).lt_(p)}
 
     @torch.inference_mode()
     def run(draw, chains, sweeps):
-        visible = torch.zeros(chains, sizes[0])
+        visible = torch.zeros(chains, sizes[0], device=device)
         for _ in range(sweeps):
             hidden = draw(torch.addmm(hidden_bias, visible, weights).sigmoid_())
             visible = draw(torch.addmm(visible_bias, hidden, transposed).sigmoid_())
-        return visible
+        return visible.cpu()
 
     figures = {}
     for chains in chain_counts:
-        sweeps, rates = sweeps_for(1e7 if chains > 1 else 1e6, sum(sizes), chains), {}
+        sweeps, rates = sweeps_for(scale * (1e7 if chains > 1 else 1e6), sum(sizes), chains), {}
         for name, threads in itertools.product(draws, sorted({1, CORES})):
             torch.set_num_threads(threads)
             warm = first_and_warm(partial(run, draws[name], chains, sweeps))[1]

@@ -38,9 +38,12 @@ def _builder(family: str, sizes: list[int]):
 
 
 def throughput(
-    family: str, sizes: list[int], chain_counts: list[int], jit: bool = False
+    family: str, sizes: list[int], chain_counts: list[int], jit: bool = False, scale: float = 1
 ) -> dict[str, float]:
-    """Whole calls, with their planning, binding and copying, of about a peer's duration."""
+    """Whole calls, with their planning, binding and copying, of about a peer's duration.
+
+    `scale` multiplies the work of a call, here and for the peers.
+    """
     import jax
 
     from stoqjax import run_chains
@@ -55,7 +58,7 @@ def throughput(
         return jax.block_until_ready(run(key, machine, chains=chains, sweeps=sweeps))
 
     for chains in chain_counts:
-        updates = (4e8 if chains > 1 else 4e7) / (10 if family == "rbm" else 1)
+        updates = scale * (4e8 if chains > 1 else 4e7) / (10 if family == "rbm" else 1)
         sweeps = sweeps_for(updates, machine.n_nodes, chains)
         if not figures:
             first, warm, _ = first_and_warm(partial(call, chains, 1))

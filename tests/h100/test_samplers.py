@@ -21,7 +21,6 @@ RBM = sx.RBM.init(KEY, 200, 100)
 def test_a_round_of_tempering():
     ladder = np.linspace(0, 1, 8)
     counts = h100.count(lambda: sx.temper(KEY, TORUS, ladders=32, sweeps=128, betas=ladder))
-    print(counts)
     assert counts.waits == 0
     assert counts.launches <= 64 * 30
     assert counts.memory < 30 * TORUS.n_nodes * 8 * 32
@@ -38,7 +37,6 @@ def test_a_step_of_annealing(machine):
         chains.append(batches.chains)
 
     counts = h100.count(anneal)
-    print(counts, chains)
     assert counts.waits == 0
     assert counts.launches <= 128 * 20
     assert counts.memory < 40 * machine.n_nodes * chains[0] + 2**26 * (machine is RBM)
@@ -55,6 +53,5 @@ def test_sample_never_waits_inside_a_program(kernel):
 def test_the_walk(literal):
     parent = sx.parent_hamiltonian(torus(3, 0.2))
     counts = h100.count(lambda: sx.walk(KEY, parent, 100, literal=literal))
-    print(counts)
     assert counts.waits == 0
     assert counts.memory < 2**20
