@@ -22,7 +22,7 @@ RBM_SIZES = [784, 500]
 SCALING_SIDES = [316, 1000, 3162]
 
 
-def _builder(family: str, sizes: list[int]):
+def builder(family: str, sizes: list[int]):
     """A function that builds the machine from arrays that are ready."""
     import stoqjax as sx
 
@@ -48,7 +48,7 @@ def throughput(
 
     from stoqjax import run_chains
 
-    build, key = _builder(family, sizes), jax.block_until_ready(jax.random.key(0))
+    build, key = builder(family, sizes), jax.block_until_ready(jax.random.key(0))
     run = jax.jit(run_chains, static_argnames="chains") if jit else run_chains
     start = time.perf_counter()
     machine = build()
@@ -74,7 +74,7 @@ def scaling(side: int) -> dict[str, float]:
 
     from stoqjax import run_chains
 
-    build, key = _builder("torus", [side, side]), jax.block_until_ready(jax.random.key(0))
+    build, key = builder("torus", [side, side]), jax.block_until_ready(jax.random.key(0))
     start = time.perf_counter()
     run_chains(key, build(), chains=1, sweeps=10)
     return {"build and run s": time.perf_counter() - start}

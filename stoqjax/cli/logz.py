@@ -19,7 +19,7 @@ from stoqjax.cli.files import (
     read_machine,
     unlabelled,
 )
-from stoqjax.exact.plan import MAX_MEMORY, MAX_WORK
+from stoqjax.exact.plan import MAX_WORK
 from stoqjax.machines import to_hbm
 
 
@@ -29,7 +29,7 @@ from stoqjax.machines import to_hbm
 @MATCH
 @VARTYPE
 @click.option("--marginals", is_flag=True, help="Also print P(variable = 1) for each variable.")
-@click.option("--max-memory", type=POSITIVE, default=MAX_MEMORY, help="In bytes; default 7e9.")
+@click.option("--max-memory", type=POSITIVE, help="In bytes; default 7e9, or a sixth of a card.")
 @click.option("--max-work", type=POSITIVE, default=MAX_WORK, help="In entries; default 1e12.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def logz(
@@ -39,7 +39,7 @@ def logz(
     vartype: str | None,
     marginals: bool,
     as_json: bool,
-    **limits: float,
+    **limits: float | None,
 ) -> None:
     """Print the exact log Z of FILE.
 

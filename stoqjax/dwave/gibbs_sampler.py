@@ -9,9 +9,9 @@ from stoqjax import sampling
 from stoqjax.arrays import real_array, whole_number
 from stoqjax.dwave.bqm import from_bqm, spin_model
 from stoqjax.dwave.reads.energies import Bits, energies, scaled
-from stoqjax.dwave.reads.reference import next_key
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import Ising
+from stoqjax.runtime.random import next_key
 
 
 class GibbsSampler(dimod.Sampler):

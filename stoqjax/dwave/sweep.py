@@ -16,11 +16,10 @@ from stoqjax.dwave.compare import compare
 from stoqjax.dwave.experiment import Experiment
 from stoqjax.dwave.reads.diagnostics import keeping
 from stoqjax.dwave.reads.energies import without_zeros
-from stoqjax.dwave.reads.reference import next_key
 from stoqjax.dwave.reads.result import Comparison, as_json
 from stoqjax.errors import InvalidInput, NotConverged, StoqjaxError, TooLarge
 from stoqjax.machines import Machine
-from stoqjax.runtime.random import generator, seed_of
+from stoqjax.runtime.random import generator, next_key, seed_of
 from stoqjax.storage import storable
 
 

@@ -17,7 +17,7 @@ from stoqjax.exact.queries import checked_query
 from stoqjax.inference.blocks import Rowwise, as_layers, entries_at_once, padded_blocks, row_width
 from stoqjax.inference.checks import Data, checked_rows, n_visible_of
 from stoqjax.inference.mean_field import graph_mean_field, layer_means
-from stoqjax.machines import DBM, BoltzmannMachine, Ising, Machine
+from stoqjax.machines import DBM, BoltzmannMachine, Ising, Machine, to_hbm
 from stoqjax.runtime.ops import working_precision
 from stoqjax.sampling.log_z import estimate_log_z
 from stoqjax.stats import Estimate
@@ -121,12 +121,12 @@ def _all_visible(machine: Machine) -> dict[int, int]:
 
 
 def _is_cheap(machine: Machine) -> bool:
-    cost = exact.cost(machine, clamp=_all_visible(machine), max_width=_CHEAP_WIDTH)
+    cost = exact.cost(to_hbm(machine), clamp=_all_visible(machine), max_width=_CHEAP_WIDTH)
     return cost.work <= _CHEAP_WORK
 
 
 def _exact_means(machine: Machine, rows: np.ndarray) -> np.ndarray:
-    query = checked_query(machine, _all_visible(machine))
+    query = checked_query(to_hbm(machine), _all_visible(machine))
     vector, n_hidden = query.inputs[0], query.hbm.n_hidden
     parts: list[Array] = [np.zeros((0 if n_hidden else len(rows), n_hidden))]
     for block in padded_blocks(rows, entries_at_once() // len(vector)) if n_hidden else ():

@@ -62,6 +62,10 @@ def generator(seed: Seed, *purpose: int) -> np.random.Generator:
     return np.random.default_rng([*np.asarray(seed).tolist(), *purpose])
 
 
+def next_key(rng: np.random.Generator) -> Key:
+    return key_of(rng.integers(0, 2**32, 2, np.uint32))
+
+
 def random_bits(rng: np.random.Generator, rows: int, count: int) -> Int8[np.ndarray, "rows count"]:
     return rng.integers(0, 2, (rows, count), np.int8)
 

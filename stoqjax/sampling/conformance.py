@@ -139,7 +139,8 @@ class _Trial:
 
     def _chances(self, beta: float) -> Float[np.ndarray, " states"]:
         weights = np.exp(-beta * (self.energies - self.energies.min())) if beta else 1.0
-        return self._agrees * weights / np.sum(self._agrees * weights)
+        kept = np.where(self._agrees, weights, 0.0)
+        return kept / kept.sum()
 
     def _p_value(self, bits: np.ndarray, beta: float) -> float:
         """Pearson's test, with rare states pooled until each class expects enough."""

@@ -11,9 +11,9 @@ from stoqjax.arrays import Key
 from stoqjax.dwave.bqm import spin_model
 from stoqjax.dwave.reads.energies import Bits, distinct_rows, energies
 from stoqjax.dwave.reads.records import Record, as_reads
-from stoqjax.dwave.reads.reference import Reference, next_key
+from stoqjax.dwave.reads.reference import Reference
 from stoqjax.machines import Ising, Machine
-from stoqjax.runtime.random import generator, seed_of
+from stoqjax.runtime.random import generator, next_key, seed_of
 from stoqjax.sampling import estimate_log_z, run_chains
 from stoqjax.stats import Estimate
 

@@ -9,21 +9,16 @@ import numpy as np
 from jaxtyping import Float
 
 from stoqjax import exact, sampling
-from stoqjax.arrays import Key
 from stoqjax.dwave.reads.energies import Bits, all_nodes, scaled
 from stoqjax.errors import NotConverged
 from stoqjax.machines import Ising
-from stoqjax.runtime.random import key_of
+from stoqjax.runtime.random import next_key
 from stoqjax.stats.autocorrelation import by_chain
 
 # A fit of the temperature contracts the machine a dozen times.
 _WIDEST, _MOST_WORK = 24, 3e8
 # The work allowed for one set of samples by chains: in all, and for each node of each sample.
 _UPDATES, _UPDATES_PER_BIT = 2e10, 2000
-
-
-def next_key(rng: np.random.Generator) -> Key:
-    return key_of(rng.integers(0, 2**32, 2, np.uint32))
 
 
 class Reference:

@@ -15,10 +15,10 @@ from stoqjax.dwave.reads.energies import Bits, distinct_rows, energies, scaled
 from stoqjax.dwave.reads.flips import Flips, read_scores
 from stoqjax.dwave.reads.missing_hidden import MissingHidden
 from stoqjax.dwave.reads.records import Record, as_reads
-from stoqjax.dwave.reads.reference import Reference, next_key
+from stoqjax.dwave.reads.reference import Reference
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.machines import Ising, Machine
-from stoqjax.runtime.random import generator, seed_of
+from stoqjax.runtime.random import generator, next_key, seed_of
 from stoqjax.stats import Estimate
 from stoqjax.stats.autocorrelation import autocorrelation_time
 

@@ -13,11 +13,11 @@ from stoqjax.dwave.adapter.limits import Limits
 from stoqjax.dwave.bqm import from_bqm, spin_model
 from stoqjax.dwave.gibbs_sampler import as_sampleset
 from stoqjax.dwave.reads.energies import Bits, distinct_rows, energies, scaled, without_zeros
-from stoqjax.dwave.reads.reference import next_key
 from stoqjax.dwave.simulator.effects import Chip, Effects
 from stoqjax.dwave.simulator.solvers import Solver, solver_properties
 from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.machines import Ising
+from stoqjax.runtime.random import next_key
 
 _PARAMETERS = (
     "anneal_schedule",
