@@ -40,7 +40,7 @@ def throughput(sweeps: int, steps: int) -> dict[str, float]:
     from stoqjax.training import Persistent
 
     rows = sparse_rows(20_000)
-    options = {"negative": Persistent(sweeps), "steps": steps, "decay": 1e-4, "checks": 1}
+    options = {"negative": Persistent(sweeps, BATCH), "steps": steps, "decay": 1e-4, "checks": 1}
     first, warm = (_fitted(0, rows, [HIDDEN], **options)[1]["s"] for _ in range(2))
     return {"rows/s": steps * BATCH / warm, "first call rows/s": steps * BATCH / first}
 

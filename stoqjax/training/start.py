@@ -35,8 +35,9 @@ def first_state(seed: Seed, machine: Parameters, recipe: Recipe, rows: Rows) -> 
 def _near_the_data(
     rng: np.random.Generator, machine: Parameters, means: Vectors, rows: Rows, count: int
 ) -> Bits:
-    visible = rows.bits[rows.spread(rng, count)].T.astype(float)
-    chances = np.concatenate(family(machine).centre(machine, means).guess(visible))
+    visible = rows.bits[rows.spread(rng, count)].T
+    network = family(machine).centre(machine, tuple(map(working_precision, means)))
+    chances = np.concatenate(network.guess(working_precision(np.ascontiguousarray(visible))))
     return (rng.random(chances.shape) < chances).astype(np.int8)
 
 

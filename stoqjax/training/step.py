@@ -113,7 +113,7 @@ class Step:
         updates, optimizer = method.optimizer.update(
             gradient, state.optimizer, parameters, **extras
         )
-        rate = get(self.rates, self._index(stream)) * model.trusted
+        rate = jnp.where(model.trusted, get(self.rates, self._index(stream)), 0)
         moved = optax.apply_updates(parameters, jax.tree.map(lambda part: rate * part, updates))
         return state._replace(
             network=type(network)(moved, network.means),
@@ -177,7 +177,7 @@ class Step:
         n_pulled = machine.n_nodes if self.method.centre else machine.n_visible
         pulled = network.split(np.arange(machine.n_nodes) < n_pulled)
         terms = zip(pulled, network.means, biases, strict=True)
-        halves = total([(mask * (0.5 - means) * bias).sum() for mask, means, bias in terms])
+        halves = total([((0.5 - means) * bias).sum(where=mask) for mask, means, bias in terms])
         return self.decay * size - self.smoothing * halves
 
     def _loss(self, network: Network, gradient: Parameters, visible: Visible) -> dict[str, Any]:
@@ -231,7 +231,7 @@ class Settling:
         new = network.with_parts(old, weights, biases)
         bounded = [(xp.abs(leaf) < self.limit).all() for leaf in (*weights, *biases)]
         is_good = xp.stack(bounded).all() & (state.settled == self.first)
-        share = self.centre / xp.maximum(self.end - self.first, 1).astype(self.limit.dtype)
+        share = float(self.centre) / xp.maximum(self.end - self.first, 1).astype(self.limit.dtype)
         means = jax.tree.map(lambda mean, drift: mean + share * drift, network.means, state.drift)
         settled = State.of(new, means, *kept)._replace(
             machine=_either(is_good, new, old),

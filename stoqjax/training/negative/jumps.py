@@ -25,7 +25,7 @@ def jump(context: Context, chains: Bits) -> Bits:
     # A node is either proposed or drawn afresh, so one number serves it.
     numbers = jax.lax.optimization_barrier(context.stream(count).uniform(n_nodes + 3))
     uniforms, (shift, choice, test) = network.split(numbers), numbers[n_nodes:]
-    rows = _below((jnp.arange(_ROWS) + shift[0]) / _ROWS, n_rows)
+    rows = _below((jnp.arange(_ROWS, dtype=float) + shift[0]) / _ROWS, n_rows)
     with full_precision():
         fields = network.fields(tuple(group[:, rows] for group in context.states))
         parts, both, densities = _below(choice, _ROWS), [], []
@@ -34,8 +34,8 @@ def jump(context: Context, chains: Bits) -> Bits:
             new = unfused((uniform <= unfused(sigmoid(odds))[:, parts]).astype(float))
             both.append(jnp.concatenate([unfused(old.astype(float)), new], axis=1))
             if mask.any():
-                norms = (mask[:, None] * softplus(odds)).sum(axis=0)
-                densities.append((mask[:, None] * odds).T @ both[-1] - norms[:, None])
+                norms = jnp.where(mask[:, None], softplus(odds), 0).sum(axis=0)
+                densities.append(jnp.where(mask[:, None], odds, 0).T @ both[-1] - norms[:, None])
     logs, states = network.marginal(tuple(both), summed)
     if densities:
         logs -= jax.nn.logsumexp(total(densities), axis=0)

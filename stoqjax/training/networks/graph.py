@@ -81,7 +81,8 @@ class Graph(Network):
     def pull(self, values: States) -> States:
         arcs, weights = self._arcs, namespace(self, values).asarray(self.parameters.weights)
         if arcs.matrix is not None:
-            return (pad_rows(weights, len(weights) + 1)[arcs.matrix] @ values[0],)
+            matrix = pad_rows(weights, len(weights) + 1)[arcs.matrix]
+            return (namespace(matrix).einsum("ij,jr->ir", matrix, values[0]),)
         return (arcs.by_head.sum(weights[arcs.edges][:, None] * values[0][arcs.tails]),)
 
     def pair_sums(self, left: States, right: States) -> tuple[Array, ...]:

@@ -118,5 +118,8 @@ def _pull(weights: tuple[Array, ...], values: States, layer: int) -> Array:
 
 def _product(left: Array, right: Array, left_axis: int, right_axis: int) -> Array:
     if namespace(left, right) is np:
-        return np.tensordot(left, right, (left_axis, right_axis))
+        # Not by BLAS, whose threads would spin on while XLA needs the cores.
+        return np.einsum(
+            left, [left_axis, 1 - left_axis], right, [2 * right_axis, 2 - 2 * right_axis]
+        )
     return lax.dot_general(left, right, (((left_axis,), (right_axis,)), ((), ())))

@@ -177,7 +177,9 @@ class Network(ABC):
         for mask, field, means in zip(masks, fields, self.means, strict=True):
             if mask.any():
                 terms = softplus(field) - means[:, None] * field
-                log_weights += (terms if mask.all() else mask[:, None] * terms).sum(axis=0)
+                log_weights += (terms if mask.all() else jnp.where(mask[:, None], terms, 0)).sum(
+                    axis=0
+                )
         return log_weights, select(masks, tuple(map(sigmoid, fields)), states)
 
     def draw(self, stream: Stream, states: States) -> Int8[Array, "nodes rows"]:
