@@ -1,4 +1,4 @@
-"""Launches and waits of the hot loops, compiled for an H100. It needs `jax[cuda13]`, but no card."""
+"""Launches and waits of the hot loops, compiled for an H100. It needs `jax[cuda13]`."""
 
 import numpy as np
 
