@@ -2,10 +2,6 @@
 
 import errno
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -21,6 +17,7 @@ from stoqjax.runtime import checkpoints
 from stoqjax.runtime.checkpoints import Log
 from stoqjax.training import External, Persistent
 from stoqjax.training.data import streams
+from tests.runtime.hosts import run_alone, run_pair
 from tests.training.cases import (
     KEY,
     NEW,
@@ -159,15 +156,16 @@ def on_four_devices(folder):
         sx.fit(KEY, NEW, ROWS, **options),
         sx.fit(KEY, NEW, ROWS, **options | {"checkpoint": None}),
     ]
-    sx.save(f"{folder}/fits.stoq", fits)
+    sx.save(f"{folder}/{jax.process_index()}.stoq", fits)
 
 
-def test_four_devices_share_the_rows_and_resume(tmp_path):
-    code = f"from tests.training.test_resuming import on_four_devices as f; f({str(tmp_path)!r})"
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    root = Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-c", code], cwd=root, env=environment, check=True, timeout=180)
-    resumed, unbroken = sx.load(tmp_path / "fits.stoq")
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_four_devices_share_the_rows_and_resume(hosts, tmp_path):
+    if hosts == 1:
+        assert run_alone(on_four_devices, str(tmp_path), n_devices=4) == 0
+    else:
+        assert run_pair(on_four_devices, str(tmp_path), n_devices=2) == [0, 0]
+    resumed, unbroken = sx.load(tmp_path / f"{hosts - 1}.stoq")
     assert_same_fit(resumed, unbroken)
     assert (resumed.settings["devices"], resumed.settings["batch_size"]) == (4, 20)
     assert divergence(TABLE, resumed.model) < 0.05

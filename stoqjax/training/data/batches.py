@@ -72,11 +72,15 @@ class Feed:
         self.mixed = Mixed(reader, rows, rng) if reader else None
         self._shuffled, self._is_full_batch = Shuffled(rows, rng), is_full_batch
         self._packed, shares = None, np.full(batch_size, 1 / batch_size)
+        room = _SHARE_OF_MEMORY * hardware().memory
+        # A step's arrays must be a host's own, so several hosts would copy the data at each call.
+        if n_devices > 1 and devices.host_count() > 1:
+            room, n_devices = 0, 1
         if is_full_batch:
             bits = rows.bits[np.arange(batch_size) % len(rows)]
             self._packed = _uploaded(np.packbits(bits, axis=1), n_devices)
             shares = pad_rows(rows.shares, batch_size)
-        elif not reader and rows.bits.size / 8 <= _SHARE_OF_MEMORY * hardware().memory:
+        elif not reader and rows.bits.size / 8 <= room:
             self._packed = uploads.packed(rows.bits, n_devices)
         else:
             fitting = _PIECE_BITS // (batch_size * rows.bits.shape[1])
