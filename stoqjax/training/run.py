@@ -36,6 +36,7 @@ _FIRST_STRETCH = 10
 _LARGEST_GROWTH = 1e4
 # A node update takes as long as so many weights times rows.
 _WORK_PER_UPDATE = 32
+_CHANGES = Settling.__call__, Step.refresh
 
 Figures = dict[str, float]
 
@@ -158,7 +159,7 @@ class Training:
             self._seed,
             cost=self.recipe.work / _WORK_PER_UPDATE,
             billed=1,
-            spread=Placed(self.recipe.method.n_devices, Settling.__call__),
+            spread=Placed(self.recipe.method.n_devices, _CHANGES, light=Settling.__call__),
             identity=identity,
             cpu_options=cpu_options(self._start),
         )

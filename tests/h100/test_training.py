@@ -31,9 +31,9 @@ def rounded_products(counts):
     return [line for line in products if not re.search("highest|dot_f32_f32_f32", line, re.I)]
 
 
-@pytest.mark.parametrize("checks", [20, 1])
-def test_a_whole_fit_of_a_wide_rbm(checks):
-    rows, steps = RNG.random((30_000, 784), np.float32) < 0.13, 200
+@pytest.mark.parametrize(("steps", "checks"), [(200, 20), (320, 20)])
+def test_a_whole_fit_of_a_wide_rbm(steps, checks):
+    rows = RNG.random((30_000, 784), np.float32) < 0.13
     counts = h100.count(lambda: sx.fit(KEY, WIDE, rows, steps=steps, checks=checks).history)
     assert counts.launches <= 40 * steps
     assert counts.waits == 0
