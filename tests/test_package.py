@@ -1,9 +1,11 @@
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import stoqjax as sx
 
@@ -39,3 +41,10 @@ def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
     for package in (sx, sx.exact, sx.io, sx.plot, sx.training, sx.dwave):
         assert not set(package.__all__) - listed
+
+
+def test_requirements_leave_out_what_cannot_work():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (optax,) = (Requirement(line) for line in project["dependencies"] if line.startswith("optax"))
+    assert "0.2.7" not in optax.specifier  # It sets an option that JAX no longer has.
+    assert project["optional-dependencies"]["cuda12"] == ["jax[cuda12]"]

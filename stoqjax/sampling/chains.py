@@ -39,6 +39,8 @@ _CACHED_BITS = 1 << 18
 _FEW_CHAINS = 4
 # An accelerator's share leaves ample room for the working memory of a cluster move.
 _BYTES_PER_BIT = 256
+# Fills the chains that a plain call would have refused, since traced code cannot raise.
+_NO_BIT = np.int8(-1)
 
 
 def run_chains(
@@ -112,6 +114,7 @@ class _Start:
 def _run_traced(kernel: Kernel, seed: Seed, sweeps: Scalar, first: _Start, beta: Betas) -> Bits:
     """Inside the caller's program, where neither threads nor compiler options are ours."""
     bits, count = first(), len(beta)
+    is_valid = (beta >= 0) & (beta < np.inf) & (bits != _NO_BIT).all(axis=0)
     stream = Stream.of(seed, hardware().full_vectors(count))
     if len(stream.chains) > count:
         bits, beta = bits[:, stream.chains % count], beta[stream.chains % count]
@@ -121,7 +124,8 @@ def _run_traced(kernel: Kernel, seed: Seed, sweeps: Scalar, first: _Start, beta:
     def sweep_all(chains: Chains) -> Chains:
         return repeat(sweeps, lambda sweep, old: step(stream.at(sweep), old), chains)
 
-    return chain_bits(kernel, with_scratch(sweep_all, chains))[:, :count]
+    ends = chain_bits(kernel, with_scratch(sweep_all, chains))[:, :count]
+    return jnp.where(is_valid[None], ends, _NO_BIT)
 
 
 def _run_in_shares(kernel: Kernel, seed: Seed, sweeps: Scalar, first: _Start, beta: Betas) -> Bits:
@@ -164,9 +168,10 @@ def _checked_bits(given: Scalar, what: str, shape: tuple[int, ...]) -> Array:
         raise InvalidInput(f"{what} must have shape {shape[1:]} or {shape}, not {bits.shape}")
     xp = namespace(bits)
     bits = xp.asarray(bits)
-    if xp is np and not np.all((bits == 0) | (bits == 1)):
+    are_bits = bits.astype(bool).astype(bits.dtype) == bits
+    if xp is np and not are_bits.all():
         raise InvalidInput(f"{what} must be bits, 0 or 1; convert spins s with (s + 1) // 2")
-    return xp.broadcast_to(bits.astype(np.int8), shape)
+    return xp.broadcast_to(xp.where(are_bits, bits.astype(np.int8), _NO_BIT), shape)
 
 
 def _given_bits(

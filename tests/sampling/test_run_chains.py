@@ -257,3 +257,18 @@ def test_sizes_past_the_limits_are_refused():
             sx.run_chains(KEY, machine, chains=chains, sweeps=sweeps)
     with pytest.raises(sx.TooLarge, match="fewer chains"):
         jax.eval_shape(lambda key: sx.run_chains(key, machine, chains=2**19, sweeps=1), KEY)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_traced_chains_that_a_plain_call_refuses_are_marked_and_the_rest_unchanged(seed):
+    rng = np.random.default_rng(seed)
+    ring = sx.Ising.from_arrays(rng.normal(size=6), [(i, (i + 1) % 6) for i in range(6)], -1.0)
+
+    def run(start, bit, beta):
+        return sx.run_chains(KEY, ring, chains=16, sweeps=3, start=start, clamp={2: bit}, beta=beta)
+
+    start, bit, beta = rng.integers(0, 2, (16, 6)), rng.integers(0, 2, 16), rng.random(16)
+    expected, (spins, grey, clamped, cold) = run(start, bit, beta), rng.permutation(16)[:4]
+    start[spins, 0], start[grey, 5], bit[clamped], beta[cold] = -1, 255, -1, -0.5
+    expected[[spins, grey, clamped, cold]] = -1
+    np.testing.assert_array_equal(jax.jit(run)(start, bit, beta), expected)
