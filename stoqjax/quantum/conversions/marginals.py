@@ -12,12 +12,12 @@ from stoqjax.machines import HBM
 from stoqjax.machines.constraints import constraints, safe_penalty, soften
 from stoqjax.machines.hbm import Group
 from stoqjax.machines.summing import sum_out, without_nodes
+from stoqjax.quantum.conversions.transfer import transfer_penalty
 
 MAX_BOUNDARY = 16
 
 _WIDEST = 26
-# Two contractions find a penalty in seconds. Summing out has no other way, so it gets more.
-_MOST_PENALTY_WORK, _MOST_SUMMING_WORK = 2e9, 2e11
+_QUICK_WORK, _MOST_PENALTY_WORK, _MOST_SUMMING_WORK = 1e9, 2e10, 2e11
 _MOST_NODES = 100_000
 _MOST_PARTS = 2_000
 _FEW_NEIGHBOURS = 4
@@ -31,10 +31,14 @@ def finite_machine(hbm: HBM, epsilon: float) -> tuple[HBM, float]:
     """The machine with penalties for forbidden states, and a bound on the total variation."""
     if not constraints(hbm):
         return hbm, 0.0
-    safe = safe_penalty(hbm, epsilon)
-    if _is_cheap(hbm):
+    safe, by_norms = safe_penalty(hbm, epsilon), math.inf
+    if safe > _MODEST_PENALTY:
+        by_norms = transfer_penalty(hbm, epsilon)
+        safe = min(safe, by_norms)
+    penalty = math.log(hbm.topology.n_factors / epsilon) + _FIRST_MARGIN
+    # Contraction never goes below its first try, so a long one must promise to halve the penalty.
+    if _is_cheap(hbm, _QUICK_WORK if by_norms <= 2 * penalty else _MOST_PENALTY_WORK):
         log_z = _log_z(hbm)  # This also refuses constraints that contradict each other.
-        penalty = math.log(hbm.topology.n_factors / epsilon) + _FIRST_MARGIN
         while _MODEST_PENALTY < safe > penalty:
             soft = soften(hbm, penalty)
             excess = _log_z(soft) - log_z + 1e-14 * (abs(log_z) + hbm.n_nodes)
@@ -45,11 +49,11 @@ def finite_machine(hbm: HBM, epsilon: float) -> tuple[HBM, float]:
     return soften(hbm, safe), epsilon
 
 
-def _is_cheap(hbm: HBM) -> bool:
+def _is_cheap(hbm: HBM, most_work: float) -> bool:
     if hbm.n_nodes > _MOST_NODES:
         return False
     cost = exact.cost(hbm, max_width=_WIDEST)
-    return cost.width <= _WIDEST and cost.work <= _MOST_PENALTY_WORK
+    return cost.width <= _WIDEST and cost.work <= most_work
 
 
 def _log_z(hbm: HBM) -> float:
