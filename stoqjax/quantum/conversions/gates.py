@@ -9,6 +9,9 @@ from jaxtyping import Float
 from stoqjax.machines import HBM
 from stoqjax.machines.tables import distinct_rows
 
+# Gates are read and measured one by one. With this many, the penalty would be huge anyway.
+_MOST_SITES, _MOST_TABLES = 10_000, 20_000
+
 
 class Gate(NamedTuple):
     """An operator whose table, over (flipped after, flipped before, controls), has a number."""
@@ -42,15 +45,16 @@ def read_gates(hbm: HBM) -> tuple[list[Gate], list[Float[np.ndarray, " states"]]
     Factors are peeled off from the visible end. Any order of peeling gives the same state; taking
     the highest hidden node first gives the order in which a circuit made them.
     """
-    rows: list[list[int]] = []
     tables: list[np.ndarray] = []
     numbers: list[int] = []
     for nodes, energies in hbm.groups:
         distinct, which = distinct_rows(np.asarray(energies))
-        rows += nodes.tolist()
         numbers += (which + len(tables)).tolist()
         tables += list(distinct)
     n_sites, n_nodes = hbm.n_visible, hbm.n_nodes
+    if n_sites > _MOST_SITES or len(tables) > _MOST_TABLES:
+        return None
+    rows = [row for nodes in hbm.topology.factors for row in nodes.tolist()]
     site_of = {node: node for node in range(n_sites)}
     waiting: list[set[int]] = [set() for _ in range(n_nodes)]
     for factor, row in enumerate(rows):

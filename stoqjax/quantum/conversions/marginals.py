@@ -25,6 +25,8 @@ _FEW_NEIGHBOURS = 4
 _MODEST_PENALTY = 30.0
 # Makes the first penalty that is tried enough for most machines.
 _FIRST_MARGIN = 6.0
+# Rounding a penalty of this size to float32 moves a weight by about 1e-5.
+_MOST_FLOAT32_PENALTY = 200.0
 
 
 def finite_machine(hbm: HBM, epsilon: float) -> tuple[HBM, float]:
@@ -47,6 +49,24 @@ def finite_machine(hbm: HBM, epsilon: float) -> tuple[HBM, float]:
             # The forbidden weight falls at least as fast as exp(-penalty).
             penalty += min(excess + math.log(2 * excess / epsilon), 2 * penalty)
     return soften(hbm, safe), epsilon
+
+
+def check_precision(hbm: HBM, soft: HBM, epsilon: float) -> None:
+    """Refuses a huge penalty in float32, where its weights would blur the allowed states."""
+    if jax.dtypes.canonicalize_dtype(float) == np.float64:
+        return
+    largest, rounding = 0.0, 0.0
+    for (nodes, given), tables in zip(hbm.groups, soft.tables, strict=True):
+        spans = np.ptp(np.asarray(tables)[np.isinf(given).any(axis=1)], axis=1)
+        largest = max(largest, spans.max(initial=0))
+        rounding += float(np.finfo(np.float32).eps) * nodes.shape[1] * spans.sum()
+    if largest > _MOST_FLOAT32_PENALTY and rounding > epsilon:
+        raise TooLarge(
+            f"the least penalty that could be proved for forbidden states is {largest:,.0f}, and "
+            f"float32 cannot hold such weights to epsilon={epsilon:g}; set JAX_ENABLE_X64=1 to "
+            "convert the machine and to use the result, use the machine as it is, or give it a "
+            "penalty of your own with machines.soften"
+        )
 
 
 def _is_cheap(hbm: HBM, most_work: float) -> bool:

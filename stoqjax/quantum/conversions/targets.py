@@ -1,7 +1,7 @@
 """Any machine as a DBM, an RBM, a Boltzmann machine or an Ising model (Theorems 6 and 9).
 
 Each conversion keeps the visible nodes, their distribution to a total variation of `epsilon`, and
-the constant. They sit above `exact`, because contraction sets the penalties of forbidden states.
+the constant. They sit above `exact`, because contraction may set forbidden states' penalty.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from stoqjax.machines.reduction.expansion import METHODS, Expansion, expand
 from stoqjax.machines.reduction.folding import fold, middle_layer
 from stoqjax.machines.spins import to_bits, to_spins
 from stoqjax.machines.tables import on_host, without_constants
-from stoqjax.quantum.conversions.marginals import finite_machine, restricted
+from stoqjax.quantum.conversions.marginals import check_precision, finite_machine, restricted
 
 EPSILON = 1e-3
 
@@ -89,6 +89,7 @@ def _as_edges(machine: Any) -> BoltzmannMachine | None:
 
 def _expand(hbm: HBM, epsilon: float, method: str | None, kept: np.ndarray) -> Expansion:
     finite, spent = finite_machine(hbm, epsilon / 10)
+    check_precision(hbm, finite, epsilon)
     expanded, error = expand(finite, epsilon - spent, method, kept)
     return Expansion(expanded, spent + error)
 

@@ -4,7 +4,7 @@ Softening adds `d B` to each gate G, where `d = exp(-penalty)`. With `S = sum |B
 `psi` on n sites moves by at most `2**(n/2) prod |G| expm1(d S)`. That product overshoots `|psi|` at
 every gate. But let the circuit repeat `P = X Y` m times, with X positive definite and Y symmetric.
 Then P is symmetric in the metric of X, where its norm is its Perron root r, and no entry is
-negative, so `|P**m 1| >= r**m`. The unknown `r**m` cancels, and only one step and the ends overshoot.
+negative, whence `|P**m 1| >= r**m`. So `r**m` cancels, and only one step and the ends overshoot.
 """
 
 import math
