@@ -47,7 +47,7 @@ def read_gates(hbm: HBM) -> tuple[list[Gate], list[Float[np.ndarray, " states"]]
     """
     tables: list[np.ndarray] = []
     numbers: list[int] = []
-    for nodes, energies in hbm.groups:
+    for energies in hbm.tables:
         distinct, which = distinct_rows(np.asarray(energies))
         numbers += (which + len(tables)).tolist()
         tables += list(distinct)

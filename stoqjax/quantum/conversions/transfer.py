@@ -33,11 +33,11 @@ class _Logs(NamedTuple):
 
 
 class _Repeat(NamedTuple):
-    """A circuit of `count` steps `X Y`, between other gates."""
+    """A circuit of `n_steps` steps `X Y`, between other gates."""
 
     x: list[Gate]
     y: list[Gate]
-    count: int
+    n_steps: int
 
 
 def transfer_penalty(hbm: HBM, epsilon: float) -> float:
@@ -62,7 +62,7 @@ def transfer_penalty(hbm: HBM, epsilon: float) -> float:
     # World lines that all stay at 0, or at 1, bound |psi| from below in any circuit.
     loss = whole.norm - max(whole.zeros, whole.ones)
     if repeat := _find_repeat(gates):
-        skipped = Counter((repeat.x + repeat.y) * (repeat.count - 1))
+        skipped = Counter((repeat.x + repeat.y) * (repeat.n_steps - 1))
         rest = total(uses - skipped)
         loss = min(loss, rest.norm - rest.floor + total(Counter(repeat.x)).condition)
     # A sum of amplitudes lies between |psi| and 2**(n/2) |psi|.
