@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import jax
 
 from stoqjax import io, quantum, storage
 from stoqjax.cli.files import (
@@ -65,7 +66,8 @@ def convert(
         error = epsilon if constraints(to_hbm(found)) else 0.0
         sizes = {"sites": result.n_sites, "terms": sum(map(len, result.matrices))}
     else:
-        result, error = quantum.convert(found, to, epsilon, method="paper" if literal else None)
+        with jax.enable_x64(True):  # Files hold float64.
+            result, error = quantum.convert(found, to, epsilon, method="paper" if literal else None)
         sizes = {"visible": result.n_visible, "hidden": result.n_hidden}
     (io.write_uai if as_uai else storage.save)(out, result)
     if labels(found) and (as_uai or not labels(result)):

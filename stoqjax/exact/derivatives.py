@@ -38,6 +38,11 @@ def possible(request: Request, task: Task, *inputs: Array) -> tuple[Array, Array
     return log_z, value
 
 
+def apply(function: jax.custom_jvp, *arguments: Any) -> Any:
+    """Concrete weights go past the rule for derivatives, which would round them to float32."""
+    return (function if is_traced(arguments) else function.fun)(*arguments)
+
+
 def _allowed(vector: Array, tangent: Array) -> Array:
     """A forbidden entry has no derivative, and what a caller computes for it is often NaN."""
     return jnp.where(vector < np.inf, tangent, 0.0)

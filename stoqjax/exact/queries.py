@@ -147,12 +147,12 @@ def log_z(machine: Machine, *, clamp: Clamp = None, **limits: float) -> Float[ja
     query = checked_query(machine, clamp, **limits)
     inputs = query.inputs
     if is_traced(inputs):
-        return derivatives.log_z(query.request, *inputs)
+        return derivatives.apply(derivatives.log_z, query.request, *inputs)
     return as_result(possible(query.request, Task("table"), *inputs)[0])
 
 
 def _beliefs(query: _Query) -> list[Array]:
-    beliefs = derivatives.log_z_and_beliefs(query.request, *query.inputs)[1]
+    beliefs = derivatives.apply(derivatives.log_z_and_beliefs, query.request, *query.inputs)[1]
     return split_vector(query.hbm.topology, namespace(beliefs).asarray(beliefs))
 
 
@@ -189,7 +189,7 @@ def visible_table(
     node_tables = xp.where(wanted[:, None] == np.array([[1, 0]]), np.inf, 0.0)
     request = query.reposed(clamped[count:], hbm.n_visible)
     vector = energy_vector(hbm, node_tables)
-    return derivatives.table(request, in_logs, vector, query.values[count:])
+    return derivatives.apply(derivatives.table, request, in_logs, vector, query.values[count:])
 
 
 def _places(nodes: np.ndarray, n_nodes: int) -> np.ndarray:
@@ -267,7 +267,7 @@ def _round_up(count: int) -> int:
 
 @program(static=(0,))
 def _traced_log_weights(request: Request, vector: Array, rows: Array) -> Array:
-    one_row = jax.checkpoint(lambda row: derivatives.log_z(request, vector, row))
+    one_row = jax.checkpoint(lambda row: derivatives.apply(derivatives.log_z, request, vector, row))
     return map_rows(one_row, rows, row_group(scheduled_plan(request, backwards=False)))
 
 
@@ -290,7 +290,9 @@ def log_prob(
 
     def difference(bits: Array) -> Array:
         if is_traced(query.hbm, query.values):
-            return log_weights(bits) - derivatives.log_z(query.request, *query.inputs)
+            return log_weights(bits) - derivatives.apply(
+                derivatives.log_z, query.request, *query.inputs
+            )
         if is_traced(bits) or is_staging():
             return log_weights(bits) - possible(query.request, Task("table"), *query.inputs)[0]
         # Both terms can be far larger than their difference.

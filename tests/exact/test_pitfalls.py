@@ -221,3 +221,12 @@ def test_too_many_rows_are_refused():
         exact.log_weight(chain(100), np.eye(100), max_work=1e5)
     with pytest.raises(sx.TooLarge, match="fewer"):
         exact.sample(KEY, chain(100), 10**12)
+
+
+def test_large_concrete_weights_that_cancel_are_not_rounded_to_float32():
+    factors = [((0, 1), [1e6, 1e6 + 0.03, 1e6 + 0.03, 1e6 + 0.7]), ((0,), [-1e6, -1e6])]
+    machine, weights = sx.HBM.from_factors(2, 0, factors), np.exp([0, -0.03, -0.03, -0.7])
+    chances = weights / weights.sum()
+    np.testing.assert_allclose(sx.exact.probabilities(machine), chances, rtol=1e-5)
+    np.testing.assert_allclose(sx.exact.marginals(machine), chances[2:].sum(), rtol=1e-5)
+    np.testing.assert_allclose(sx.exact.log_z(machine), np.log(weights.sum()), rtol=1e-5)
