@@ -64,6 +64,11 @@ def positive_number(value: Any, what: str) -> float:
     return float(number)
 
 
+def is_bit(values: Array) -> Array:
+    """Which entries are 0 or 1, whatever their type."""
+    return values.astype(bool).astype(values.dtype) == values
+
+
 def as_bits(values: Any, name: str) -> np.ndarray:
     """A new int8 array of bits, from 0/1, spins (+1 is bit 1), booleans or the levels 0/255."""
     array = _numeric(values, name)

@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float, Int, Int8, Shaped
 from stoqjax.arrays import (
     Array,
     Key,
+    is_bit,
     is_traced,
     namespace,
     positive_number,
@@ -102,7 +103,7 @@ def clamped_nodes(machine: Machine, clamp: Clamp) -> Int[np.ndarray, " clamped"]
 
 
 def _are_bits(values: Array) -> Bool[Array, ""]:
-    return namespace(values).all((values == 0) | (values == 1))
+    return namespace(values).all(is_bit(values))
 
 
 def checked_query(

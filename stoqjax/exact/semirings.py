@@ -129,7 +129,7 @@ class Logarithms:
             lower, upper = weights[: len(weights) // 2], weights[len(weights) // 2 :]
             below = lower.sum(axis=0)
             bit = (target >= below) & (upper.sum(axis=0) > 0)
-            target = target - bit * below
+            target = target - bit.astype(below.dtype) * below
             # Multiplying is exact here, and NumPy's `where` is slow on random conditions.
             chosen = bit[None].astype(weights.dtype)
             weights = upper * chosen + lower * (1 - chosen)
@@ -212,7 +212,7 @@ class Weights(Logarithms):
 
     def divide(self, entries: Array, peak: Scalar, other_peak: Scalar) -> Array:
         scale = peak * other_peak
-        return entries * (1 / (scale + (scale == 0)))
+        return entries * (1 / self.xp.where(scale == 0, 1, scale))
 
     def relative_weights(self, entries: Array, peak: Array) -> Array:
         return self.divide(entries, peak, 1.0)
@@ -224,7 +224,7 @@ class Weights(Logarithms):
 
     def _parted(self, weights: Array) -> tuple[Array, Scalar]:
         """As a constant times a 1 that carries the derivatives, which would overflow otherwise."""
-        positive = weights + (weights == 0)
+        positive = weights + (weights == 0).astype(weights.dtype)
         if self.xp is np:
             return positive, 1.0
         size = jax.lax.stop_gradient(positive)

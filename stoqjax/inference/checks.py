@@ -49,7 +49,7 @@ def decoded(
         fits = ((values == low) | (values == high)).all(axis=-1) & ~is_coded
         if (low, high) != (0, 1):
             # A row of zeros or of ones has been taken as bits, and keeps its gradient.
-            bits = jnp.where(fits[..., None], values == high, bits)
+            bits = jnp.where(fits[..., None], (values == high).astype(bits.dtype), bits)
         is_coded |= fits
     return bits, is_coded
 

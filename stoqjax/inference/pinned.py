@@ -158,7 +158,10 @@ class _Ones:
         return [np.zeros(bits.shape, np.int32) for bits in self.watched(chains.state)]
 
     def update(self, ones: list[Array], chains: Chains) -> list[Int[Array, "nodes chains"]]:
-        return [old + bits for old, bits in zip(ones, self.watched(chains.state), strict=True)]
+        return [
+            old + bits.astype(old.dtype)
+            for old, bits in zip(ones, self.watched(chains.state), strict=True)
+        ]
 
 
 def _layers(state: _Masked) -> Layers:

@@ -31,7 +31,7 @@ def free_energy(machine: Machine, data: Data) -> Float[Array, "*rows"]:
     if is_traced(data):
         bits, is_coded = decoded(jnp.asarray(data))
         # A product, so that the gradient of such a row is NaN too.
-        return exact.log_weight(rbm or machine, bits > 0) * jnp.where(is_coded, -1, np.nan)
+        return exact.log_weight(rbm or machine, bits > 0) * jnp.where(is_coded, -1.0, np.nan)
     if is_traced(machine) or is_staging():
         return -exact.log_weight(rbm or machine, as_bits(in_node_order(machine, data), "data"))
     rows, shape = checked_rows(machine, data)

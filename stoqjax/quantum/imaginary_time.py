@@ -14,6 +14,7 @@ from stoqjax.arrays import (
     is_traced,
     namespace,
     positive_number,
+    real_array,
     unique_rows,
     whole_number,
 )
@@ -116,7 +117,7 @@ class Splitting(NamedTuple):
         ]
         # Constants go to the offset, so that a shifted term costs the tables no precision.
         floors = [table.min(axis=1) for table in tables]
-        uses = np.bincount(sequence, minlength=len(layer_of))
+        uses = np.bincount(sequence, minlength=len(layer_of)).astype(float)
         wiring = Wiring(
             self.n_sites,
             tuple(np.tile(bank.sites, (2, 1)) for bank in self.generators),
@@ -135,7 +136,7 @@ def trotter(hamiltonian: Hamiltonian, step: Scalar, n_steps: int) -> Circuit:
 
     Diagonal terms are outermost. `step` and the Hamiltonian may be traced; `n_steps` is static.
     """
-    step = step if is_traced(step) else positive_number(step, "step")
+    step = real_array(step, "step") if is_traced(step) else positive_number(step, "step")
     splitting = split(stoquastic_form(hamiltonian)[0])
     return splitting.circuit(step, whole_number(n_steps, "n_steps"))
 
@@ -192,7 +193,7 @@ def _energies(blocks: Array, time: Scalar) -> Array:
     exponent = exponent / 2**squarings
 
     def add_term(done: Scalar, power: Array) -> Array:
-        return identity + exponent @ power / (_TAYLOR_ORDER - done)
+        return identity + exponent @ power / xp.asarray(_TAYLOR_ORDER - done, float)
 
     def square(done: Scalar, scaled: tuple[Array, Array]) -> tuple[Array, Array]:
         power, log_scale = scaled

@@ -94,12 +94,12 @@ def _regroup(batches: list[Terms], clashing: dict[tuple[int, ...], list[_Part]])
         for part, support in zip(group, supports, strict=True):
             local = bits[:, np.searchsorted(union, support)] @ (1 << np.arange(len(support))[::-1])
             values: Array = batches[part.batch].matrices[part.row, local, local ^ part.mask]
-            moved.append(Terms(union[None], values[None, :, None] * placement, signs))
+            moved.append(Terms(union[None], values[None, :, None] * placement.astype(float), signs))
             kept[part.batch][part.row, part.mask] = False
     rest = []
     for batch, keep in zip(batches, kept, strict=True):
         states = np.arange(keep.shape[1])
-        matrices = batch.matrices * keep[:, states[:, None] ^ states]
+        matrices = batch.matrices * keep[:, states[:, None] ^ states].astype(float)
         rest.append(Terms(batch.sites, matrices, batch.signs * keep))
     return rest + moved
 

@@ -174,10 +174,10 @@ class Checkpoint:
         """Between two chunks: save if that is due, and stop if any host was told to."""
         is_due = may_save and time.monotonic() >= self._due
         wishes = devices.from_each_host(np.array([is_due, self._signal], np.int32))
-        self._signal = int(wishes[:, 1].max()) or self._signal
         if wishes.any():
             self.save()
         if wishes[:, 1].any():
+            self._signal = int(wishes[:, 1].max())
             self._pass_on_signal()
 
     def save(self) -> None:
@@ -218,7 +218,7 @@ class Checkpoint:
         return content["runs"]
 
     def _defer(self, number: int, frame: object) -> None:
-        """A second signal acts at once."""
+        """A second signal to this very process acts at once."""
         is_second, self._signal = self._signal != 0, number
         if is_second:
             self._pass_on_signal()

@@ -107,6 +107,6 @@ def on_each_device(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _place(array: Array, spec: PartitionSpec) -> Array:
     """Every host holds the same `array`, and hands its own devices their parts."""
-    host = np.asarray(array)
+    host = np.array(array)  # A view would keep `array` alive for as long as its copies.
     sharding = NamedSharding(mesh(), spec)
     return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])

@@ -167,7 +167,7 @@ class Run:
         self._nothing_seen = [None] * len(self._states)
         if observer is not None:
             self._nothing_seen = spread.scatter(observer.init(state))
-        self._totals = self._nothing_seen
+        self._totals, self._awaited = self._nothing_seen, 0
 
     def switch(self, step: Step) -> None:
         """Take another step from now on. One of the same shapes compiles nothing."""
@@ -228,6 +228,10 @@ class Run:
         compute = self._run_looped if hardware().is_cpu else self._run_queued
         self._work(tuple(chunk), lambda: compute(chunk))
         self.steps += (steps := int(chunk.rounds) * int(chunk.length))
+        # The host may queue a chunk's worth of work, however many requests that takes.
+        if self.steps - self._awaited >= self._longest:
+            self._awaited = self.steps
+            jax.block_until_ready(self._states)
         self._runner.spend(steps * self._billed)
 
     def _run_looped(self, chunk: _Chunk) -> None:
@@ -256,7 +260,7 @@ class Run:
             if self.log:  # Programs take over their state, and the checkpoint may yet need it.
                 self._states = copied(self._states)
             compute()
-            kept = jax.block_until_ready((self._states, self._totals))
+            kept = self._states, self._totals
             return lambda: [_leaves(self._spread.gather(parts)) for parts in kept]
 
         def restore(saved: list[list[np.ndarray]]) -> None:

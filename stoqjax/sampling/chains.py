@@ -11,7 +11,16 @@ from flax import struct
 from jax.tree_util import Partial
 from jaxtyping import Int, Int8
 
-from stoqjax.arrays import Array, Key, Scalar, is_traced, namespace, real_array, whole_number
+from stoqjax.arrays import (
+    Array,
+    Key,
+    Scalar,
+    is_bit,
+    is_traced,
+    namespace,
+    real_array,
+    whole_number,
+)
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.exact.queries import clamped_nodes
 from stoqjax.machines import DBM, RBM, Machine, to_hbm
@@ -168,7 +177,7 @@ def _checked_bits(given: Scalar, what: str, shape: tuple[int, ...]) -> Array:
         raise InvalidInput(f"{what} must have shape {shape[1:]} or {shape}, not {bits.shape}")
     xp = namespace(bits)
     bits = xp.asarray(bits)
-    are_bits = bits.astype(bool).astype(bits.dtype) == bits
+    are_bits = is_bit(bits)
     if xp is np and not are_bits.all():
         raise InvalidInput(f"{what} must be bits, 0 or 1; convert spins s with (s + 1) // 2")
     return xp.broadcast_to(xp.where(are_bits, bits.astype(np.int8), _NO_BIT), shape)

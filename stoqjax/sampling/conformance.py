@@ -87,9 +87,6 @@ class _Trial:
     def check_protocol(self) -> dict[str, float]:
         kernel, (state, betas) = self.kernel, Chains.of(self.kernel, self.bits, self.betas)
         positive_number(kernel.cost(hardware()), "the kernel's cost")
-        leaves = jax.tree.leaves(state)
-        if not leaves or any(np.shape(leaf)[-1:] != betas.shape for leaf in leaves):
-            raise InvalidInput("every array of a kernel's state must have the chains last")
         bits = np.asarray(kernel.bits(state))
         if bits.dtype != np.int8 or not np.array_equal(bits, self.bits):
             raise InvalidInput("kernel.bits(kernel.init(bits)) must give the same int8 bits back")

@@ -1,5 +1,6 @@
 """Four virtual devices, and two real processes that talk on loopback."""
 
+import gc
 import os
 import signal
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
+from stoqjax import storage
 from stoqjax.runtime import checkpoints
 from stoqjax.runtime.runner import Runner
 from stoqjax.runtime.sharding import Spread
@@ -28,6 +30,12 @@ def chains():
 
 def save_chains(folder):
     (numbers,) = Spread(6).numbers()
+    held = []
+    for _ in range(3):
+        chains()
+        gc.collect()
+        held.append(len(jax.live_arrays()))
+    assert held[2] == held[1], "the devices' copies of the weights pile up"
     out = f"{folder}/{jax.process_index()}.npz"
     np.savez(out, devices=len(numbers.sharding.device_set), bits=chains())
 
@@ -83,6 +91,14 @@ def draw(folder, stop, fate):
         checkpoint._due = 0 if (chunks.count + process) % 4 == 0 and fate == "killed" else np.inf
         attend(checkpoint, may_save)
 
+    def signalled(path, content):
+        """A scheduler signals every task, a little apart."""
+        if content["runs"] and fate == "terminated":
+            os.kill(os.getpid(), signal.SIGTERM)
+        save(path, content)
+
+    save = storage.save
+    patch.setattr(storage, "save", signalled)
     patch.setattr(checkpoints.Checkpoint, "attend", eventful)
     path = f"{folder}/run-{process}.stoq"
     found = sx.sample(KEY(0), MACHINE, 3000, kernel="gibbs", tempering=False, checkpoint=path)

@@ -96,6 +96,16 @@ def test_the_state_stays_on_the_device_between_chunks(each_hardware, tmp_path, m
         np.testing.assert_array_equal(run.read(), by_hand(5 * LONGEST)[-1])
 
 
+def test_short_requests_are_queued_without_waiting(monkeypatch):
+    monkeypatch.setenv("STOQJAX_HARDWARE", "accelerator")
+    run, waits = start(Runner()), []
+    monkeypatch.setattr(jax, "block_until_ready", waits.append)
+    for _ in range(LONGEST):
+        run.advance(2)
+        run.change(Partial(doubled))
+    assert len(waits) == 2
+
+
 def test_a_call_that_is_stopped_at_any_chunk_resumes_there(each_hardware, tmp_path, monkeypatch):
     chunks = Chunks(monkeypatch)
     unbroken, n_chunks = job(None), chunks.count

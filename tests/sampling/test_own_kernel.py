@@ -48,6 +48,11 @@ class ChainsFirst(Metropolis):
         return bits.T
 
 
+class HoldsKeys(Metropolis):
+    def init(self, bits):
+        return bits, jax.random.split(KEY, bits.shape[1])
+
+
 class ChangesType(Metropolis):
     def step(self, stream, bits, beta):
         return super().step(stream, bits, beta)[0].astype(np.int32), {}
@@ -76,6 +81,7 @@ def test_tempering_is_a_kernel_too():
         (NeverMoves.of, "never moves"),
         (BorrowsNumbers.of, "beside it"),
         (ChainsFirst.of, "chains last"),
+        (HoldsKeys.of, "cannot hold keys"),
         (ChangesType.of, "turns a state"),
         (FlipAll.of, "does not reach"),
         (lambda machine, clamped=(): Metropolis.of(machine), "moves a clamped node"),

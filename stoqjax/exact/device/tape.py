@@ -60,7 +60,8 @@ def _run(
     def turn(kind: int, _: jax.Array, position: _Position) -> _Position:
         number, tile, state = position
         is_last = tile + 1 == _row(tiles, number - first)
-        return number + is_last, (tile + 1) * ~is_last, handlers[kind](number, tile, state)
+        following = number + is_last.astype(number.dtype), jnp.where(is_last, 0, tile + 1)
+        return *following, handlers[kind](number, tile, state)
 
     position = jnp.int32(first), jnp.int32(0), state
     starts = np.flatnonzero(np.diff(kinds, prepend=-1))
@@ -170,7 +171,7 @@ class TapeRun:
         kept = device_layout.Offsets(self.plan.n_kept // 2)
         kept.number(tuple(range(self.plan.n_kept)), strides_of(tape.tiling.layouts[-1]))
         high, low = kept.tables()
-        self.root_offsets = (jnp.asarray(high).T + low).reshape(-1)
+        self.root_offsets = (jnp.asarray(high).T + low).reshape(-1).astype(tape.tables.dtype)
         self.result = _take(self.state.tables, tape.tables[self.n_steps - 1, 2] + self.root_offsets)
 
     def is_safe(self) -> Flag:

@@ -80,7 +80,9 @@ class Clamping:
         for group in self.groups:
             entries = group.entries
             if group.clamps.size:
-                shifts = (values[group.clamps] * group.strides).sum(axis=1, dtype=np.int32)
+                shifts = (values[group.clamps].astype(np.int32) * group.strides).sum(
+                    axis=1, dtype=np.int32
+                )
                 entries = entries + shifts[:, None]
             parts.append(entries.reshape(-1))
         return namespace(parts).concatenate(parts)

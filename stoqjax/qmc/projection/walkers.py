@@ -61,7 +61,8 @@ def walk(leg: Leg, walkers: Array, spins: Array) -> Arrival:
             hit |= column(0, len(spins)) == jnp.where(leaves, sites[move], -1)[None]
         log_weights -= stay * (rates.diagonal - total - leg.reference)
         spins = jnp.where(hit, -spins, spins)
-        return turn + 1, Arrival(spins, rates, log_weights, jumps + leaves, time_left - stay)
+        jumps += leaves.astype(jumps.dtype)
+        return turn + 1, Arrival(spins, rates, log_weights, jumps, time_left - stay)
 
     def under_way(carry: tuple[jax.Array, Arrival]) -> Scalar:
         return (carry[1].time_left.max() > 0) & (carry[0] < MAX_JUMPS)

@@ -111,7 +111,7 @@ def rydberg(
     def excited(sites: np.ndarray, energies: Array) -> Terms:
         projector = np.diag(np.arange(1 << sites.shape[1]) == (1 << sites.shape[1]) - 1)
         signs = np.tile(NEGATIVE * projector[-1, ::-1], (len(sites), 1))
-        return Terms(sites, energies[:, None, None] * projector[None], signs)
+        return Terms(sites, energies[:, None, None] * projector[None].astype(float), signs)
 
     sites = np.arange(len(atoms), dtype=np.int32)[:, None]
     batches = [

@@ -17,7 +17,7 @@ from stoqjax.arrays import Array, Scalar
 from stoqjax.runtime.ops import get, put_rows, unfused, working_precision
 from stoqjax.runtime.random import Stream
 from stoqjax.sampling.kernels.dense import DenseGibbs, Layers, join_layers, split_layers
-from stoqjax.sampling.kernels.protocol import Bits, Kernel, Total
+from stoqjax.sampling.kernels.protocol import Bits, Kernel, Total, first_state
 from stoqjax.sampling.kernels.tempering import evenly_spaced
 
 # Each segment of a schedule is two equal pieces.
@@ -49,7 +49,7 @@ class ScaledPath:
     energy: Total
 
     def start(self, bits: Bits, base: Scalar) -> Particles:
-        return Particles.of(self.kernel.init(bits), bits.shape[1])
+        return Particles.of(first_state(self.kernel, bits), bits.shape[1])
 
     def step(self, stream: Stream, old: Array, new: Array, at: Particles) -> tuple[Array, Any]:
         """The gain in log-weight from `old` to `new`, and the state after a move at `new`."""

@@ -86,7 +86,7 @@ class Clusters:
         (slots, chains), edges = bits.shape, []
         own = union_find.own_indices(column(0, slots), chains)
         fields = pad_rows(self.fields.arrays[0], slots)
-        odds, owners = [beta * fields[:, None] * (1 - 2 * bits)], [jnp.arange(slots)]
+        odds, owners = [beta * fields[:, None] * (1 - 2 * bits).astype(float)], [jnp.arange(slots)]
         for group, bonds in enumerate(self.bonds):
             tile = bonds.tiles[0]
             tied, log_odds = _draw_ties(stream.fork(group), 0, tile, bits, beta, bonds.lopsided)
@@ -107,7 +107,7 @@ class Clusters:
         """Clamped slots come first, so one of them is the root of any cluster that holds some."""
         slots = (roots.astype(jnp.uint32) // roots.shape[1]).astype(jnp.int32)
         flips = stream.coins(slots) if odds is None else stream.bernoulli(take(odds, roots), slots)
-        return flips & (slots >= self.n_clamped) if self.n_clamped else flips
+        return jnp.where(slots < self.n_clamped, 0, flips) if self.n_clamped else flips
 
     def _move_by_tiles(
         self, stream: Stream, bits: Array, beta: Array, scratch: _Scratch
@@ -119,7 +119,7 @@ class Clusters:
             start = index * width
             slots = column(start, width)
             if self.biased:
-                signs = 1 - 2 * get_rows(bits, start, width)
+                signs = (1 - 2 * get_rows(bits, start, width)).astype(float)
                 odds = put_rows(odds, start, beta * fields[:, None] * signs)
             return put_rows(parents, start, union_find.own_indices(slots, chains)), odds
 
@@ -157,6 +157,7 @@ class Clusters:
         return self.fields.fold(flip, bits), (parents, odds, words.reshape(scratch[2].shape))
 
 
+@jax.default_matmul_precision("highest")
 def bind_clusters(
     plan: SweepPlan, factors: tuple[np.ndarray, ...], tables: list[Array], width: int | None = None
 ) -> Clusters:

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+import jax
 import numpy as np
 from flax import struct
 from jaxtyping import Float, Int8
 
 from stoqjax.arrays import Array, Scalar, namespace
+from stoqjax.errors import InvalidInput
 from stoqjax.runtime.hardware import Hardware
 from stoqjax.runtime.ops import working_precision
 from stoqjax.runtime.random import Stream
+from stoqjax.runtime.sharding import is_key
 
 Bits: TypeAlias = Int8[Array, "nodes chains"]
 Betas: TypeAlias = Float[Array, " chains"]
@@ -40,6 +43,16 @@ class Kernel(Protocol):
         """The time of one step of one chain, in node updates of Gibbs sampling on a lattice."""
 
 
+def first_state(kernel: Kernel, bits: Bits) -> Any:
+    """`kernel.init(bits)`, if the runner can share that state out."""
+    leaves = jax.tree.leaves(state := kernel.init(bits))
+    if not leaves or any(np.shape(leaf)[-1:] != bits.shape[-1:] for leaf in leaves):
+        raise InvalidInput("every array of a kernel's state must have the chains last")
+    if any(map(is_key, leaves)):
+        raise InvalidInput("a kernel's state cannot hold keys; take them from stream.keys()")
+    return state
+
+
 class Chains(NamedTuple):
     """A kernel's state, and each chain's inverse temperature."""
 
@@ -50,7 +63,7 @@ class Chains(NamedTuple):
     def of(cls, kernel: Kernel, bits: Bits, beta: Scalar = 1.0) -> "Chains":
         xp = namespace(beta)
         betas = xp.broadcast_to(working_precision(xp.asarray(beta)), bits.shape[-1:])
-        return cls(kernel.init(bits), betas)
+        return cls(first_state(kernel, bits), betas)
 
 
 @struct.dataclass
