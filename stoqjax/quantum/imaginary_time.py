@@ -197,10 +197,10 @@ def _energies(blocks: Array, time: Scalar) -> Array:
 
     def square(done: Scalar, scaled: tuple[Array, Array]) -> tuple[Array, Array]:
         power, log_scale = scaled
-        peak = power.max(axis=(2, 3), keepdims=True)
+        peak, is_due = power.max(axis=(2, 3), keepdims=True), xp.asarray(done, float) < squarings
         return (
-            xp.where(done < squarings, (power / peak) @ (power / peak), power),
-            xp.where(done < squarings, 2 * (log_scale + xp.log(peak)), log_scale),
+            xp.where(is_due, (power / peak) @ (power / peak), power),
+            xp.where(is_due, 2 * (log_scale + xp.log(peak)), log_scale),
         )
 
     with jax.default_matmul_precision("highest"):

@@ -61,6 +61,13 @@ class Log:
         """Whether the checkpoint covers the next piece of work."""
         return self._count < self.snapshot.pieces
 
+    @property
+    def is_current(self) -> bool:
+        """Whether the run holds the state after the work so far, and has not merely skipped it."""
+        return not self.is_replaying and (
+            self.snapshot.state is not None or not self.snapshot.pieces
+        )
+
     def work(self, request: Any, do: Callable[[], Any], restore: Callable[[Any], None]) -> None:
         """Do the next piece of work unless the checkpoint covers it.
 
@@ -73,7 +80,7 @@ class Log:
             return
         is_covered, trail = self.is_replaying, fingerprint(self._trail, request)
         if not is_covered:
-            self._checkpoint.check(self.snapshot.state is not None or not self._count)
+            self._checkpoint.check(self.is_current)
             # One assignment, so that Ctrl-C cannot part a state from its count.
             self.snapshot = _Snapshot(self._count + 1, trail, do())
         elif self._count + 1 == self.snapshot.pieces:
@@ -88,7 +95,7 @@ class Log:
         if self._checkpoint is None:
             return compute()
         if self._reads == len(self.results):
-            self._checkpoint.check(not self.is_replaying)
+            self._checkpoint.check(self.is_current)
             self.results.append((self._trail, compute()))
         trail, value = self.results[self._reads]
         self._checkpoint.check(trail == self._trail)

@@ -189,20 +189,21 @@ class Run:
 
         An accelerator compiles the view, so it should be a `Partial` or a function made once.
         """
-        view = view if isinstance(view, Partial) else Partial(view or _itself)
+        partial = view if isinstance(view, Partial) else Partial(view or _itself)
+        return self._logged(lambda: self.peek(partial), lambda: jax.eval_shape(partial, self._like))
 
-        def fetch() -> Any:
-            if hardware().is_cpu or view.func is _itself:
-                return jax.device_get(view(self._spread.gather(self._states)))
-            return self._spread.gather(self._spread.map(self._programs.view, view, self._states))
-
-        return self._logged(fetch, lambda: jax.eval_shape(view, self._like))
+    def peek(self, view: Partial) -> Any:
+        """A `read` that the checkpoint does not keep, and so cannot serve while it replays."""
+        if hardware().is_cpu or view.func is _itself:
+            return jax.device_get(view(self._spread.gather(self._states)))
+        parts = self._spread.map(self._programs.view, view, self._states)
+        return jax.device_get(self._spread.gather(parts))
 
     def change(self, function: Partial, request: Any = None) -> None:
         """Replace the state by `function(state)` on the device, with the same shapes."""
 
         def apply() -> None:
-            self._states = self._spread.map(self._programs.view, function, self._states)
+            self._states = self._spread.map(self._programs.change, function, self._states)
 
         self._work(request, apply)
 
@@ -291,6 +292,7 @@ class _Programs(NamedTuple):
     block: ShareProgram
     update: ShareProgram
     view: ShareProgram
+    change: ShareProgram
 
 
 @cache
@@ -301,6 +303,7 @@ def _programs(cpu_options: tuple) -> _Programs:
         ShareProgram(run_block, (2,), options),
         ShareProgram(update_totals, (), options),
         ShareProgram(view_state, (), options),
+        ShareProgram(view_state, (1,)),
     )
 
 

@@ -39,13 +39,13 @@ def train_finally(
 
 def _attempt(run: Training, checks: int, callback: Callback | None, may_retry: bool) -> Fit | None:
     try:
-        for is_new in run.checks(checks, "training"):
+        for is_at_hand in run.checks(checks, "training"):
             if may_retry and _has_collapsed(run, _COLLAPSED_CHECKS):
                 return None
             # Cooling could hide that a user's learning rate wiped out all that was learnt.
             if not is_default(run.recipe.method.optimizer) and _is_below(run, 10, 20):
                 raise _divergence(run)
-            stop = is_new and callback and callback(run.latest())
+            stop = is_at_hand and callback and callback(run.latest())
             if isinstance(stop, bool | np.bool_) and stop:
                 return run.latest()
         if may_retry and (_has_collapsed(run, 1) or _is_below(run, 1.1, 1)):

@@ -13,7 +13,6 @@ from jax.tree_util import Partial
 from stoqjax.runtime import devices
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.programs import Options
-from stoqjax.runtime.runner import view_state
 from stoqjax.runtime.sharding import ShareProgram, Whole, copied
 
 # A machine with up to so many parameters spends more time on compiling than on arithmetic.
@@ -31,28 +30,23 @@ _SMALL_OPTIONS: Options = {
     "xla_cpu_use_fusion_emitters": False,
 }
 
-_IN_PLACE = ShareProgram(view_state, donated=(1,))
-
 _Tree = TypeVar("_Tree")
 
 
 class Placed(Whole):
     """A state that is left on its devices when it is read, so that checks copy nothing.
 
-    The `changes` take over its buffers, where others would copy what they leave alone. The one that
-    is `light` suits NumPy too, and a CPU would take longer to compile it than to run it.
+    The change that is `light` suits NumPy too, and a CPU would take longer to compile it than to
+    run it.
     """
 
-    def __init__(self, n_devices: int, changes: Sequence[Callable], light: Callable) -> None:
+    def __init__(self, n_devices: int, light: Callable) -> None:
         super().__init__(place=lambda state: copied(state).on_devices(n_devices))
-        self._changes = changes
         self._light = light if hardware().is_cpu and n_devices == 1 else None
 
     def map(self, program: ShareProgram, shared: Any, *parts: Sequence[Any]) -> list[Any]:
-        if isinstance(shared, Partial) and shared.func in self._changes:
-            if shared.func is self._light:
-                return [shared(parts[0][0])]
-            program = _IN_PLACE
+        if isinstance(shared, Partial) and shared.func is self._light:
+            return [shared(parts[0][0])]
         return super().map(program, shared, *parts)
 
     def gather(self, parts: Sequence[Any]) -> Any:

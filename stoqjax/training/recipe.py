@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -97,8 +97,13 @@ class Options:
 
 
 def strategy(negative: Any) -> Strategy | None:
-    if isinstance(negative, Strategy) and not isinstance(negative, Hashable):
-        raise InvalidInput("a Strategy must be hashable; declare it with @dataclass(frozen=True)")
+    try:
+        hash(negative if isinstance(negative, Strategy) else None)
+    except TypeError:
+        raise InvalidInput(
+            "a Strategy must be hashable; declare it with @dataclass(frozen=True), and keep arrays "
+            "in its chains or as tuples"
+        ) from None
     if negative is None or isinstance(negative, Strategy):
         return negative
     if isinstance(negative, str) and negative in STRATEGIES:
@@ -251,8 +256,8 @@ def _update(optimizer: optax.GradientTransformation, with_loss: bool) -> Callabl
     def loss(machine: Parameters) -> jax.Array:
         return machine.offset**2
 
-    def update(machine: Parameters) -> Any:
+    def first(machine: Parameters) -> Any:
         extras = {"value": loss(machine), "grad": machine, "value_fn": loss} if with_loss else {}
-        return optimizer.update(machine, optimizer.init(machine), machine, **extras)
+        return update(optimizer, machine, optimizer.init(machine), machine, **extras)
 
-    return update
+    return first

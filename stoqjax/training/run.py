@@ -1,5 +1,6 @@
 """One run of training on the runner: its stretches of steps, and the checks between them."""
 
+import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,10 +14,9 @@ from jax.tree_util import Partial
 from stoqjax.arrays import Scalar
 from stoqjax.errors import NotConverged, NotSaved
 from stoqjax.runtime import runner
-from stoqjax.runtime.checkpoints import Log
 from stoqjax.runtime.hardware import chosen_device, hardware
 from stoqjax.runtime.ops import working_precision
-from stoqjax.runtime.random import Seed, fork, generator, key_of
+from stoqjax.runtime.random import Seed, Stream, fork, generator, key_of
 from stoqjax.training.data.batches import Batches, Feed, Uploads
 from stoqjax.training.data.rows import Rows
 from stoqjax.training.data.streams import Reader
@@ -36,7 +36,6 @@ _FIRST_STRETCH = 10
 _LARGEST_GROWTH = 1e4
 # A node update takes as long as so many weights times rows.
 _WORK_PER_UPDATE = 32
-_CHANGES = Settling.__call__, Step.refresh
 
 Figures = dict[str, float]
 
@@ -81,10 +80,14 @@ class Training:
         largest = max(np.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(machine))
         self._limit = _real(_LARGEST_GROWTH + 10 * largest)
         self._first = self._stretch(self._feed.take(0, 0)), first_state(seed, machine, recipe, rows)
-        identity = None
+        identity: tuple = ()
         if self._runner.checkpoint:
             data = [(part.bits, part.counts) for part in (rows, *self._scored.values())]
             identity = fingerprint_of(recipe, machine), getattr(machine, "edges", None), data
+            if not method.negative.shows_in_repr:
+                step, state = self._first
+                program = jax.make_jaxpr(step.__call__)(Stream.of(seed, 1), state)
+                identity = *identity, program.consts, re.sub("0x[0-9a-f]+", "", str(program))
         self._run = self._started(self._runner, identity)
 
     @property
@@ -111,16 +114,17 @@ class Training:
         return np.array([figures[prefix + self.recipe.scorer.name] for figures in self.history])
 
     def latest(self) -> Fit:
-        return self._fit(self._peek(Partial(_machine)), self.step)
+        return self._fit(self._run.peek(Partial(_machine)), self.step)
 
     def best(self) -> Fit:
         step = int(self.history[np.nanargmax(self.ranked_scores)]["step"])
-        return self._fit(self._peek(Partial(_machine if self._is_best else _best)), step)
+        return self._fit(self._run.peek(Partial(_machine if self._is_best else _best)), step)
 
     def checks(self, count: int, label: str) -> Iterator[bool]:
-        """Train, and at each of `count` checks yield whether it is new, and not a replay.
+        """Train, and at each of `count` checks yield whether the state is at hand.
 
-        The start is checked too, but not yielded.
+        While a checkpoint is replayed, it is so only at the last check that was saved. The start is
+        checked too, but not yielded.
         """
         self._runner.announce(self.recipe.steps, label)
         count = min(count, self.recipe.steps)
@@ -132,10 +136,10 @@ class Training:
                 end = min(check * self.recipe.steps // count, self._schedule.end)
                 if self.step == end:
                     return
-                is_new = self._check(self._train(end))
+                self._check(self._train(end))
                 if self.is_validated:
                     self._schedule.watch(self.step, self.scores(), self.ranked_scores)
-                yield is_new
+                yield self._run.log.is_current
         except NotSaved as error:
             self._record(self._figures())
             raise NotSaved(str(error), self.latest()) from None
@@ -147,7 +151,7 @@ class Training:
 
     def machine(self) -> Parameters:
         """The latest machine, which the checkpoint then keeps."""
-        return jax.device_get(self._run.read(Partial(_machine)))
+        return self._run.read(Partial(_machine))
 
     def close(self) -> None:
         """Free the device and the checkpoint of the state."""
@@ -159,7 +163,7 @@ class Training:
             self._seed,
             cost=self.recipe.work / _WORK_PER_UPDATE,
             billed=1,
-            spread=Placed(self.recipe.method.n_devices, _CHANGES, light=Settling.__call__),
+            spread=Placed(self.recipe.method.n_devices, light=Settling.__call__),
             identity=identity,
             cpu_options=cpu_options(self._start),
         )
@@ -225,7 +229,7 @@ class Training:
 
         def call() -> Figures:
             key = key_of(fork(self._seed, 3, self.step))
-            machine = self._form.restored(self._peek(Partial(_machine)))
+            machine = self._form.restored(self._run.peek(Partial(_machine)))
             arrays, figures = self.recipe.method.negative.fetch(key, machine)
             fetched.append(arrays)
             return figures
@@ -236,25 +240,17 @@ class Training:
         self._run.change(Partial(Step.receive, step, self._seed, *fetched), "receive")
         return figures
 
-    def _check(self, further: Figures) -> bool:
-        """Add to the history, and tell whether the checkpoint lacked this entry."""
-        is_new, end = False, self.step
-
-        def compute() -> Figures:
-            nonlocal is_new
-            is_new = True
-            return self._figures()
-
-        self._record(further | self._run.log.result(compute))
+    def _check(self, further: Figures) -> None:
+        end = self.step
+        self._record(further | self._run.log.result(self._figures))
         if self.step < end:
             raise NotConverged(
                 f"training diverged between steps {self.step} and {end}; lower the optimiser's "
                 "learning rate, or leave the optimiser to fit"
             )
-        return is_new
 
     def _figures(self) -> Figures:
-        step, terms = self._peek(Partial(_step_and_terms, self._scoring))
+        step, terms = self._run.peek(Partial(_step_and_terms, self._scoring))
         names = [prefix + self.recipe.scorer.name for prefix in self._scored]
         values = Scoring.means(terms, [*self._scored.values()])
         return {"step": int(step)} | dict(zip(names, values, strict=True))
@@ -265,14 +261,6 @@ class Training:
             self.history.append(figures)
             scores = self.ranked_scores
             self._is_best = bool(np.all(scores[-1] > scores[:-1]))
-
-    def _peek(self, view: Partial) -> Any:
-        """A read that the checkpoint does not keep, and so cannot serve in a replay."""
-        log, self._run.log = self._run.log, Log()
-        try:
-            return jax.device_get(self._run.read(view))
-        finally:
-            self._run.log = log
 
     def _fit(self, machine: Parameters, step: int) -> Fit:
         recipe = self.recipe

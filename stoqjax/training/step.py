@@ -31,6 +31,7 @@ from stoqjax.training.networks.network import (
 from stoqjax.training.networks.parametrisation import Form, family
 from stoqjax.training.networks.sums import Sum
 from stoqjax.training.placement import laid_out
+from stoqjax.training.schedule import update
 
 # The penalty on a weight is quadratic below this size and linear above it.
 PENALTY_KNEE = 0.4
@@ -110,8 +111,8 @@ class Step:
         gradient = self._gradient(network, model.statistics, data)
         extras = self._loss(network, gradient, visible) if method.needs_loss else {}
         parameters = network.parameters
-        updates, optimizer = method.optimizer.update(
-            gradient, state.optimizer, parameters, **extras
+        updates, optimizer = update(
+            method.optimizer, gradient, state.optimizer, parameters, **extras
         )
         rate = jnp.where(model.trusted, get(self.rates, self._index(stream)), 0)
         moved = optax.apply_updates(parameters, jax.tree.map(lambda part: rate * part, updates))

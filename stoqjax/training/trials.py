@@ -21,7 +21,7 @@ from stoqjax.training.networks.network import Parameters
 from stoqjax.training.networks.parametrisation import Form, family, with_means
 from stoqjax.training.recipe import TRIAL_STEPS, Recipe, is_default
 from stoqjax.training.run import Trainer, Training
-from stoqjax.training.schedule import margin
+from stoqjax.training.schedule import margin, update
 from stoqjax.training.step import Method
 
 # A trial that sees each row fewer times than this cannot show overfitting.
@@ -68,7 +68,7 @@ def _freezes_weights(method: Method, machine: Parameters) -> bool:
 
 @program(static=(0,))
 def _first_updates(optimizer: optax.GradientTransformation, ones: Parameters) -> Parameters:
-    return optimizer.update(ones, optimizer.init(ones), ones)[0]
+    return update(optimizer, ones, optimizer.init(ones), ones)[0]
 
 
 @dataclass

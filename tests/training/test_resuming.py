@@ -18,6 +18,7 @@ from stoqjax.runtime.checkpoints import Log
 from stoqjax.training import External, Persistent
 from stoqjax.training.data import streams
 from tests.runtime.hosts import run_alone, run_pair
+from tests.sampling.own_kernel import Metropolis
 from tests.training.cases import (
     KEY,
     NEW,
@@ -169,3 +170,27 @@ def test_four_devices_share_the_rows_and_resume(hosts, tmp_path):
     assert_same_fit(resumed, unbroken)
     assert (resumed.settings["devices"], resumed.settings["batch_size"]) == (4, 20)
     assert divergence(TABLE, resumed.model) < 0.05
+
+
+def test_a_callback_that_stopped_a_fit_stops_it_again(tmp_path):
+    options = {"steps": 200, "decay": 0.0, "checks": 10, "checkpoint": tmp_path / "c"}
+    first, again = (
+        sx.fit(KEY, NEW, ROWS, callback=lambda fit: fit.settings["steps"] >= 100, **options)
+        for _ in range(2)
+    )
+    assert again.settings["steps"] == 100
+    jax.tree.map(np.testing.assert_array_equal, again.model, first.model)
+
+
+def test_the_checkpoint_of_another_kernel_of_the_same_name_is_refused(tmp_path):
+    def fit(scale):
+        def kernel(machine):
+            return Metropolis.of(jax.tree.map(lambda weights: scale * weights, machine))
+
+        negative = sx.training.Persistent(kernel=kernel)
+        options = {"steps": 10, "decay": 0.0, "checks": 1, "checkpoint": tmp_path / "c"}
+        return sx.fit(KEY, NEW, ROWS, negative=negative, **options).model
+
+    jax.tree.map(np.testing.assert_array_equal, fit(1.0), fit(1.0))
+    with pytest.raises(sx.InvalidInput, match="another key"):
+        fit(0.5)

@@ -45,6 +45,10 @@ class _Sweeping(Strategy):
             values["kernel"] = getattr(kernel, "__qualname__", kernel)
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in values.items())})"
 
+    @property
+    def shows_in_repr(self) -> bool:
+        return isinstance(self.kernel, str)
+
     def for_pretraining(self) -> Self:
         """A user's kernel is made for the user's machine."""
         return replace(self, kernel=_GIBBS)  # type: ignore[type-var]

@@ -80,6 +80,11 @@ class Strategy(ABC):
     # Whether it needs the exact sum over all states, and gives gradients without noise.
     is_exact: ClassVar[bool] = False
 
+    @property
+    def shows_in_repr(self) -> bool:
+        """Whether its `repr` tells a checkpoint all that it does. If not, its program does."""
+        return False
+
     def init(self, start: Callable[[int], Bits]) -> Any:
         """The first chains, made on the host. `start(count)` gives bits near the data."""
         return ()
