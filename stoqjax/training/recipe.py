@@ -22,6 +22,7 @@ from stoqjax.training.negative.strategy import Exact, Strategy
 from stoqjax.training.networks.network import Parameters
 from stoqjax.training.networks.parametrisation import count_weights, family
 from stoqjax.training.networks.sums import plan_sum
+from stoqjax.training.schedule import update
 from stoqjax.training.scores import SCORED_ROWS, Scorer
 from stoqjax.training.step import Method
 
