@@ -137,13 +137,19 @@ def _shape(name: str, function: Function, n_sites: int) -> tuple[int, ...]:
 def _may_overrun(jaxpr: Jaxpr) -> bool:
     """Constant indices within bounds become plain slices, which need no program to check them."""
     for equation in jaxpr.eqns:
-        is_clipped = equation.params.get("mode") == jax.lax.GatherScatterMode.CLIP
-        if equation.primitive.name in ("gather", "dynamic_slice") and not is_clipped:
+        name = equation.primitive.name
+        if name == "dynamic_slice" or (name == "gather" and not _asks_to_clip(equation.params)):
             return True
         inner = (getattr(part, "jaxpr", part) for part in jax.tree.leaves(equation.params))
         if any(_may_overrun(part) for part in inner if isinstance(part, Jaxpr)):
             return True
     return False
+
+
+def _asks_to_clip(gather: Mapping[str, Any]) -> bool:
+    """`vmap` turns `x[i]` into a gather that clips unasked, and collapses no axis."""
+    is_clipped = gather["mode"] == jax.lax.GatherScatterMode.CLIP
+    return is_clipped and bool(gather["dimension_numbers"].collapsed_slice_dims)
 
 
 def _probes(n_sites: int) -> Int[np.ndarray, "states sites"]:

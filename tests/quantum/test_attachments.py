@@ -103,6 +103,9 @@ def read(function):
         lambda x: x.reshape(2, 4)[2, 0],
         lambda x: jnp.arange(8.0)[x.sum()],
         lambda x: jax.lax.fori_loop(0, 8, lambda i, total: total + x[i + 1], 0),
+        lambda x: jax.vmap(lambda i: x[i] * x[i + 1])(jnp.arange(8)),
+        lambda x: jax.vmap(jax.vmap(lambda i: x[i]))(jnp.arange(9).reshape(3, 3)),
+        lambda x: jax.vmap(lambda row, i: row[i])(x.reshape(2, 4), jnp.array([0, 4])),
     ],
 )
 def test_an_index_past_the_end_is_refused(function):
@@ -117,6 +120,8 @@ def test_an_index_past_the_end_is_refused(function):
         lambda x: x @ x[(jnp.arange(8) + 1) % 8],
         lambda x: jnp.take(x, 8, mode="clip"),
         lambda x: jnp.take(x, 9, mode="wrap"),
+        lambda x: jax.vmap(lambda i: x[i] * x[(i + 1) % 8])(jnp.arange(8)).sum(),
+        lambda x: jax.vmap(lambda i: jnp.take(x, i + 1, mode="clip"))(jnp.arange(8)).sum(),
         lambda x: jnp.arange(9.0)[x.sum()],
         lambda x: jnp.median(x) + jnp.roll(x, 3)[0] + jnp.bincount(x, length=2)[x[0]],
         lambda x: jnp.sort(x)[jnp.argmax(x)] + jnp.interp(x.mean(), jnp.arange(2), jnp.ones(2)),
