@@ -11,6 +11,7 @@ from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.machines.hbm import checked_states
 from stoqjax.machines.topology import Topology
 from stoqjax.quantum import Hamiltonian, frustration
+from stoqjax.quantum.charges import share_charges
 from stoqjax.quantum.projectors import GroundSpaces, ground_spaces
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.runtime.hardware import hardware
@@ -57,6 +58,7 @@ def walk(
 
     A degenerate ground space splits the strings into classes that no walker leaves. A string of
     bits as `start` picks its class. Without one, up to 18 sites give the projection of |+>.
+    So do more if |+> is a ground state; otherwise walkers in different classes raise.
     """
     seed, n = seed_of(key), whole_number(n, "n")
     spaces, n_sites = ground_spaces(stoquastic_form(hamiltonian)[0]), hamiltonian.n_sites
@@ -67,10 +69,11 @@ def walk(
         raise InvalidInput(f"start must be one string of {n_sites} bits")
     rng, shifts = generator(fork(seed, 0)), np.arange(n_sites)[::-1]
     count = hardware().chains(needed := 128 if n_sites < 1000 else 32, n_sites)
-    if not spaces:
+    is_large = n_sites > frustration.ENUMERATED_SITES
+    if not spaces or (is_large and start is None and all(map(_holds_plus, spaces))):
         bits = random_bits(rng, n, n_sites) if start is None else np.tile(start, (n, 1))
         return Samples(bits.astype(np.int8), Diagnostics("exact", float(n)))
-    if n_sites <= frustration.ENUMERATED_SITES:
+    if not is_large:
         classes = frustration.classes(n_sites, spaces)
         if not classes.dimension:
             raise InvalidInput(_FRUSTRATED)
@@ -136,7 +139,7 @@ class _Walk:
         self.kernel, self.runner = TermMoves.plan(n_sites, spaces, literal), runner
         self.n_sites, self.has_start = n_sites, has_start
         self.pairs = watched_pairs(rng, n_sites, [batch.sites for batch in spaces])
-        self.keeps_charge = all(map(_keeps_charge, spaces))
+        self.spaces, self.share_charges = spaces, has_start
         self.stride, self.step_cost = 1, billed * self.kernel.updates
         self.run = runner.start(
             Sweeping(self.kernel),
@@ -179,16 +182,13 @@ class _Walk:
             if faults.any():
                 if self.has_start:
                     raise InvalidInput(_BAD_START)
+                self.share_charges = False  # A repair may change them.
                 return None
             tally.add(block)
             rows = bits[number * size : (number + 1) * size]
             rows[:] = block.bits(self.n_sites, len(rows))
             climbs = climbs + climbed.astype(float)
-        if self.keeps_charge and np.ptp(block.totals):
-            raise NotConverged(
-                "the walk keeps the number of ones, and several numbers hold a ground state; "
-                "choose one with start=, or sample ground_state(H).distribution"
-            )
+        self._check_charges(block.bits(self.n_sites, self.count))
         verdict = tally.verdict()
         converged = verdict.correlation <= limit
         if converged and limit == _FINAL_LIMIT:
@@ -197,6 +197,16 @@ class _Walk:
         details: dict[str, Any] = {"kernel": "walk", "chains": self.count, "stride": self.stride}
         spent = float(self.runner.spent)
         return Samples(bits, Diagnostics("chains", *figures, updates=spent, **details))
+
+    def _check_charges(self, strings: np.ndarray) -> None:
+        """No statistic of a few sites can tell classes apart that differ in a long parity."""
+        self.share_charges = self.share_charges or share_charges(self.spaces, strings)
+        if not self.share_charges:
+            raise NotConverged(
+                "the walk keeps a charge, such as the number of ones or a parity, and several of "
+                "its values may hold a ground state; choose one with start=, or sample "
+                "ground_state(H).distribution"
+            )
 
     def _check_drift(self, climbs: np.ndarray, steps: int) -> None:
         """Ratios of one state cancel around loops. Those of frustrated terms climb for ever."""
@@ -220,6 +230,7 @@ def _idle_flips(n_sites: int, spaces: list[GroundSpaces]) -> list[GroundSpaces]:
     return ground_spaces(Hamiltonian.from_paulis([("X", site, -1) for site in idle], n_sites))
 
 
-def _keeps_charge(batch: GroundSpaces) -> bool:
-    charges = np.bitwise_count(np.arange(batch.leaders.shape[1]))
-    return bool(np.all((charges[batch.leaders] == charges) | (batch.amplitudes == 0)))
+def _holds_plus(batch: GroundSpaces) -> bool:
+    """Whether |+> minimises these terms, and so is its own projection."""
+    leading = np.take_along_axis(batch.amplitudes, batch.leaders, axis=1)
+    return bool(leading.all()) and np.allclose(batch.amplitudes, leading, rtol=1e-9, atol=0)

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import stoqjax as sx
+from stoqjax.quantum.charges import share_charges
 from stoqjax.quantum.projectors import ground_spaces
 from stoqjax.runtime.random import Stream
 from stoqjax.sampling import walk_matrix
@@ -134,3 +135,42 @@ def test_sites_that_no_term_holds_are_uniform_at_any_size():
     bits = np.asarray(sx.walk(KEY, hamiltonian, 4000, max_updates=1e7).visible)
     assert bits[:, 1].all()
     assert fits(bits[:, [0, 2, 22, 23]], np.full(16, 1 / 16))
+
+
+def test_a_long_parity_has_its_share_of_plus():
+    chain = sx.Hamiltonian.from_paulis([("XX", (i, i + 1), -1.0) for i in range(23)])
+    odd = sx.walk(jax.random.key(1), chain, 20_000).visible.sum(axis=1) % 2
+    assert odd.mean() == pytest.approx(0.5, abs=0.012)
+
+
+def test_walkers_that_differ_in_a_long_parity_do_not_pass():
+    # Each term is minimised by the product of (1, 0.9) on each site, within either parity.
+    blocks = np.array([[1, 0, 0, 0.81], [0, 1, 1, 0]])
+    term = np.eye(4) - sum(np.outer(block, block) / (block @ block) for block in blocks)
+    ring = sx.Hamiltonian.from_terms([((i, (i + 1) % 24), term) for i in range(24)])
+    with pytest.raises(sx.NotConverged, match=r"parity.*start="):
+        sx.walk(KEY, ring, 100)
+    bits = sx.walk(KEY, ring, 4000, start=np.arange(24) == 0).visible
+    assert (bits.sum(axis=1) % 2).all()
+    assert bits.mean() == pytest.approx(0.81 / 1.81, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flip", "charge"),
+    [
+        ((0b000, 0b111), lambda ones: ones % 3),
+        ((0b00, 0b11), lambda ones: ones % 2),
+        ((0b0, 0b1), lambda ones: 0),
+        ((0b01, 0b10), lambda ones: ones),
+    ],
+)
+def test_strings_share_charges_only_if_they_do(flip, charge):
+    def joining(pair, width):
+        term = np.zeros((2**width, 2**width))
+        term[np.ix_(pair, pair)] = [[1, -1], [-1, 1]]
+        return [(tuple(range(i, i + width)), term) for i in range(8 - width)]
+
+    terms = joining((1, 2), 2) + joining(flip, max(flip).bit_length())
+    spaces = ground_spaces(sx.Hamiltonian.from_terms(terms))
+    for pair in np.random.default_rng(0).integers(0, 2, (40, 2, 7)):
+        assert share_charges(spaces, pair) == (charge(pair[0].sum()) == charge(pair[1].sum()))
