@@ -1,6 +1,7 @@
 """What the hidden nodes make of each row: features, and the variational bound."""
 
 import os
+import warnings
 from itertools import pairwise
 
 import jax
@@ -34,8 +35,8 @@ def features(
     """P(hidden node = 1 | row), for rows of shape (..., n_visible).
 
     They are exact for an RBM, for an HBM, and wherever the hidden nodes are cheap to contract.
-    Otherwise they are the mean-field means. The machine alone decides this, so training and test
-    rows are treated alike; `method`, "exact" or "mean_field", overrides the choice.
+    Otherwise they are the mean-field means, with a warning. The machine alone decides this, so
+    training and test rows are treated alike; `method`, "exact" or "mean_field", overrides it.
     """
     if method not in METHODS:
         raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
@@ -46,7 +47,14 @@ def features(
         raise InvalidInput("mean field needs an RBM, a DBM, a BoltzmannMachine or an Ising")
     is_rbm = dbm is not None and len(dbm.weights) == 1
     is_mean_field = is_rbm or method == "mean_field"
-    is_mean_field = is_mean_field or bool(not method and (dbm or graph) and not _is_cheap(machine))
+    if not (is_mean_field or method) and (dbm or graph) and not _is_cheap(machine):
+        is_mean_field = True
+        if _couples_hidden_nodes(dbm or machine):
+            warnings.warn(
+                "the hidden nodes are costly to contract, so these features are approximate, from "
+                "mean field; pass method='mean_field' to accept that, or method='exact'",
+                stacklevel=2,
+            )
     if dbm and is_mean_field:
         means = _layer_means(dbm, rows, row_width(dbm))
     elif graph and is_mean_field:
@@ -123,6 +131,14 @@ def _all_visible(machine: Machine) -> dict[int, int]:
 def _is_cheap(machine: Machine) -> bool:
     cost = exact.cost(to_hbm(machine), clamp=_all_visible(machine), max_width=_CHEAP_WIDTH)
     return cost.work <= _CHEAP_WORK
+
+
+def _couples_hidden_nodes(machine: Machine) -> bool:
+    """If not, they are independent given a row, and mean field is exact."""
+    if isinstance(machine, BoltzmannMachine | Ising):
+        couplings = machine.J if isinstance(machine, Ising) else machine.weights
+        return bool(np.asarray(couplings)[machine.edges.min(axis=1) >= machine.n_visible].any())
+    return isinstance(machine, DBM) and any(map(np.any, jax.tree.leaves(machine.weights[1:])))
 
 
 def _exact_means(machine: Machine, rows: np.ndarray) -> np.ndarray:

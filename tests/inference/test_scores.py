@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -143,3 +145,17 @@ def test_labelled_columns_may_come_in_any_order(function):
     np.testing.assert_array_equal(function(machine, shuffled), function(machine, ROWS))
     with pytest.raises(sx.InvalidInput, match="no column for 'f'"):
         function(machine, LabelledRows(ROWS, "abcdez"))
+
+
+def test_features_warn_once_if_mean_field_is_unasked_and_inexact():
+    wide = layered((6, 24, 24), scale=0.2)
+    with pytest.warns(UserWarning, match="method=") as caught:
+        means = inference.features(wide, ROWS)
+    assert len(caught) == 1
+    first, second = wide.weights
+    apart = sx.DBM.from_arrays([first, 0 * second], wide.biases)
+    with warnings.catch_warnings(action="error"):
+        np.testing.assert_array_equal(inference.features(wide, ROWS, method="mean_field"), means)
+        inference.features(MACHINES["dbm"], ROWS)
+        exact = inference.features(apart, ROWS)
+    np.testing.assert_allclose(exact[:, :24], expit(ROWS @ first + wide.biases[1]), atol=1e-5)
