@@ -9,6 +9,7 @@ import jax
 
 from stoqjax import io, quantum, storage
 from stoqjax.cli.files import (
+    BIT_ORDER,
     FILE,
     POSITIVE,
     VARTYPE,
@@ -18,6 +19,7 @@ from stoqjax.cli.files import (
     report_order,
 )
 from stoqjax.ground import GroundState, ground_state
+from stoqjax.io.text import BitOrder
 from stoqjax.machines import to_hbm
 from stoqjax.machines.constraints import constraints
 from stoqjax.quantum.conversions import TARGETS
@@ -31,6 +33,7 @@ from stoqjax.quantum.conversions import TARGETS
 @click.option("--gap", type=POSITIVE, help="A lower bound on the gap, to certify a ground state.")
 @click.option("--literal", is_flag=True, help="Use the paper's constructions as printed.")
 @VARTYPE
+@BIT_ORDER
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def convert(
     source: Path,
@@ -40,6 +43,7 @@ def convert(
     gap: float | None,
     literal: bool,
     vartype: str | None,
+    bit_order: BitOrder,
     as_json: bool,
 ) -> None:
     """Write SOURCE to OUT as another kind of model.
@@ -52,7 +56,7 @@ def convert(
     check_output(out, source)
     if as_uai and to == "parent":
         raise click.UsageError("a UAI file cannot hold a Hamiltonian; name a .stoq file")
-    found, spent, kind = read_source(source, vartype), 0.0, "certified"
+    found, spent, kind = read_source(source, vartype, bit_order), 0.0, "certified"
     if isinstance(found, quantum.Hamiltonian):
         found = ground_state(found, 0.9 * epsilon, gap=gap, literal=literal)
     elif gap:

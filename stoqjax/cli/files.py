@@ -9,6 +9,7 @@ import click
 
 from stoqjax import io, storage
 from stoqjax.errors import InvalidInput
+from stoqjax.io.text import BitOrder
 from stoqjax.machines import Machine
 from stoqjax.machines.labels import Labels, Unmatched, by_position
 from stoqjax.variational import FittedState
@@ -27,6 +28,11 @@ VARTYPE = click.option(
     type=click.Choice(["spin", "binary"], case_sensitive=False),
     help="For a COO or MatrixMarket model that does not state it.",
 )
+BIT_ORDER = click.option(
+    "--bit-order",
+    type=click.Choice(["plain", "qiskit"]),
+    help="Whether site 0 is first or last in Pauli labels such as ZZI.",
+)
 MATCH = click.option(
     "--match",
     type=click.Choice(["label", "position"]),
@@ -34,9 +40,9 @@ MATCH = click.option(
 )
 
 
-def read_source(path: Path, vartype: str | None = None) -> Any:
+def read_source(path: Path, vartype: str | None = None, bit_order: BitOrder = None) -> Any:
     """What `io.read_model` finds. A saved fit stands for the machine of its distribution."""
-    found = io.read_model(path, vartype=vartype)
+    found = io.read_model(path, vartype=vartype, bit_order=bit_order)
     if isinstance(found, FittedState):
         return found.distribution
     return getattr(found, "model", found)

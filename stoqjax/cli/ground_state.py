@@ -10,10 +10,11 @@ import click
 import jax
 
 from stoqjax import io
-from stoqjax.cli.files import SEED
+from stoqjax.cli.files import BIT_ORDER, SEED
 from stoqjax.errors import InvalidInput
 from stoqjax.ground import Measurement, measure
 from stoqjax.ground.measurement import MAX_UPDATES
+from stoqjax.io.text import BitOrder
 from stoqjax.quantum import Hamiltonian, lattice, tfim, xxz
 from stoqjax.quantum.observables import DEFAULT_RTOL
 
@@ -37,6 +38,7 @@ METHODS = {
 @click.option("--anisotropy", type=float, help="Weight of ZZ in xxz; default 1.")
 @click.option("--rtol", type=float, default=DEFAULT_RTOL, show_default=True, help="Relative error.")
 @click.option("--atol", type=float, help="An absolute error that is also enough.")
+@BIT_ORDER
 @SEED
 @click.option("--method", type=click.Choice(["exact", "chains"]), help="Default: the cheaper.")
 @click.option("--max-updates", type=float, default=MAX_UPDATES, help="Work limit; default 1e11.")
@@ -51,7 +53,7 @@ def ground_state(
     """
     given = {name: options.pop(name) for name in ("field", "coupling", "anisotropy")}
     parameters = {name: value for name, value in given.items() if value is not None}
-    hamiltonian, title = _hamiltonian(model, sides, periodic, parameters)
+    hamiltonian, title = _hamiltonian(model, sides, periodic, parameters, options.pop("bit_order"))
     result = measure(jax.random.key(seed), hamiltonian, **options)
     if as_json:
         energy = {"value": result["energy"].value, "error": result["energy"].error}
@@ -63,14 +65,14 @@ def ground_state(
 
 
 def _hamiltonian(
-    model: str, sides: str | None, periodic: bool, parameters: dict[str, float]
+    model: str, sides: str | None, periodic: bool, parameters: dict[str, float], bit_order: BitOrder
 ) -> tuple[Hamiltonian, str]:
     if model.lower() not in MODELS:
         if not Path(model).is_file():
             raise click.UsageError(f"{model!r} is neither a file nor one of {', '.join(MODELS)}")
         if sides or periodic or parameters:
             raise click.UsageError("a file fixes the whole model; drop the lattice and couplings")
-        if not isinstance(found := io.read_model(model), Hamiltonian):
+        if not isinstance(found := io.read_model(model, bit_order=bit_order), Hamiltonian):
             raise InvalidInput(
                 f"expected a Hamiltonian, but {model} holds a {type(found).__name__}"
             )
@@ -78,6 +80,8 @@ def _hamiltonian(
     build, defaults = MODELS[model.lower()]
     if foreign := parameters.keys() - defaults.keys():
         raise click.UsageError(f"--{foreign.pop()} does not apply to {model}")
+    if bit_order:
+        raise click.UsageError("--bit-order applies only to a file of Pauli terms")
     if not sides or not re.fullmatch(r"[0-9]{1,12}([xX][0-9]{1,12})*", sides):
         raise click.UsageError("--lattice must give the sides, such as 10 or 12x12")
     graph = lattice(*map(int, sides.lower().split("x")), periodic=periodic)

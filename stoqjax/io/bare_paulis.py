@@ -21,8 +21,8 @@ LIKE_TERM = re.compile(
 )
 
 
-def bracketed(text: str) -> str:
-    """Lines stay in place. The first letter of a label such as `ZZI` is site 0."""
+def bracketed(text: str, is_reversed: bool = False) -> str:
+    """Lines stay in place. The first letter of a label such as `ZZI` is site 0, or the last."""
     lengths: set[int] = set()
 
     def fault(found: re.Match, problem: str) -> InvalidInput:
@@ -30,7 +30,7 @@ def bracketed(text: str) -> str:
         return InvalidInput(f"line {line}: {found[0].strip()!r:.40} {problem}")
 
     def bracket(string: re.Match) -> str:
-        factors, label = string["factors"], (string[2] or "").upper()
+        factors, label = string["factors"], (string[2] or "").upper()[:: -1 if is_reversed else 1]
         if label != "I":
             lengths.add(len(label))
         if len(lengths) > 1:

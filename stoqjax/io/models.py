@@ -11,9 +11,13 @@ from stoqjax.io.bqm_files import MAX_BQM_BYTES, of_bqpjson, of_serializable, par
 from stoqjax.io.dimacs import PROBLEM_LINE, parse_dimacs
 from stoqjax.io.edge_lists import parse_edge_list, stated_vartypes
 from stoqjax.io.matrix_market import BANNER, parse_matrix_market
+from stoqjax.io.operators import from_qiskit
 from stoqjax.io.pauli_text import parse_paulis
+from stoqjax.io.qiskit_text import FROM_QISKIT
 from stoqjax.io.text import (
+    BitOrder,
     File,
+    check_bit_order,
     is_json,
     is_zip,
     parse_json,
@@ -37,14 +41,16 @@ _UNKNOWN = (
 _HEAD = 2**20
 
 
-def read_model(path: File, *, vartype: object = None) -> Any:
+def read_model(path: File, *, vartype: object = None, bit_order: BitOrder = None) -> Any:
     """The machine or the Hamiltonian in a file, whose format is found from its content.
 
     UAI and DIMACS formulas give an `HBM`; Gset and DIMACS graphs an `Ising` that is lowest at the
     maximum cut; dimod's files, MatrixMarket and .qubo an `Ising` or a `BoltzmannMachine`; and Pauli
     text, or a sparse list in JSON, a `Hamiltonian`. A file of `save` gives what was saved.
     `vartype` is "SPIN" or "BINARY", for a COO or MatrixMarket file that does not state it.
+    `bit_order` is that of `read_paulis`; pairs of a label and a coefficient in JSON need it.
     """
+    check_bit_order(bit_order)
     suffix = Path(path).suffix.lower()
     with reading(path) as file:
         start = file.peek()
@@ -56,9 +62,11 @@ def read_model(path: File, *, vartype: object = None) -> Any:
         elif is_json(start):
             document = parse_json(read_text(file))
             with parsing("a model in JSON"):
-                found = _of_json(document)
+                found = _of_json(document, bit_order)
         else:
-            found = _of_text(read_text(file), suffix, vartype)
+            found = _of_text(read_text(file), suffix, vartype, bit_order)
+        if bit_order and not isinstance(found, Hamiltonian):
+            raise InvalidInput("it holds no Pauli terms, which alone have a bit_order")
         own = {Ising: "SPIN", BoltzmannMachine: "BINARY"}.get(type(found))
         if stated_vartypes("", vartype) - {own}:
             raise InvalidInput(
@@ -69,7 +77,7 @@ def read_model(path: File, *, vartype: object = None) -> Any:
 
 
 def _of_text(
-    text: str, suffix: str, vartype: object
+    text: str, suffix: str, vartype: object, bit_order: BitOrder
 ) -> HBM | Ising | BoltzmannMachine | Hamiltonian:
     if BANNER.search(text, 0, _HEAD) or suffix == ".mtx":
         return parse_matrix_market(text, vartype)
@@ -78,18 +86,26 @@ def _of_text(
     bare = without_comments(text)
     if suffix == ".uai" or UAI_START.search(bare, 0, _HEAD):
         return parse_uai(bare, {})
-    if _PAULI_STRING.search(bare):
-        return parse_paulis(bare)
+    if _PAULI_STRING.search(bare) or FROM_QISKIT.search(bare, 0, _HEAD):
+        return parse_paulis(bare, None, bit_order)
     if suffix == ".qubo" and not stated_vartypes(text, vartype):
         vartype = "BINARY"
     if (machine := parse_edge_list(text, vartype)) is not None:
         return machine
     if "[" in bare or LIKE_TERM.search(bare[: 1 << 16].replace('"', "")):
-        return parse_paulis(bare)
+        return parse_paulis(bare, None, bit_order)
     raise InvalidInput(_UNKNOWN)
 
 
-def _of_json(document: Any) -> Ising | BoltzmannMachine | Hamiltonian:
+def _of_json(document: Any, bit_order: BitOrder) -> Ising | BoltzmannMachine | Hamiltonian:
+    if isinstance(document, list) and document and all(len(term) == 2 for term in document):
+        if bit_order is None:
+            raise InvalidInput(
+                "its labels do not say at which end site 0 is; pass bit_order='qiskit' if it is "
+                "last, as in Qiskit's to_list(), or bit_order='plain' if it is first"
+            )
+        step = 1 if bit_order == "qiskit" else -1
+        return from_qiskit([(label[::step], coefficient) for label, coefficient in document])
     if isinstance(document, list):
         return Hamiltonian.from_paulis(document)
     if "quadratic_biases" in document:

@@ -4,7 +4,8 @@ import re
 
 from stoqjax.errors import InvalidInput
 from stoqjax.io.bare_paulis import LIKE_TERM, bracketed
-from stoqjax.io.text import File, read_text, reading, without_comments
+from stoqjax.io.qiskit_text import FROM_QISKIT, as_bare_terms
+from stoqjax.io.text import BitOrder, File, check_bit_order, read_text, reading, without_comments
 from stoqjax.quantum import Hamiltonian
 
 _TERM = re.compile(r"(?P<coefficient>[^\[\]]*)\[(?P<string>[^\[\]]*)\][\s,;]*")
@@ -17,19 +18,27 @@ _PADDING = re.compile(r'"|^[ \t,;]++$', re.MULTILINE)
 _LEFT_SIDE = re.compile(r"\A(\s*+)H[ \t]*+=")
 
 
-def read_paulis(path: File, n_sites: int | None = None) -> Hamiltonian:
+def read_paulis(
+    path: File, n_sites: int | None = None, *, bit_order: BitOrder = None
+) -> Hamiltonian:
     """Read a Hamiltonian. Terms are joined by `+`, `-` or line ends; `[]` is the identity.
 
     A file without brackets may have terms such as `-1.0 Z0 Z1`, `-1.0 ZZI` or `ZZI -1.0`.
+    `bit_order` says whether site 0 is a label's first letter ("plain") or its last ("qiskit"). By
+    default it is the first, except in a printed `SparsePauliOp`, its `to_list()`, or `Pauli(...)`.
     """
+    check_bit_order(bit_order)
     with reading(path) as file:
-        return parse_paulis(read_text(file), n_sites)
+        return parse_paulis(read_text(file), n_sites, bit_order)
 
 
-def parse_paulis(text: str, n_sites: int | None = None) -> Hamiltonian:
-    text = _LEFT_SIDE.sub(r"\1", _without_titles(_PADDING.sub("", without_comments(text))))
+def parse_paulis(text: str, n_sites: int | None = None, bit_order: BitOrder = None) -> Hamiltonian:
+    text = without_comments(text)
+    if FROM_QISKIT.search(text):
+        text, bit_order = as_bare_terms(text), bit_order or "qiskit"
+    text = _LEFT_SIDE.sub(r"\1", _without_titles(_PADDING.sub("", text)))
     if "[" not in text:
-        text = bracketed(text)
+        text = bracketed(text, bit_order == "qiskit")
 
     def fault(position: int, problem: str) -> InvalidInput:
         return InvalidInput(f"line {text.count(chr(10), 0, position) + 1}: {problem}")

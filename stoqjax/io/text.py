@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from stoqjax.errors import InvalidInput, TooLarge
 
+# Whether bit 0 is written first or last in a string.
+BitOrder = Literal["plain", "qiskit"] | None
 File = str | os.PathLike[str]
 
 MAX_BYTES = 2**27
@@ -76,6 +78,11 @@ def read_text(file: IO[bytes]) -> str:
 
 def is_zip(start: bytes) -> bool:
     return start.startswith((b"PK\3\4", b"PK\5\6"))
+
+
+def check_bit_order(bit_order: object) -> None:
+    if bit_order not in (None, "plain", "qiskit"):
+        raise InvalidInput(f"bit_order must be 'plain' or 'qiskit', not {bit_order!r}")
 
 
 def is_json(start: bytes) -> bool:

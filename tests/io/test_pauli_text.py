@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
+from stoqjax.cli import main
 from tests.oracles import dense_paulis
 
 EXPECTED = dense_paulis([("ZZ", (0, 1), -1), ("X", (2,), -0.5), ("", (), 2)], 3)
@@ -76,3 +77,40 @@ def test_random_sums_survive_printing(tmp_path, seed):
 def test_faults_are_located(tmp_path, content, message):
     with pytest.raises(sx.InvalidInput, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "SparsePauliOp(['IZZ', 'XII', 'III'],\n   coeffs=[-1. +0.j, -0.5+0.j,  2. +0.j])\n",
+        "[('IZZ', (-1+0j)), ('XII', (-0.5+0j)), ('III', (2+0j))]",
+        "[('IZZ', np.complex128(-1+0j)),\n ('XII', np.float64(-0.5)), ('III', 2)]",
+        'H = SparsePauliOp.from_list([("IZZ", -1), ("XII", -0.5), ("III", 2.0)])',
+        "-1.0 * Pauli('IZZ') - 0.5 * Pauli('XII') + 2 * Pauli('III')",
+        "Pauli('-IZZ')\nPauli('XII') -0.5\n2 Pauli('III')",
+    ],
+)
+def test_what_qiskit_prints_has_site_0_last(tmp_path, text):
+    for found in read(tmp_path, text), sx.io.read_model(tmp_path / "terms.txt"):
+        np.testing.assert_allclose(found.to_sparse().toarray(), EXPECTED)
+
+
+def test_an_operator_that_qiskit_cut_short_is_refused(tmp_path):
+    with pytest.raises(sx.InvalidInput, match="to_list"):
+        read(tmp_path, "SparsePauliOp(['IZ', ..., 'XI'], coeffs=[1.+0.j, ..., 2.+0.j])")
+
+
+def test_the_order_of_labels_can_be_stated(tmp_path):
+    text, pairs, out = tmp_path / "terms.txt", tmp_path / "terms.json", tmp_path / "out.stoq"
+    text.write_text("-1 IZZ\n-0.5 XII\n2 III")
+    pairs.write_text('[["IZZ", -1], ["XII", -0.5], ["III", 2]]')
+    with pytest.raises(sx.InvalidInput, match="bit_order='qiskit'"):
+        sx.io.read_model(pairs)
+    for reader, path in (sx.io.read_paulis, text), (sx.io.read_model, pairs):
+        np.testing.assert_allclose(reader(path, bit_order="qiskit").to_sparse().toarray(), EXPECTED)
+    plain = sx.io.read_model(pairs, bit_order="plain").to_sparse().toarray()
+    np.testing.assert_allclose(plain, sx.io.read_paulis(text).to_sparse().toarray())
+    text.write_text("1 IZ\n-1 ZI")
+    assert main(["convert", str(text), str(out), "--bit-order", "qiskit"]) == 0
+    np.testing.assert_allclose(sx.exact.marginals(sx.load(out))[:2], [1, 0], atol=2e-3)
+    assert main(["ground-state", str(pairs), "--bit-order", "qiskit"]) == 0

@@ -101,11 +101,11 @@ def test_files_as_people_save_them(read, content):
         ("a,b,Count\n0,1,2\n0,0,0\n1,1,10", {}),
         ("0,1,count\n0,1,2\n1,1,10", {}),
         ("# a b counts\n0 1 2.0\n1 1 1.0e+01", {}),
-        ("sample;counts;probability\n01;2;0,17\n11;10;0,83", {}),
-        ("count,state\n2,01\n10,11", {}),
-        (",count\n01,2\n11,10", {}),
+        ("sample;counts;probability\n01;2;0,17\n11;10;0,83", {"bit_order": "plain"}),
+        ("count,state\n2,01\n10,11", {"bit_order": "plain"}),
+        (",count\n01,2\n11,10", {"bit_order": "plain"}),
         (",0,1,chain_break_fraction,energy,num_occurrences\n0,-1,1,0.0,1,2\n1,1,1,0.0,1,10", {}),
-        ("01 2\n11 10", {"counts": -1}),
+        ("01 2\n11 10", {"counts": -1, "bit_order": "plain"}),
         ("0,1,2\n1,1,10", {"counts": 2, "header": False}),
         ("b,n,label,a\n1,2,cat,0\n1,10,dog,1", {"counts": "n", "columns": ["a", 0]}),
         ('{"1 0": 2, "1 1": 10}', {"bit_order": "qiskit"}),
@@ -114,7 +114,7 @@ def test_files_as_people_save_them(read, content):
         ("state,count\n10,2\n11,10", {"bit_order": "qiskit"}),
         ('{"a": {"0": 0, "1": 1}, "b": {"0": 1, "1": 1}, "count": {"0": 2, "1": 10}}', {}),
         ('[{"a": 0, "b": 1, "n": 2}, {"a": 1, "b": 1, "n": 10}]', {"counts": "n"}),
-        ("who,state,shots\nAnn,01,2\nBo,11,10", {}),
+        ("who,state,shots\nAnn,01,2\nBo,11,10", {"bit_order": "plain"}),
         (saved(np.savez, states=[[0, 1], [1, 1]], counts=[2, 10]), {}),
         (saved(np.savez, a=np.packbits(COUNTED, axis=1), b=BITS), {"name": "a", "packed": 2}),
         ("\n".join(f"{a},{b}" for a, b in COUNTED), {"header": False}),
@@ -370,3 +370,26 @@ def test_published_files(reference_data):
     assert np.array_equal(images, np.unpackbits(np.load(path)["test_sampled"], axis=1))
     reads = sx.io.read_samples(reference_data / "dwave/qpu-samples/ran1_1_is_1.json")
     assert reads.shape == (25_000, 32)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "bitstring,count\n001,2\n110,1\n",
+        '[{"state": "001", "count": 2}, {"state": "110", "count": 1}]',
+        saved(np.savez, states=["001", "110"], counts=[2, 1]),
+    ],
+)
+def test_strings_with_counts_must_state_their_order(read, content):
+    with pytest.raises(sx.InvalidInput, match="bit_order='qiskit'"):
+        read(content)
+    assert read(content, bit_order="plain").tolist() == [[0, 0, 1], [0, 0, 1], [1, 1, 0]]
+    assert read(content, bit_order="qiskit").tolist() == [[1, 0, 0], [1, 0, 0], [0, 1, 1]]
+
+
+@pytest.mark.parametrize("words", [("present", "absent"), ("M", "F"), ("alive", "dead")])
+def test_a_column_of_two_words_is_not_dropped_in_silence(read, words):
+    content = "a,b,c\n" + indexed("{0}\n{1}\n{0}".format(*words), ["0,1", "1,1", "0,0"])
+    with pytest.raises(sx.InvalidInput, match=r"column 3.*columns="):
+        read(content)
+    assert read(content, columns=["a", "b"]).tolist() == [[0, 1], [1, 1], [0, 0]]

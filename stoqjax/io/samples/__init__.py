@@ -16,7 +16,16 @@ from stoqjax.io.samples.binary import read_npy, read_npz, rows_of
 from stoqjax.io.samples.columns import Options
 from stoqjax.io.samples.documents import parse_samples
 from stoqjax.io.samples.table import read_table
-from stoqjax.io.text import File, is_json, is_zip, parsing, read_text, reading
+from stoqjax.io.text import (
+    BitOrder,
+    File,
+    check_bit_order,
+    is_json,
+    is_zip,
+    parsing,
+    read_text,
+    reading,
+)
 from stoqjax.machines.labels import LabelledRows
 from stoqjax.sampling import Samples
 
@@ -31,7 +40,7 @@ def read_samples(
     counts: int | str | None = None,
     name: str | None = None,
     packed: bool | int = False,
-    bit_order: Literal["plain", "qiskit"] | None = None,
+    bit_order: BitOrder = None,
     orient: Literal["columns", "index"] | None = None,
 ) -> Int8[np.ndarray, "samples bits"]:
     """An int8 array of bits, one row per sample, from text, .npy, .npz, JSON or a saved `Samples`.
@@ -40,21 +49,20 @@ def read_samples(
     array is `LabelledRows`. A file that has two readings raises `InvalidInput`, and a keyword then
     settles it.
 
-    `bit_order` says whether bit 0 is written first ("plain") or last ("qiskit"). Counts in JSON
-    need it. For tables: `header` says whether a first row of numbers names the columns, `columns`
-    lists those that hold bits, `counts` is the one that holds counts, by name or position, and
-    `orient` is that of pandas' `to_json`.
+    `bit_order` says whether bit 0 is written first ("plain") or last ("qiskit"). Bit strings with
+    counts need it. For tables: `header` says whether a first row of numbers names the columns,
+    `columns` lists those that hold bits, `counts` is the one that holds counts, by name or
+    position, and `orient` is that of pandas' `to_json`.
     For arrays: `name` chooses one in a .npz file, and `packed` undoes `numpy.packbits` (True, or
     the number of bits in a row).
     """
     if not isinstance(columns, slice | None):
         columns = list(map(_plain, [columns] if isinstance(columns, str | int) else columns))
-    if bit_order not in (None, "plain", "qiskit"):
-        raise InvalidInput(f"bit_order must be 'plain' or 'qiskit', not {bit_order!r}")
+    check_bit_order(bit_order)
     if orient not in (None, "columns", "index"):
         raise InvalidInput(f"orient must be 'columns' or 'index', not {orient!r}; others need none")
     named_csv = Path(path).suffix.lower() in (".csv", ".tsv")
-    options = Options(header, columns, _plain(counts), named_csv)
+    options = Options(header, columns, _plain(counts), bit_order, named_csv)
     packed = packed if isinstance(packed, bool) else whole_number(packed, "packed")
     with reading(path) as file:
         start = file.peek()
@@ -71,7 +79,7 @@ def read_samples(
         elif is_archive:
             with parsing("a .npz or .stoq file"), zipfile.ZipFile(file) as archive:
                 is_saved = "manifest.json" in archive.namelist()
-                bits = _saved(path) if is_saved else read_npz(archive, name, packed)
+                bits = _saved(path) if is_saved else read_npz(archive, name, packed, bit_order)
         elif is_document:
             bits = parse_samples(read_text(file), options, orient, bit_order)
         else:

@@ -10,7 +10,7 @@ from jaxtyping import Int8
 
 from stoqjax.arrays import as_bits
 from stoqjax.errors import InvalidInput
-from stoqjax.io.samples.counts import check_bits, is_count_name, repeated
+from stoqjax.io.samples.counts import check_bits, check_order, is_count_name, repeated
 from stoqjax.io.text import check_bytes, parsing, size_of
 from stoqjax.machines.labels import LabelledRows
 from stoqjax.storage import array_header, read_array
@@ -27,7 +27,7 @@ def read_npy(file: IO[bytes], packed: bool | int) -> Int8[np.ndarray, "samples b
 
 
 def read_npz(
-    archive: zipfile.ZipFile, name: str | None, packed: bool | int
+    archive: zipfile.ZipFile, name: str | None, packed: bool | int, bit_order: str | None
 ) -> Int8[np.ndarray, "samples bits"]:
     members = {
         member.filename.removesuffix(".npy"): member
@@ -54,7 +54,7 @@ def read_npz(
             name = tables[0] if len(tables) == 1 else None
         if name is None or name not in members:
             raise InvalidInput(f"choose one of its arrays with name=: {', '.join(members):.300}")
-        bits = rows_of(load(name), packed)
+        bits = rows_of(table := load(name), packed)
         counts = [load(other) for other in members if is_count_name(other) and other != name]
         labels = [load(other) for other in members if other.lower() in _LABEL_NAMES]
     # A single number called "shots" describes the run.
@@ -62,6 +62,8 @@ def read_npz(
     if len(counts) > 1:
         raise InvalidInput("several of its arrays are named as counts; keep one")
     bits = repeated(bits, counts[0]) if counts else bits
+    if counts and table.dtype.kind in "SU":
+        check_order(bits, bit_order)
     labels = [array for array in labels if array.shape == bits.shape[1:]]
     return LabelledRows(bits, labels[0].tolist()) if labels else bits
 

@@ -13,6 +13,7 @@ PADDING = " \t\"'=\ufeff\N{NO-BREAK SPACE}"
 MISSING = {"nan", "na", "n/a", "<na>", "null", "none", "?"}
 # Words that stand for bits in a way that cannot be known, so they are no names.
 TWO_STATES = {*"tfynud", "on", "off", "up", "down", "high", "low", "wahr", "falsch", "vrai", "faux"}
+TWO_STATES |= {"present", "absent", "positive", "negative", "active", "inactive", "ja", "nein"}
 
 _WORDS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*|,[0-9]+)?|\.[0-9]+)(e[-+]?[0-9]+)?")

@@ -12,6 +12,7 @@ from stoqjax.machines.labels import Labels
 # Columns that pandas, dimod and people put beside the bits.
 _BESIDE = {"", "index", "idx", "id", "row", "shot", "sample", "energy"}
 _BESIDE_COUNTS = {"chain_break_fraction", "probability", "prob"}
+_REMARKS = {"note", "comment", "remark", "who", "operator", "author"}
 _NAME_OR_TIME = re.compile(r"(?<![a-z])(name|time|timestamp|date|datetime|elapsed|seconds)\b")
 
 # One for each column, as written. None where the header has none.
@@ -24,6 +25,7 @@ class Options(NamedTuple):
     header: bool | None
     columns: Sequence[int | str] | slice | None
     counts: int | str | None
+    bit_order: str | None
     named_csv: bool
 
     @property
@@ -107,6 +109,9 @@ def _without_others(
         for i in set(bits).difference(plain)
         if plain and _is_remark(names[i], [row[i] for row in rows], plain[0] < i < plain[-1])
     }
+    if not any(cells.is_bit_string(rows[0][i]) for i in plain):
+        for i in sorted(remarks):
+            _refuse_two_words(i, names[i], [row[i] for row in rows])
     # A first time of 0.0 looks like a bit.
     timed = (i for i in plain if len(plain) > 1 and is_name_or_time(names[i]))
     remarks |= {i for i in timed if _is_remark(names[i], [row[i] for row in rows], False)}
@@ -121,6 +126,17 @@ def _is_remark(name: str | None, column: list[str], is_inner: bool) -> bool:
     if is_inner and len(set(filled)) <= 2 and (name is None or len(set(filled)) == 2):
         return False
     return all(map(cells.is_text, filled)) and not set(filled) <= cells.TWO_STATES
+
+
+def _refuse_two_words(position: int, name: str | None, column: list[str]) -> None:
+    words = set(map(cells.bare, column)) - cells.MISSING - {""}
+    is_remark = is_name_or_time(name) or (name or "").lower().removesuffix("s") in _REMARKS
+    if len(words) == 2 and not is_remark and not any(word[0].isdigit() for word in words):
+        named = f", named {name!r:.40}," if name else ""
+        raise InvalidInput(
+            f"column {position + 1}{named} holds only {min(words)!r:.30} and {max(words)!r:.30}, "
+            "which may stand for bits; write them as 0 and 1, or pass columns= to leave it out"
+        )
 
 
 def _first_number(bits: list[int], names: Names, rows: list[list[str]]) -> int | None:

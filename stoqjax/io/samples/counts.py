@@ -36,3 +36,12 @@ def repeated(
         )
     check_bits(counts.clip(max=MAX_BITS + 1).sum() * max(bits.shape[1], 1))
     return np.repeat(bits, counts.astype(np.int64), axis=0)
+
+
+def check_order(bits: Int8[np.ndarray, "samples bits"], bit_order: str | None) -> None:
+    """Bit strings with counts may well be Qiskit's, in whatever file they were put."""
+    if bit_order is None and not np.array_equal(bits, bits[:, ::-1]):
+        raise InvalidInput(
+            "its counts do not say at which end of a string bit 0 is; pass bit_order='qiskit' if "
+            "it is last, as Qiskit writes it, or bit_order='plain' if it is first"
+        )

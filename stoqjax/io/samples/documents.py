@@ -10,7 +10,7 @@ from stoqjax.errors import InvalidInput
 from stoqjax.io.samples import cells
 from stoqjax.io.samples.binary import bits_of_strings, rows_of
 from stoqjax.io.samples.columns import Options
-from stoqjax.io.samples.counts import check_bits, is_count_name, repeated
+from stoqjax.io.samples.counts import check_bits, check_order, is_count_name, repeated
 from stoqjax.io.samples.frames import as_frame, bits_of_frame
 from stoqjax.io.text import parse_json, parsing
 from stoqjax.machines.labels import LabelledRows
@@ -69,11 +69,7 @@ def _of_results(document: dict[str, Any], bit_order: str | None) -> np.ndarray |
 
 def _counted(counts: dict[str, Any], bit_order: str | None) -> np.ndarray:
     bits = repeated(bits_of_strings(counts), np.array(list(counts.values())))
-    if bit_order is None and not np.array_equal(bits, bits[:, ::-1]):
-        raise InvalidInput(
-            "its counts do not say at which end of a string bit 0 is; pass bit_order='qiskit' if "
-            "it is last, as Qiskit writes it, or bit_order='plain' if it is first"
-        )
+    check_order(bits, bit_order)
     return bits
 
 

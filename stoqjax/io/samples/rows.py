@@ -10,7 +10,7 @@ from stoqjax.arrays import CODINGS
 from stoqjax.errors import InvalidInput
 from stoqjax.io.samples import cells
 from stoqjax.io.samples.columns import Columns, Options
-from stoqjax.io.samples.counts import check_bits, repeated
+from stoqjax.io.samples.counts import check_bits, check_order, repeated
 from stoqjax.machines.labels import LabelledRows
 
 _SUMMARIES = {"total", "totals", "grand total", "sum", "all", "mean", "average"}
@@ -87,6 +87,8 @@ class Rows:
                     "it, remove a title that ends in such a name, or pass counts= or columns="
                 )
             bits = repeated(bits, self._counts)
+            if columns.string_length:
+                check_order(bits, options.bit_order)
         return bits if columns.labels is None else LabelledRows(bits, columns.labels)
 
     def _keep(self, bits: np.ndarray) -> None:
