@@ -67,7 +67,7 @@ def races(small: bool) -> list[Race]:
             f"log Z, grid {side}x{side}",
             "log Z s",
             (SUITES + "exact:ising", grid | {"everything": False}),
-            {"cotengra": (PEERS + "contraction:cotengra_log_z", grid)},
+            {"cotengra": (PEERS + "contraction:cotengra_log_z", grid | {"on_card": True})},
             X64,
         ),
         Race("The README's job, with compiling", "seconds", (OURS, ising), {}),

@@ -14,8 +14,11 @@ from benchmarks.timing import first_and_warm
 ATTEMPTS = ("auto", "auto", "auto", "random-greedy-128")
 
 
-def cotengra_log_z(family: str, sizes: list[int]) -> dict[str, float]:
-    """Each node is one index, and each edge one matrix with the fields folded in."""
+def cotengra_log_z(family: str, sizes: list[int], on_card: bool = False) -> dict[str, float]:
+    """Each node is one index, and each edge one matrix with the fields folded in.
+
+    With `on_card`, it is credited with the quicker of NumPy and its own program under `jax.jit`.
+    """
     import cotengra
 
     fields, edges, couplings = random_ising(family, sizes)
@@ -43,6 +46,11 @@ def cotengra_log_z(family: str, sizes: list[int]) -> dict[str, float]:
             return float(np.log(mantissa) + exponent * np.log(10) + isolated)
 
         first, warm, value = first_and_warm(log_z)
+        if on_card and not overflows:
+            import jax
+
+            compiled, placed = jax.jit(tree.contract), jax.device_put(arrays)
+            warm = min(warm, first_and_warm(lambda: float(compiled(placed)))[1])
         width = tree.contraction_width()
         return {"width": width, "first s": ordering + first, "log Z s": warm, "log Z": value}
 

@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from benchmarks.datasets import exact_log_likelihood, mnist
+from benchmarks.peers.gibbs import torch_device
 
 WIDTH, HIDDEN, BATCH = 784, 500, 100
 
@@ -29,7 +30,8 @@ def torch_throughput(sweeps: int, steps: int) -> dict[str, float]:
     """Persistent chains and plain gradient steps, with fused products and no autograd."""
     import torch
 
-    batches = torch.from_numpy(sparse_rows(steps * BATCH)).split(BATCH)
+    torch.set_default_device(device := torch_device())
+    batches = torch.from_numpy(sparse_rows(steps * BATCH)).to(device).split(BATCH)
     weights, a, b = 0.01 * torch.randn(WIDTH, HIDDEN), torch.zeros(WIDTH), torch.zeros(HIDDEN)
     chances, rate, seconds = torch.full((BATCH, HIDDEN), 0.5), 0.01 / BATCH, []
 
@@ -47,6 +49,7 @@ def torch_throughput(sweeps: int, steps: int) -> dict[str, float]:
             weights.addmm_(batch.T, seen, alpha=rate).addmm_(visible.T, chances, alpha=-rate)
             a.add_((batch - visible).sum(0), alpha=rate)
             b.add_((seen - chances).sum(0), alpha=rate)
+        b.cpu()  # Waits for a card.
         seconds.append(time.perf_counter() - start)
     return {"rows/s": steps * BATCH / min(seconds)}
 

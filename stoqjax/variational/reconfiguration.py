@@ -104,7 +104,7 @@ def _direction(ansatz: Ansatz, rows: Rows, prior: Array, damping: Scalar) -> tup
         # Derivatives are outer products, so their overlaps need no Jacobian.
         overlaps = [mean @ mean.T for mean in means]
         products = sum(a * b for a, b in pairwise(overlaps))
-        gram = weigh(weigh(jnp.add(products, sum(overlaps) * ansatz.has_biases)).T)
+        gram = weigh(weigh(jnp.add(products, sum(overlaps) * float(ansatz.has_biases))).T)
         residual = target - outputs(prior)
         dual = _solve(gram, residual, damping, roots)
         (change,) = jax.linear_transpose(outputs, prior)(dual)

@@ -187,7 +187,7 @@ def _try_moves(
             accepted.append(goes[0] - stays[0] > threshold)
             table = [jnp.where(accepted[-1], *pair) for pair in zip(goes, stays, strict=True)]
         for shift, is_made in zip(shifts, accepted, strict=True):
-            fields = fields + shift * is_made[None, None]
+            fields = fields + shift * is_made[None, None].astype(shift.dtype)
         return (fields, table[0]), jnp.stack(accepted)
 
     moves = [
