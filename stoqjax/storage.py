@@ -31,6 +31,8 @@ if sys.platform != "win32":
 FORMAT = "stoqjax"
 VERSION = 1
 _MAX_HEADER = 2**14
+# The metadata of a field that is left out while it is None, so that earlier versions read the file.
+OPTIONAL = {"optional": True}
 
 _Type = TypeVar("_Type", bound=type)
 _TYPES: dict[str, type] = {}
@@ -171,13 +173,22 @@ def read(file: IO[bytes], path: str | os.PathLike) -> Any:
     )
 
 
+def _saved_fields(value: Any) -> list[str]:
+    if hasattr(value, "_fields"):
+        return list(value._fields)
+    return [
+        field.name
+        for field in dataclasses.fields(value)
+        if not (field.metadata.get("optional") and getattr(value, field.name) is None)
+    ]
+
+
 def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
     if _TYPES.get(kind.__name__) is kind:
-        is_listed = hasattr(value, "_fields")
-        names = value._fields if is_listed else [field.name for field in dataclasses.fields(value)]
+        names = _saved_fields(value)
         return {kind.__name__: {name: _encode(getattr(value, name), arrays) for name in names}}
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         array = np.asarray(value)

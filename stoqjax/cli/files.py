@@ -48,7 +48,7 @@ def read_source(path: Path, vartype: str | None = None, bit_order: BitOrder = No
     return getattr(found, "model", found)
 
 
-def read_machine(path: Path, vartype: str | None = None) -> Any:
+def read_machine(path: Path, vartype: str | None = None, match: str | None = None) -> Any:
     """The machine in any model file. A saved ground state stands for its distribution."""
     found = read_source(path, vartype)
     machine = getattr(found, "distribution", found)
@@ -57,11 +57,13 @@ def read_machine(path: Path, vartype: str | None = None) -> Any:
             f"expected a machine, but {path} holds a {type(found).__name__}; "
             "`stoqjax convert` makes one from a Hamiltonian"
         )
+    if match == "label" and getattr(machine, "labels", None) is None:
+        raise click.UsageError(f"--match label needs labels, and {path} has none; leave it out")
     return machine
 
 
 def read_clamp(path: Path | None, machine: Machine, match: str | None) -> Mapping[int, int] | None:
-    """Evidence by position, to go with `unlabelled(machine)`."""
+    """Evidence by position, to go with `with_labels(machine, None)`."""
     if path is None:
         return None
     evidence = io.read_uai_evidence(path)
@@ -87,10 +89,6 @@ def labels(machine: object) -> Labels | None:
     """None also if the labels are just the positions."""
     found = getattr(machine, "labels", None)
     return None if found is None or found == tuple(range(len(found))) else found
-
-
-def unlabelled(machine: Any) -> Machine:
-    return machine if labels(machine) is None else machine.replace(labels=None)
 
 
 def report_order(machine: object, count: int, what: str) -> None:

@@ -90,7 +90,7 @@ def fit(
     first_key, key = jax.random.split(jax.random.key(seed))
     sizes = rows.shape[1], *(hidden or [min(rows.shape[1], _MOST_DEFAULT_HIDDEN)])
     if start:
-        machine = read_machine(start, vartype)
+        machine = read_machine(start, vartype, match)
     else:
         machine = RBM.init(first_key, *sizes) if len(sizes) == 2 else DBM.init(first_key, sizes)
     with matching():

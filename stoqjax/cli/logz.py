@@ -17,10 +17,10 @@ from stoqjax.cli.files import (
     labels,
     read_clamp,
     read_machine,
-    unlabelled,
 )
 from stoqjax.exact.plan import MAX_WORK
 from stoqjax.machines import to_hbm
+from stoqjax.machines.labels import with_labels
 
 
 @click.command()
@@ -46,9 +46,9 @@ def logz(
     FILE is a saved machine, fit or ground state, or a UAI, Gset, DIMACS, MatrixMarket, .qubo
     or dimod file.
     """
-    found = read_machine(file, vartype)
+    found = read_machine(file, vartype, match)
     options: dict[str, Any] = {"clamp": read_clamp(evidence, found, match), **limits}
-    machine, names = unlabelled(found), labels(found)
+    machine, names = with_labels(found, None), labels(found)
     with jax.enable_x64(True):
         log_z = float(exact.log_z(machine, **options))
         ones = exact.marginals(machine, **options).tolist() if marginals else []

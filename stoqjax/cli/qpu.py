@@ -81,7 +81,7 @@ def qpu(
     if record is None and match:
         raise click.UsageError("--match belongs to a RECORD of reads")
     _check_outputs(out, picture, model, record)
-    machine, key = read_machine(model, vartype), jax.random.key(seed)
+    machine, key = read_machine(model, vartype, match), jax.random.key(seed)
     with contextlib.ExitStack() as stack:
         if record is not None:
             reads = _recorded(record, match)

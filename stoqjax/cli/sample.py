@@ -15,11 +15,12 @@ from stoqjax.cli.files import (
     SEED,
     VARTYPE,
     check_output,
+    labels,
     read_clamp,
     read_machine,
     report_order,
-    unlabelled,
 )
+from stoqjax.machines.labels import Labels, with_labels
 from stoqjax.sampling.kernels.planning import KERNELS
 
 
@@ -55,9 +56,10 @@ def sample(
     """
     if out:
         check_output(out, model, evidence)
-    machine = read_machine(model, vartype)
+    machine = read_machine(model, vartype, match)
     clamp = read_clamp(evidence, machine, match)
-    samples = sampling.sample(jax.random.key(seed), unlabelled(machine), n, clamp=clamp, **options)
+    key = jax.random.key(seed)
+    samples = sampling.sample(key, with_labels(machine, None), n, clamp=clamp, **options)
     bits = np.hstack([part for part in (samples.visible, samples.hidden) if part is not None])
     if out is None:
         click.echo(_text(bits), nl=False)
@@ -67,12 +69,20 @@ def sample(
         with storage.replacing(out) as file:
             if suffix == ".npy":
                 np.save(file, bits)
+            elif suffix == ".npz" and (names := labels(machine)):
+                np.savez(file, samples=bits, variables=_variables(names[: bits.shape[1]]))
             elif suffix == ".npz":
                 np.savez(file, samples=bits)
             else:
                 file.write(_text(bits))
     click.echo(samples, err=True)
     report_order(machine, bits.shape[1], "columns")
+
+
+def _variables(names: Labels) -> np.ndarray:
+    """Numbers or text, since any other array would need pickle."""
+    are_numbers = all(isinstance(name, int | np.integer) and abs(name) < 2**63 for name in names)
+    return np.array(names if are_numbers else list(map(str, names)))
 
 
 def _text(bits: Int8[np.ndarray, "samples bits"]) -> bytes:

@@ -1,4 +1,7 @@
-"""Distances between visible distributions. Each argument is a machine or a probability vector."""
+"""Distances between visible distributions. Each argument is a machine or a probability vector.
+
+Two machines with labels are matched by them.
+"""
 
 from typing import Any
 
@@ -9,7 +12,8 @@ from stoqjax.arrays import Array, is_traced, namespace, real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.exact.derivatives import as_result
 from stoqjax.exact.engine import is_staging
-from stoqjax.exact.queries import visible_table
+from stoqjax.exact.queries import clamped_nodes, visible_table
+from stoqjax.machines.labels import Unmatched, matched_nodes
 
 # A vector may have been normalised in float32, or printed with few digits.
 SUM_TOLERANCE = 1e-3
@@ -40,7 +44,16 @@ def fidelity(p: Any, q: Any, **options: Any) -> jax.Array:
 def _vectors(
     p: Any, q: Any, options: dict[str, Any], second_in_logs: bool = False
 ) -> tuple[Any, Array, Array]:
+    order = matched_nodes(p, q)
+    if order and (clamp := options.get("clamp")):
+        for ours, theirs in zip(clamped_nodes(p, clamp), clamped_nodes(q, clamp), strict=True):
+            if ours < len(order) and order[ours] != theirs:
+                raise Unmatched(
+                    f"position {ours} in clamp is another node in each machine", "name it by label"
+                )
     p, q = _vector(p, False, options), _vector(q, second_in_logs, options)
+    if order:
+        q = q.reshape((2,) * len(order)).transpose(order).reshape(-1)
     if p.shape != q.shape:
         raise InvalidInput(f"the distributions have {len(p)} and {len(q)} states, which must agree")
     return namespace(p, q), p, q

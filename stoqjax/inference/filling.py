@@ -16,6 +16,7 @@ from stoqjax.inference.ensemble import FIRST_SWEEPS, Ensemble
 from stoqjax.inference.enumeration import draw_cheap_rows
 from stoqjax.inference.pinned import Mask, PinnedChains, Pins
 from stoqjax.machines import Machine
+from stoqjax.machines.labels import with_labels
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.random import Seed, fork, generator, key_of, seed_of
 from stoqjax.runtime.runner import Runner
@@ -170,7 +171,7 @@ class _Filler:
             try:
                 samples = sample(
                     key_of(self._seeds()),
-                    self.pins.machine,
+                    with_labels(self.pins.machine, None),
                     len(rows),
                     clamp=dict(
                         zip(shown.tolist(), self.bits[rows[0], shown].tolist(), strict=True)

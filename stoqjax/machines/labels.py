@@ -6,7 +6,7 @@ Data frames and `SampleSet`s are known by their attributes, so neither library i
 import numbers
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from jaxtyping import Int8, Shaped
@@ -21,6 +21,7 @@ Labels = Sequence[Hashable]
 
 _Data = TypeVar("_Data")
 _Bit = TypeVar("_Bit")
+_Machine = TypeVar("_Machine", bound=Machine)
 # A file holds labels as text, perhaps retyped. The strictest spelling that fits is taken.
 _SPELLINGS: tuple[Callable[[Hashable], Hashable], ...] = (
     lambda label: label,
@@ -40,7 +41,8 @@ class Unmatched(InvalidInput):
 class LabelledRows(np.ndarray):
     """An array whose last axis has `labels`. A `range` stands for columns that are only numbered.
 
-    Indexing, copying and elementwise arithmetic keep the labels. `np.asarray` drops them.
+    Indexing, copying, joining and elementwise arithmetic keep the labels. `np.asarray` drops them,
+    and so does JAX: as a pytree, the rows could not be the carry of a loop.
 
     >>> LabelledRows([[0, 1, 1]], "abc")[:, ::-1].labels
     ('c', 'b', 'a')
@@ -80,8 +82,29 @@ class LabelledRows(np.ndarray):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         if context and context[0].signature is None and array.shape == self.shape:
-            return LabelledRows(array, self.labels)
+            return LabelledRows(array, self.labels if len(_orders(context[1])) < 2 else None)
         return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        result = super().__array_function__(function, types, args, options)
+        if function is np.where and len(args) == 3:
+            return _labelled_as(result, args)
+        if function not in _ALONG_AN_AXIS or not args:
+            return result
+        place, default = _ALONG_AN_AXIS[function]
+        axis = args[place] if len(args) > place else options.get("axis", default)
+        parts = args[0] if function is np.concatenate else args[:1]
+        if not isinstance(axis, numbers.Integral) or axis in (-1, np.ndim(parts[0]) - 1):
+            return result
+        if isinstance(result, list):
+            return [_labelled_as(piece, parts) for piece in result]
+        if isinstance(result, tuple):
+            return _labelled_as(result[0], parts), *result[1:]
+        return _labelled_as(result, parts)
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        rows = self.rows.reshape(*shape, **options)
+        return _labelled_as(rows, [self]) if options.get("order", "C") == "C" else rows
 
     def astype(self, *args: Any, **options: Any) -> Any:
         return LabelledRows(self.rows.astype(*args, **options), self.labels)
@@ -99,8 +122,110 @@ class LabelledRows(np.ndarray):
         return LabelledRows, (self.rows, self.labels)
 
 
+# The place of `axis` among the arguments, and its default. `vstack` and `stack` concatenate.
+_ALONG_AN_AXIS: dict[Any, tuple[int, int | None]] = {
+    np.concatenate: (1, 0),
+    np.array_split: (2, 0),
+    np.split: (2, 0),
+    np.delete: (2, None),
+    np.repeat: (2, None),
+    np.roll: (2, None),
+    np.take: (2, None),
+    np.unique: (4, None),
+}
+
+
+def _orders(arrays: Iterable[object]) -> list[Labels]:
+    """The distinct labels among them, but for those of single columns, which broadcast."""
+    found = [array.labels for array in arrays if isinstance(array, LabelledRows) and array.labels]
+    width = max(map(len, found), default=0)
+    return list({tuple(labels): labels for labels in found if len(labels) == width}.values())
+
+
+def _labelled_as(result: np.ndarray, sources: Iterable[object]) -> np.ndarray:
+    orders = _orders(sources)
+    if len(orders) > 1:
+        raise Unmatched(
+            f"these arrays have different columns: {_listed(orders[0])}, and {_listed(orders[1])}",
+            "put them in one order, or pass np.asarray of each to combine them as they stand",
+        )
+    fits = orders and result.shape[-1:] == (len(orders[0]),)
+    return LabelledRows(result, orders[0]) if fits else result
+
+
+def checked_labels(
+    labels: Iterable[Hashable] | None, count: int, what: str
+) -> tuple[Hashable, ...] | None:
+    if labels is None:
+        return None
+    labels = tuple(labels)
+    hashable = all(isinstance(label, Hashable) for label in labels)
+    if not (hashable and len(labels) == len(set(labels)) == count):
+        raise InvalidInput(f"labels must be {count} distinct, hashable names, one for each {what}")
+    return labels
+
+
+def visible_labels(machine: Any) -> tuple[Hashable, ...] | None:
+    labels = getattr(machine, "labels", None) if hasattr(machine, "to_hbm") else None
+    return None if labels is None else labels[: machine.n_visible]
+
+
+def with_hidden(labels: tuple[Hashable, ...] | None, n_nodes: int) -> tuple[Hashable, ...] | None:
+    """The labels of visible nodes, then the positions of hidden ones, or text if one is taken.
+
+    >>> with_hidden(("a", "b"), 3), with_hidden((1, 2), 3)
+    (('a', 'b', 2), (1, 2, 'hidden2'))
+    """
+    if labels is None:
+        return None
+    positions = range(len(labels), n_nodes)
+    hidden: Labels = positions
+    taken, prefix = set(map(str, labels)), "hidden"
+    while not taken.isdisjoint(map(str, hidden)):
+        hidden, prefix = [f"{prefix}{node}" for node in positions], f"_{prefix}"
+    return (*labels, *hidden)
+
+
+def with_labels(machine: _Machine, labels: tuple[Hashable, ...] | None) -> _Machine:
+    """With these labels on its visible nodes, or with none. An HBM has no room for any."""
+    named: Any = machine
+    if not hasattr(named, "labels") or visible_labels(named) == labels:
+        return machine
+    if hasattr(named, "visible_labels"):
+        return named.replace(visible_labels=labels)
+    return named.replace(labels=with_hidden(labels, named.n_nodes))
+
+
+def named_after(machine: _Machine, source: object) -> _Machine:
+    """A machine without labels takes those of another machine, or of named columns, in order."""
+    named: Any = machine
+    is_machine = hasattr(source, "to_hbm")
+    names = visible_labels(source) if is_machine else labels_of(source)
+    if names is None or getattr(named, "labels", None) is not None:
+        return machine
+    texts, numbers = list(map(str, names)), list(map(str, range(len(names))))
+    # Columns that are numbered in another order are matched to the nodes' positions instead.
+    is_numbered = texts == numbers if is_machine else set(texts) == set(numbers)
+    if is_numbered or not len(names) == len(set(names)) == named.n_visible:
+        return machine
+    return with_labels(machine, tuple(map(_savable, names)))
+
+
+def _savable(label: Hashable) -> Hashable:
+    """A date, for example, becomes its text, by which it is still matched."""
+    if isinstance(label, tuple):
+        parts = tuple(map(_savable, label))
+        return parts if parts == label else str(label)
+    return int(label) if isinstance(label, numbers.Integral) else str(label)
+
+
 def labels_of(data: Any) -> Labels | None:
-    """Of the columns of `LabelledRows`, a data frame, one row of it, or a `SampleSet`."""
+    """Of the columns of `LabelledRows`, a data frame, one row of it, or a `SampleSet`.
+
+    A list of those has the labels of its first item.
+    """
+    if isinstance(data, list | tuple):
+        return labels_of(data[0]) if data and not isinstance(data[0], list | tuple) else None
     if isinstance(data, LabelledRows):
         return data.labels
     if _is_sample_set(data):
@@ -122,6 +247,7 @@ def in_node_order(
 
     Data without labels come back as they are, and a `SampleSet` gives a row of bits for each
     occurrence. Columns of hidden nodes are dropped, or with `hidden` follow the visible ones.
+    The items of a list are matched one by one.
 
     A machine without labels has the nodes 0, 1, 2... Columns with other labels then keep their
     order, or take that of the data `like`.
@@ -133,6 +259,10 @@ def in_node_order(
     """
     if (columns := labels_of(data)) is None:
         return data
+    if isinstance(data, list | tuple):
+        first = data if labels_of(like) is None else like
+        items = [in_node_order(machine, item, name, hidden=hidden, like=first) for item in data]
+        return cast(_Data, items)
     rows = _occurrences(data, name) if _is_sample_set(data) else np.asarray(data)
     counts: Any = machine if hasattr(machine, "n_nodes") else to_hbm(machine)
     n_visible, n_nodes = counts.n_visible, counts.n_nodes
@@ -202,6 +332,14 @@ def by_position(
     are_positions = all(
         isinstance(key, numbers.Integral) and 0 <= int(key) < len(nodes) for key in keys
     )
+    clashes = [pair for pair in zip(keys, places, strict=True) if pair[1] not in (None, pair[0])]
+    if are_positions and clashes:
+        key, place = clashes[0]
+        raise Unmatched(
+            f"{key} in {name} is ambiguous: it is the label of the node at position {place}, and "
+            f"the position of the node labelled {nodes[key]!r}",
+            f"write labels as text, as in '{key}', or pass to_hbm(machine) to use positions",
+        )
     if None in places:
         if are_positions:
             return clamp
@@ -212,14 +350,27 @@ def by_position(
         )
     if len(known) < len(keys):
         raise Unmatched(f"{name} names a node twice", "spell each label in one way")
-    if are_positions and places != keys:
-        key, place = next(pair for pair in zip(keys, places, strict=True) if pair[0] != pair[1])
-        raise Unmatched(
-            f"{key} in {name} is ambiguous: it is the label of the node at position {place}, and "
-            f"the position of the node labelled {nodes[key]!r}",
-            f"write labels as text, as in '{key}', or pass to_hbm(machine) to use positions",
-        )
     return known
+
+
+def matched_nodes(machine: object, other: object) -> list[int] | None:
+    """For each visible node of `machine`, the position of that of `other` with the same label.
+
+    None if either has no labels, so that positions decide.
+    """
+    ours, theirs = visible_labels(machine), visible_labels(other)
+    if ours is None or theirs is None:
+        return None
+    places = _places(ours, theirs)
+    found = [place for place in places if place is not None]
+    if not len(set(found)) == len(ours) == len(theirs):
+        odd = [label for label, place in zip(ours, places, strict=True) if place is None]
+        odd += [theirs[place] for place in sorted(set(range(len(theirs))) - set(found))]
+        raise Unmatched(
+            f"the machines' visible nodes do not pair off by label: see {_listed(odd or ours)}",
+            "give both the same labels, or pass to_hbm of one to match them by position",
+        )
+    return found
 
 
 def _places(labels: Labels, nodes: Labels) -> list[int | None]:

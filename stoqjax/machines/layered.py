@@ -1,6 +1,9 @@
-"""Restricted and deep Boltzmann machines. Nodes are numbered layer by layer."""
+"""Restricted and deep Boltzmann machines. Nodes are numbered layer by layer.
 
-from collections.abc import Iterable
+`visible_labels` names the visible nodes, or is None.
+"""
+
+from collections.abc import Hashable, Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,11 +16,12 @@ from jaxtyping import Float
 from stoqjax.arrays import Array, Key, namespace, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.hbm import HBM, Energies, States, checked_states, unless_miscoded
+from stoqjax.machines.labels import checked_labels, in_node_order, with_hidden
 from stoqjax.machines.pairwise import BoltzmannMachine, finite_array
 from stoqjax.machines.sparse import SparseWeights, entries_of, weight_matrix
 from stoqjax.machines.topology import Topology, check_node_count
 from stoqjax.runtime.programs import Program, program
-from stoqjax.storage import storable
+from stoqjax.storage import OPTIONAL, storable
 
 # Small enough to start near uniform, large enough to break symmetry.
 INITIAL_WEIGHT_SCALE = 0.01
@@ -31,9 +35,19 @@ class DBM:
     weights: tuple[Float[Array, "lower upper"] | SparseWeights, ...]
     biases: tuple[Float[Array, " layer"], ...]
     offset: Float[Array, ""]
+    visible_labels: tuple[Hashable, ...] | None = struct.field(
+        pytree_node=False, default=None, metadata=OPTIONAL
+    )
 
     @classmethod
-    def from_arrays(cls, weights: Iterable[Any], biases: Iterable[Any], offset: Any = 0.0) -> "DBM":
+    def from_arrays(
+        cls,
+        weights: Iterable[Any],
+        biases: Iterable[Any],
+        offset: Any = 0.0,
+        *,
+        visible_labels: Iterable[Hashable] | None = None,
+    ) -> "DBM":
         """One bias vector a layer, and one matrix, dense or sparse, between each two layers."""
         matrices = tuple(
             weight_matrix(matrix, f"the weights above layer {layer}")
@@ -54,7 +68,8 @@ class DBM:
                     f"the weights above layer {layer} must have shape {shape} to match the "
                     f"biases, not {matrices[layer].shape}"
                 )
-        return cls(matrices, vectors, finite_array(offset, "offset", ndim=0))
+        labels = checked_labels(visible_labels, len(vectors[0]), "visible node")
+        return cls(matrices, vectors, finite_array(offset, "offset", ndim=0), labels)
 
     @classmethod
     def init(cls, key: Key, sizes: Iterable[int]) -> "DBM":
@@ -84,6 +99,11 @@ class DBM:
     def n_nodes(self) -> int:
         return sum(self.sizes)
 
+    @property
+    def labels(self) -> tuple[Hashable, ...] | None:
+        """Of all nodes, as for an `Ising`. Hidden ones go by their positions, if those are free."""
+        return with_hidden(self.visible_labels, self.n_nodes)
+
     def energy(self, states: States) -> Energies:
         """The energy of bits, visible nodes first. Traced rows of anything else give NaN."""
         return _energy(self, checked_states(states, self))
@@ -99,8 +119,8 @@ class DBM:
             edges.append(np.stack([rows + starts[layer], columns + starts[layer + 1]], axis=1))
             values.append(entries)
         topology = Topology(self.n_visible, self.n_hidden, (np.concatenate(edges),))
-        biases = xp.concatenate(self.biases)
-        return BoltzmannMachine(topology, None, biases, xp.concatenate(values), self.offset)
+        biases, labels = xp.concatenate(self.biases), self.labels
+        return BoltzmannMachine(topology, labels, biases, xp.concatenate(values), self.offset)
 
     def to_hbm(self) -> HBM:
         return self.to_boltzmann_machine().to_hbm()
@@ -115,11 +135,22 @@ class RBM:
     visible_bias: Float[Array, " visible"]
     hidden_bias: Float[Array, " hidden"]
     offset: Float[Array, ""]
+    visible_labels: tuple[Hashable, ...] | None = struct.field(
+        pytree_node=False, default=None, metadata=OPTIONAL
+    )
 
     @classmethod
-    def from_arrays(cls, W: Any, a: Any, b: Any, offset: Any = 0.0) -> "RBM":
+    def from_arrays(
+        cls,
+        W: Any,
+        a: Any,
+        b: Any,
+        offset: Any = 0.0,
+        *,
+        visible_labels: Iterable[Hashable] | None = None,
+    ) -> "RBM":
         """`W` is dense, or a SciPy sparse matrix, which stays sparse."""
-        return cls._from_layers(DBM.from_arrays([W], [a, b], offset))
+        return cls._from_layers(DBM.from_arrays([W], [a, b], offset, visible_labels=visible_labels))
 
     @classmethod
     def init(cls, key: Key, n_visible: int, n_hidden: int) -> "RBM":
@@ -128,7 +159,7 @@ class RBM:
 
     @classmethod
     def _from_layers(cls, dbm: DBM) -> "RBM":
-        return cls(dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset)
+        return cls(dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset, dbm.visible_labels)
 
     def __repr__(self) -> str:
         return f"RBM(n_visible={self.n_visible}, n_hidden={self.n_hidden})"
@@ -145,17 +176,24 @@ class RBM:
     def n_nodes(self) -> int:
         return self.n_visible + self.n_hidden
 
+    @property
+    def labels(self) -> tuple[Hashable, ...] | None:
+        """Of all nodes, as for an `Ising`. Hidden ones go by their positions, if those are free."""
+        return with_hidden(self.visible_labels, self.n_nodes)
+
     def energy(self, states: States) -> Energies:
         """The energy of bits, visible nodes first. Traced rows of anything else give NaN."""
         return self.as_dbm().energy(states)
 
     def free_energy(self, visible: States) -> Energies:
         """`-log sum_h exp(-E(x, h))` for visible bits x. Traced rows of anything else give NaN."""
-        return _free_energy(self, as_visible_bits(visible, self))
+        return _free_energy(self, as_visible_bits(in_node_order(self, visible, "states"), self))
 
     def as_dbm(self) -> DBM:
         """The same machine as a DBM of two layers."""
-        return DBM((self.weights,), (self.visible_bias, self.hidden_bias), self.offset)
+        return DBM(
+            (self.weights,), (self.visible_bias, self.hidden_bias), self.offset, self.visible_labels
+        )
 
     def to_hbm(self) -> HBM:
         return self.as_dbm().to_hbm()

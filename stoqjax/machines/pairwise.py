@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.hbm import HBM, Energies, States
-from stoqjax.machines.labels import in_node_order, labels_of
+from stoqjax.machines.labels import checked_labels, in_node_order, labels_of
 from stoqjax.machines.topology import NodeCounts, Topology, index_rows
 from stoqjax.storage import storable
 
@@ -146,12 +146,7 @@ def _checked(
     n_visible = n_nodes if n_visible is None else whole_number(n_visible, "n_visible")
     if n_visible > n_nodes:
         raise InvalidInput(f"n_visible is {n_visible}, but there are only {n_nodes} nodes")
-    if labels is not None:
-        hashable = all(isinstance(label, Hashable) for label in labels)
-        if not (hashable and len(labels) == len(set(labels)) == n_nodes):
-            raise InvalidInput(
-                f"labels must be {n_nodes} distinct, hashable names, one for each node"
-            )
+    labels = checked_labels(labels, n_nodes, "node")
     topology = Topology(n_visible, n_nodes - n_visible, (edges,))
     offset = finite_array(offset, "offset", ndim=0)
     return topology, labels, on_nodes, on_edges * np.ones(len(edges)), offset

@@ -113,3 +113,28 @@ def test_doubts_are_refused_with_the_option_that_settles_them(capsys, arguments,
     assert main(arguments.split()) != 0
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "logz plain.stoq --evidence three.evid",
+        "sample plain.stoq --evidence three.evid",
+        "fit numbered.csv --start plain.stoq",
+        "qpu plain.stoq numbered.csv",
+    ],
+)
+def test_a_machine_without_labels_cannot_be_matched_by_label(command, capsys):
+    sx.save("plain.stoq", sx.RBM.from_arrays(np.ones((4, 1)), np.zeros(4), [0]))
+    assert main([*command.split(), "--match", "label"]) != 0
+    assert "plain.stoq has none" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("labels", [(3, 0, 2), ("a", (1, 2), 7)])
+def test_samples_in_an_archive_carry_their_labels(labels):
+    machine = sx.Ising.from_arrays([-9, 9, 9], [], 0.0, labels=labels)
+    sx.save("named.stoq", machine)
+    assert main(["sample", "named.stoq", "-n", "5", "-o", "rows.npz"]) == 0
+    rows = sx.io.read_samples("rows.npz")
+    assert list(map(str, rows.labels)) == list(map(str, labels))
+    assert_allclose(machine.energy(rows[:, ::-1]), -27)

@@ -1,7 +1,8 @@
 """Any machine as a DBM, an RBM, a Boltzmann machine or an Ising model (Theorems 6 and 9).
 
-Each conversion keeps the visible nodes, their distribution to a total variation of `epsilon`, and
-the constant. They sit above `exact`, because contraction may set forbidden states' penalty.
+Each conversion keeps the visible nodes with their labels, their distribution to a total variation
+of `epsilon`, and the constant. They sit above `exact`, because contraction may set forbidden
+states' penalty.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from stoqjax.arrays import is_traced, positive_number, real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, HBM, RBM, BoltzmannMachine, Ising, Machine
+from stoqjax.machines.labels import visible_labels, with_labels
 from stoqjax.machines.reduction.expansion import METHODS, Expansion, expand
 from stoqjax.machines.reduction.folding import fold, middle_layer
 from stoqjax.machines.spins import to_bits, to_spins
@@ -45,7 +47,8 @@ def convert(
         raise InvalidInput(f"method must be one of {METHODS}, not {method!r}")
     if isinstance(machine, _Pairwise) and not is_traced(machine):
         on_host(machine)  # Checks the weights, which some conversions only copy.
-    return Conversion(*TARGETS[to](machine, epsilon, method))
+    converted, error = TARGETS[to](machine, epsilon, method)
+    return Conversion(with_labels(converted, visible_labels(machine)), error)
 
 
 def to_dbm(machine: Machine, epsilon: float = EPSILON, *, method: str | None = None) -> DBM:
