@@ -81,7 +81,7 @@ def sample(
 
 def _variables(names: Labels) -> np.ndarray:
     """Numbers or text, since any other array would need pickle."""
-    are_numbers = all(isinstance(name, int | np.integer) and abs(name) < 2**63 for name in names)
+    are_numbers = all(isinstance(name, int | np.integer) and abs(int(name)) < 2**63 for name in names)
     return np.array(names if are_numbers else list(map(str, names)))
 
 
