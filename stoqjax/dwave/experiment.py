@@ -18,7 +18,7 @@ from stoqjax.dwave.reads.diagnostics import QPUDiagnostics, keeping
 from stoqjax.dwave.reads.energies import Bits
 from stoqjax.dwave.screening import Screen
 from stoqjax.dwave.thermometer import Reading, Thermometer
-from stoqjax.errors import InvalidInput, NotConverged, StoqjaxError, TooLarge
+from stoqjax.errors import InvalidInput, NotConverged, NotSaved, StoqjaxError, TooLarge
 from stoqjax.machines import Ising
 from stoqjax.sampling import Samples
 from stoqjax.stats import Estimate
@@ -91,10 +91,12 @@ class Experiment:
             self.jobs.require_fit(ising, COLDEST_BETA, is_measured=False)
         elif self.beta:
             self.jobs.require_fit(ising, self.beta.value)
-        if not self.jobs.count and (seconds := self.estimate(n, n_jobs)) > self.settings.budget:
+        spent, limit = self.jobs.seconds, self.settings.budget
+        if not self.jobs.count and spent + (seconds := self.estimate(n, n_jobs)) > limit:
+            gone = f", of which {spent:.3g} s are spent" if spent else ""
             raise TooLarge(
                 f"{n:,} samples need about {seconds:.3g} s of QPU time, past the budget of "
-                f"{self.settings.budget:g} s; raise max_qpu_seconds, or take fewer"
+                f"{limit:g} s{gone}; raise max_qpu_seconds, or take fewer"
             )
 
     def collect(self, ising: Ising, n: int, n_jobs: int, rng: np.random.Generator) -> Samples:
@@ -108,7 +110,7 @@ class Experiment:
             try:
                 self._calibrate_and_fill(ising, n, n_jobs, rng)
             except StoqjaxError as error:
-                if not self._kept:
+                if not self._kept or isinstance(error, NotSaved):
                     raise
                 count = sum(len(rows) for job in self._kept for rows in job.usable(self._votes))
                 message = f"{error}. The {count:,} reads so far are kept as the partial result"

@@ -1,5 +1,6 @@
 """A QPU as the negative phase of `fit`."""
 
+import uuid
 import warnings
 from typing import Any, cast
 
@@ -18,16 +19,19 @@ from stoqjax.errors import InvalidInput, NotConverged, TooLarge
 from stoqjax.machines import Machine
 from stoqjax.machines.topology import Topology
 from stoqjax.runtime.random import generator, seed_of
+from stoqjax.training.negative.ledger import Ledger
 
 # The temperature follows the last twenty or so steps, since it changes with the weights.
 _MEMORY = 0.95
+_BILL = "qpu_seconds"
 
 
 class NegativePhase:
     """`fit(key, machine, data, negative=NegativePhase(sampler))`, with the options of `sample`.
 
     The first call embeds and calibrates. Each later one sends a single job in a new gauge, whose
-    reads also update the temperature. `max_qpu_seconds` covers all calls together.
+    reads also update the temperature. `max_qpu_seconds` covers all calls together, and those
+    of earlier runs of a fit that resumes from a checkpoint.
     """
 
     def __init__(self, sampler: dimod.Sampler, **options: Any) -> None:
@@ -42,6 +46,8 @@ class NegativePhase:
         self._experiment: Experiment | None = None
         self._topology: Topology | None = None
         self._broken = 0.0
+        # A checkpoint may hold this object's own bill too, which must not count twice.
+        self._payer, self._earlier = uuid.uuid4().hex, dict[str, float]()
 
     def __call__(self, key: Key, machine: Machine, n: int) -> Bits:
         ising, n = spin_model(machine), whole_number(n, "n", 1)
@@ -51,13 +57,18 @@ class NegativePhase:
         elif ising.topology != self._topology:
             raise InvalidInput("this NegativePhase is embedded for another graph; make a new one")
         n_jobs = self._experiment.settings.gauges or 1
-        has_begun = self._experiment.jobs.count > 0
+        budget = self._experiment.jobs.transport.budget
+        self._earlier |= Ledger.current().bills.get(_BILL, {})
+        self._earlier.pop(self._payer, None)
+        budget.earlier = sum(self._earlier.values())
+        budget.watcher = lambda own: Ledger.current().enter(_BILL, self._payer, own)
+        has_begun = self._experiment.jobs.count > 0 or budget.earlier > 0
         try:
             samples = corrected_reads(self._experiment, ising, n, n_jobs, generator(seed_of(key)))
         except TooLarge as error:
             if not has_begun:
                 raise
-            # The weights outgrew the device. `fit` keeps its machine for this kind of error.
+            # The weights outgrew the device, or the budget is gone. `fit` then keeps its machine.
             raise NotConverged(str(error)) from error
         self._broken = cast(QPUDiagnostics, samples.diagnostics).broken_fraction
         n_nodes = getattr(machine, "n_nodes", ising.n_nodes)
@@ -69,5 +80,5 @@ class NegativePhase:
         return {
             "device_beta": float(experiment.beta) if experiment and experiment.beta else np.nan,
             "broken_fraction": self._broken,
-            "qpu_seconds": experiment.jobs.seconds if experiment else 0.0,
+            _BILL: experiment.jobs.seconds if experiment else 0.0,
         }

@@ -20,6 +20,7 @@ from stoqjax.runtime.random import Seed, Stream, fork, generator, key_of
 from stoqjax.training.data.batches import Batches, Feed, Uploads
 from stoqjax.training.data.rows import Rows
 from stoqjax.training.data.streams import Reader
+from stoqjax.training.negative.ledger import Ledger
 from stoqjax.training.networks.network import Parameters
 from stoqjax.training.networks.parametrisation import Form
 from stoqjax.training.placement import Placed, cpu_options
@@ -89,6 +90,7 @@ class Training:
                 program = jax.make_jaxpr(step.__call__)(Stream.of(seed, 1), state)
                 identity = *identity, program.consts, re.sub("0x[0-9a-f]+", "", str(program))
         self._run = self._started(self._runner, identity)
+        self._ledger = Ledger(self._runner.checkpoint if method.negative.host_calls else None)
 
     @property
     def is_validated(self) -> bool:
@@ -230,13 +232,19 @@ class Training:
         def call() -> Figures:
             key = key_of(fork(self._seed, 3, self.step))
             machine = self._form.restored(self._run.peek(Partial(_machine)))
-            arrays, figures = self.recipe.method.negative.fetch(key, machine)
+            try:
+                with self._ledger.opened():
+                    arrays, figures = self.recipe.method.negative.fetch(key, machine)
+            except (NotConverged, NotSaved):
+                # The fit so far has also paid for the call that failed.
+                self.history[-1] |= self._ledger.totals()
+                raise
             fetched.append(arrays)
             return figures
 
         figures = self._run.log.result(call)
         if not fetched and not self._run.log.is_replaying:
-            call()
+            figures = call()
         self._run.change(Partial(Step.receive, step, self._seed, *fetched), "receive")
         return figures
 

@@ -13,7 +13,7 @@ from dwave.system import EmbeddingComposite
 
 import stoqjax as sx
 from stoqjax import dwave
-from tests.dwave.helpers import KEY, TRIANGLE, ThermalMock, fits, random_rbm
+from tests.dwave.helpers import KEY, TRIANGLE, ThermalMock, exact_reads, fits, random_rbm
 from tests.dwave.server import LOST_REPLIES, MISHAPS, Solver, connected, small_definition
 
 BETA = 6.3
@@ -237,3 +237,28 @@ def test_no_delay_is_claimed_of_a_solver_that_adds_none(asked):
     report = dwave.sample(KEY, random_rbm(3, 3), device, 2000, **options).diagnostics
     assert not report.delayed
     assert report.ess < 1000
+
+
+def test_a_budget_holds_over_all_resumptions_of_a_fit(cloud, tmp_path):
+    (solver, sampler), path, data = cloud, tmp_path / "fit.stoq", exact_reads(TRIANGLE, 200)
+
+    def steps_with(phase, path=path):
+        with pytest.raises(sx.NotConverged, match="budget") as caught:
+            sx.fit(KEY, TRIANGLE, data, negative=phase, decay=0.0, checkpoint=path)
+        history = caught.value.partial.history
+        assert history["qpu_seconds"][-1] == pytest.approx(solver.billed)
+        return history["step"][-1]
+
+    first = dwave.NegativePhase(sampler, max_qpu_seconds=2)
+    steps = steps_with(first)
+    for phase in first, dwave.NegativePhase(sampler, max_qpu_seconds=2):
+        assert steps_with(phase) == steps > 0
+        assert 1.5 < solver.billed <= 2
+
+    # What a process would leave if it were killed while a job runs.
+    left = tmp_path / "killed.stoq"
+    solver.fails = lambda _: not left.write_bytes(path.read_bytes())
+    assert steps_with(dwave.NegativePhase(sampler, max_qpu_seconds=4.5)) > steps
+    assert 4 < solver.billed <= 4.5
+    steps_with(dwave.NegativePhase(sampler, max_qpu_seconds=4.5), left)
+    assert solver.billed <= 4.5

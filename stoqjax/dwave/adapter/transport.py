@@ -151,8 +151,8 @@ class Transport:
     ) -> dimod.SampleSet | tuple[Exception, _Failure]:
         device, sampleset = self.device, None
         parameters = self.parameters | ({"label": label} if device.client else {})
-        self.budget.charge(label, self.seconds(reads))
         try:
+            self.budget.charge(label, self.seconds(reads))
             sampleset = device.submit(bqm, reads, int(rng.integers(2**31 - 1)), parameters)
             sampleset.resolve()  # A server's errors appear only now.
         except StoqjaxError:
