@@ -10,7 +10,7 @@ import numpy as np
 from stoqjax import io, storage, training
 from stoqjax.cli.files import FILE, MATCH, SEED, VARTYPE, check_output, matching, read_machine
 from stoqjax.machines import DBM, RBM
-from stoqjax.machines.labels import LabelledRows, in_node_order, labels_of
+from stoqjax.machines.labels import LabelledRows, in_node_order, labels_of, named_after
 from stoqjax.training.recipe import STRATEGIES
 
 _COUNT = click.IntRange(1)
@@ -93,8 +93,9 @@ def fit(
         machine = read_machine(start, vartype, match)
     else:
         machine = RBM.init(first_key, *sizes) if len(sizes) == 2 else DBM.init(first_key, sizes)
+    machine = named_after(machine, rows)
     with matching():
-        held = in_node_order(machine, held, str(validation), like=rows)
+        held = in_node_order(machine, held, str(validation))
         rows = in_node_order(machine, rows, str(data))
     resumes = journal.exists()
     result = training.fit(key, machine, rows, validation=held, checkpoint=journal, **options)

@@ -1,8 +1,8 @@
 """`fit`: the front door of training."""
 
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,8 +11,9 @@ import numpy as np
 import optax
 
 from stoqjax.arrays import Key, real_array, whole_number
-from stoqjax.errors import InvalidInput
+from stoqjax.errors import InvalidInput, Unfinished
 from stoqjax.machines import DBM, RBM
+from stoqjax.machines.labels import visible_labels, with_labels
 from stoqjax.runtime.random import Seed, fork, generator, key_of, seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.training import trials
@@ -70,6 +71,7 @@ def fit(
     or a vector of probabilities. `optimizer` is any optax transformation; unless `schedule` is off,
     its updates are multiplied by a warm-up and a cosine. `negative` is "exact", "persistent",
     "contrastive", "tempering", a strategy object or a function `(key, machine, n) -> bits`.
+    A machine without labels takes those of named columns, or of the other machine.
     `validation` is rows to validate on, or False for none; by default some of `data` are held out.
     `callback` gets the `Fit` so far at each of the `checks`, and ends the run by returning True.
     A call that is stopped resumes from `checkpoint`. Divergence raises `NotConverged`, whose
@@ -90,10 +92,10 @@ def fit(
     decay = None if decay is None else _not_negative(decay, "decay")
     if not (callback is None or callable(callback)):
         raise InvalidInput(f"callback must be a function of a Fit, not {callback!r:.60}")
-    rows, reader = read_target(key_of(fork(seed, 0)), data, weights, machine)
+    rows, reader, named = read_target(key_of(fork(seed, 0)), data, weights, machine)
     held = None
     if not isinstance(validation, bool | None):
-        held = read_target(key_of(fork(seed, 1)), validation, None, machine, "validation", data)[0]
+        held = read_target(key_of(fork(seed, 1)), validation, None, named, "validation").rows
     length = reader.length if reader else None
     recipe, is_new = choose(start, rows, length, options), parametrisation.is_new(machine)
     if not is_new and optimizer is None:
@@ -114,9 +116,8 @@ def fit(
     trial = choose(tried, rows, length, early) if pretrain or host_calls else recipe
 
     save_seconds = _not_negative(save_seconds, "save_seconds")
-    with Runner(
-        np.inf, progress, "", checkpoint, save_seconds=save_seconds, unit="steps"
-    ) as runner:
+    runner = Runner(np.inf, progress, "", checkpoint, save_seconds=save_seconds, unit="steps")
+    with _labelling(named) as labelled, runner:
         trainer, choice = Trainer(runner), trials.Choice(recipe.decay if decay is None else decay)
         # The first rows of a stream may not stand for the rest.
         may_try = validation is not False and not reader
@@ -144,7 +145,23 @@ def fit(
             return Training(trainer, fork(seed, 7), start, form, recipe, *sources, choice.table)
 
         recipe = replace(recipe, decay=choice.decay)
-        return train_finally(attempt, recipe, host_calls or checks, callback)
+        report = None if callback is None else lambda so_far: callback(labelled(so_far))
+        return labelled(train_finally(attempt, recipe, host_calls or checks, report))
+
+
+@contextmanager
+def _labelling(named: Model) -> Iterator[Callable[[Fit], Fit]]:
+    """Only results take the data's labels: a user's sampler knows the machine as it was given."""
+
+    def labelled(result: Fit) -> Fit:
+        return replace(result, model=with_labels(result.model, visible_labels(named)))
+
+    try:
+        yield labelled
+    except Unfinished as error:
+        if isinstance(error.partial, Fit):
+            error.partial = labelled(error.partial)
+        raise
 
 
 def _train_layer(

@@ -40,7 +40,7 @@ SORTED = ROWS[np.argsort(ROWS @ PLACES)]
     ],
 )
 def test_every_form_of_the_data_gives_the_same_rows(data, weights):
-    rows, stream = read_target(KEY, data, weights, NEW)
+    rows, stream, _ = read_target(KEY, data, weights, NEW)
     assert stream is None
     assert rows.size == 4000
     np.testing.assert_array_equal(np.bincount(rows.bits @ PLACES, rows.counts, 64), COUNTS)
@@ -55,7 +55,7 @@ def test_a_distribution_is_fitted_without_decay(data, weights):
 
 def test_a_machine_too_wide_for_a_table_is_sampled(monkeypatch):
     monkeypatch.setattr("stoqjax.training.data.targets._WIDEST_TABLE", 5)
-    rows, _ = read_target(KEY, TRUTH, None, NEW)
+    rows = read_target(KEY, TRUTH, None, NEW).rows
     assert np.abs(np.bincount(rows.bits @ PLACES, rows.shares, 64) - TABLE).max() < 0.005
 
 

@@ -2,8 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from stoqjax import exact, sampling
 from stoqjax.arrays import Key, as_bits, real_array
 from stoqjax.errors import InvalidInput, TooLarge
-from stoqjax.machines.labels import in_node_order
+from stoqjax.machines.labels import in_node_order, matched_nodes, named_after
 from stoqjax.training.data.rows import Rows
 from stoqjax.training.data.streams import Reader
 from stoqjax.training.networks.parametrisation import Model
@@ -22,30 +21,59 @@ _TABLE_WORK = 1e9
 MACHINE_SAMPLES = 200_000
 
 
-def read_target(
-    key: Key, data: Any, weights: Any, model: Model, name: str = "data", like: object = None
-) -> tuple[Rows, Reader | None]:
+class Target(NamedTuple):
     """The rows to hold in memory, and the stream that continues them, if any.
 
-    Labelled columns are matched to the model's nodes or, failing that, to those of the data `like`.
+    `model` has its own labels, or else those of the data, and the columns are in its order.
     """
-    ordered, width = partial(in_node_order, model, name=name, like=like), model.n_visible
-    data = ordered(data)
+
+    rows: Rows
+    stream: Reader | None
+    model: Model
+
+
+def read_target(key: Key, data: Any, weights: Any, model: Model, name: str = "data") -> Target:
+    def ordered(batch: Any) -> Any:
+        nonlocal model
+        model = named_after(model, batch)
+        return in_node_order(model, batch, name)
+
+    width, weights = model.n_visible, _in_row_order(weights, data)
     data = getattr(data, "distribution", data) if not _is_array(data) else data
-    data = data.visible if isinstance(data, sampling.Samples) else data
+    data = ordered(data.visible if isinstance(data, sampling.Samples) else data)
     stream = None
     if hasattr(data, "to_hbm") or _is_batches(data):
         if weights is not None:
             raise InvalidInput("weights go with an array of rows, not with batches or a machine")
         if hasattr(data, "to_hbm"):
-            return _machine_rows(key, data, width), None
+            return Target(_machine_rows(key, data, model), None, model)
         stream = Reader(data, lambda batch: _batch_rows(batch, width, ordered), width)
         data, stream = stream.head, None if stream.has_ended else stream
     elif _is_vector(data) and len(data) != width and weights is None:
-        return _table_rows(np.asarray(real_array(data, name)), width), None
+        return Target(_table_rows(np.asarray(real_array(data, name)), width), None, model)
     bits = as_rows(data, width, name)
     rows = Rows(bits, np.ones(len(bits))) if weights is None else _weighted(bits, weights)
-    return (rows if stream else rows.merged()), stream
+    return Target(rows if stream else rows.merged(), stream, model)
+
+
+def _in_row_order(weights: Any, data: Any) -> Any:
+    """A Series is matched to a frame's rows by its index."""
+    index, rows = (getattr(part, "index", None) for part in (weights, data))
+    if not (index is not None and all(hasattr(one, "get_indexer") for one in (index, rows))):
+        return weights
+    if index.equals(rows):
+        return weights
+    remedy = "give both one index, or pass np.asarray of the weights to take them as they stand"
+    if not index.is_unique:
+        raise InvalidInput(
+            f"the index of weights has repeats, and differs from the data's; {remedy}"
+        )
+    places = index.get_indexer(rows)
+    if (places < 0).any():
+        raise InvalidInput(
+            f"weights has no entry for the row {data.index[places.argmin()]}; {remedy}"
+        )
+    return np.asarray(weights)[places]
 
 
 def as_rows(data: Any, width: int, name: str) -> np.ndarray:
@@ -138,7 +166,8 @@ def _table_rows(table: np.ndarray, width: int) -> Rows:
     return Rows(bits, table[states], is_exact=not is_counts)
 
 
-def _machine_rows(key: Key, machine: Any, width: int) -> Rows:
+def _machine_rows(key: Key, machine: Any, model: Model) -> Rows:
+    width, order = model.n_visible, matched_nodes(model, machine)
     if machine.n_visible != width:
         raise InvalidInput(
             f"the target has {machine.n_visible} visible nodes, but the model has {width}"
@@ -147,8 +176,10 @@ def _machine_rows(key: Key, machine: Any, width: int) -> Rows:
         try:
             with jax.enable_x64(True):
                 table = np.asarray(exact.probabilities(machine, max_work=_TABLE_WORK))
+            if order:
+                table = table.reshape((2,) * width).transpose(order).ravel()
             return _table_rows(table, width)
         except TooLarge:
             pass
     bits = np.asarray(sampling.sample(key, machine, MACHINE_SAMPLES).visible)
-    return Rows(bits, np.ones(len(bits))).merged()
+    return Rows(bits.take(order, axis=1) if order else bits, np.ones(len(bits))).merged()

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from stoqjax.arrays import Array, is_traced, namespace
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import DBM, RBM, BoltzmannMachine, Ising
+from stoqjax.machines.labels import with_labels
 from stoqjax.machines.layered import INITIAL_WEIGHT_SCALE
 from stoqjax.sampling.kernels.dense_layout import dense_dbm
 from stoqjax.training.networks.graph import Graph, arcs_of
@@ -37,7 +38,7 @@ def count_weights(machine: Parameters) -> int:
 
 
 def trainable(model: Model) -> Parameters:
-    """A dense RBM or DBM as it is, and any other pairwise machine as a `BoltzmannMachine`."""
+    """A dense RBM or DBM without its labels, and any other machine as a `BoltzmannMachine`."""
     if not isinstance(model, RBM | DBM | BoltzmannMachine | Ising):
         raise InvalidInput(
             "the model must be an RBM, DBM, BoltzmannMachine or Ising, not a "
@@ -53,8 +54,10 @@ def trainable(model: Model) -> Parameters:
     if isinstance(model, Ising):
         biases = 2 * (arcs_of(model.topology).at_nodes(model.J) - model.h)
         return BoltzmannMachine(model.topology, model.labels, biases, -4 * model.J, model.offset)
-    if isinstance(model, BoltzmannMachine) or dense_dbm(model):
+    if isinstance(model, BoltzmannMachine):
         return model
+    if dense_dbm(model):
+        return with_labels(model, None)
     return (model.as_dbm() if isinstance(model, RBM) else model).to_boltzmann_machine()
 
 
@@ -76,7 +79,7 @@ class Form:
         xp = namespace(machine)
         machine = jax.tree.map(xp.array, machine)
         if isinstance(machine, self.kind):
-            return cast(Model, machine)
+            return self.structure.unflatten(jax.tree.leaves(machine))
         if issubclass(self.kind, Ising):
             couplings = -machine.weights / 4
             fields = arcs_of(machine.topology).at_nodes(couplings) - machine.biases / 2
