@@ -66,7 +66,8 @@ def positive_number(value: Any, what: str) -> float:
 
 def is_bit(values: Array) -> Array:
     """Which entries are 0 or 1, whatever their type."""
-    return values.astype(bool).astype(values.dtype) == values
+    numbers = values.astype(np.int8) if values.dtype == bool else values
+    return (numbers == 0) | (numbers == 1)
 
 
 def as_bits(values: Any, name: str) -> np.ndarray:

@@ -7,6 +7,7 @@ import pytest
 # Workers inherit this. They fill the cores already, so BLAS threads would only wait for each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 @pytest.fixture
@@ -20,4 +21,11 @@ def reference_data():
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def users_promotion():
+    """JAX's default rules, for tests that run code as users write it."""
+    with jax.numpy_dtype_promotion("standard"):
         yield

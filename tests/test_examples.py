@@ -17,7 +17,7 @@ MODULES = [path for path in sorted(ROOT.glob("stoqjax/**/*.py")) if ">>>" in pat
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
-def test_a_page_s_examples_run_in_order(page, tmp_path, monkeypatch):
+def test_a_page_s_examples_run_in_order(page, tmp_path, monkeypatch, users_promotion):
     monkeypatch.chdir(tmp_path)
     # There is no cluster to join, and tests/runtime has real processes.
     monkeypatch.setattr(jax.distributed, "initialize", lambda: None)

@@ -221,7 +221,7 @@ def _of_bits(
     if not is_traced(states):
         return as_result(function(states))
     # A product, so that the gradient is NaN too.
-    return jnp.where(_are_bits(states), 1.0, np.nan) * function(states == 1)
+    return jnp.where(_are_bits(states), 1.0, np.nan) * function(states.astype(bool))
 
 
 def _log_weights(query: _Query, states: Array) -> Array:

@@ -212,7 +212,7 @@ class Weights(Logarithms):
 
     def divide(self, entries: Array, peak: Scalar, other_peak: Scalar) -> Array:
         scale = peak * other_peak
-        return entries * (1 / self.xp.where(scale == 0, 1, scale))
+        return entries * (1 / self.xp.where(scale == 0, 1.0, scale))
 
     def relative_weights(self, entries: Array, peak: Array) -> Array:
         return self.divide(entries, peak, 1.0)

@@ -16,7 +16,7 @@ from stoqjax.errors import InvalidInput
 from stoqjax.inference.blocks import as_rbm
 from stoqjax.inference.checks import decoded
 from stoqjax.machines import RBM, Machine, SparseWeights
-from stoqjax.machines.layered import INITIAL_WEIGHT_SCALE, _free_energy
+from stoqjax.machines.layered import INITIAL_WEIGHT_SCALE, free_energy_at
 from stoqjax.machines.spin_layers import bit_form, spin_form
 
 _NAMES = "weights", "visible_bias", "hidden_bias"
@@ -114,7 +114,7 @@ def _fields(inputs: Array, weights: Array, bias: Array) -> Array:
 
 
 def log_weight(rbm: RBM, bits: Array) -> Array:
-    return -_free_energy(rbm, decoded(bits)[0])
+    return -free_energy_at(rbm, decoded(bits)[0])
 
 
 def hidden_means(rbm: RBM, bits: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Float, Int, Shaped
 
-from stoqjax.arrays import Array, Scalar, is_traced, namespace, real_array, whole_number
+from stoqjax.arrays import Array, Scalar, is_bit, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines.topology import MAX_ARITY, NodeCounts, Topology, index_rows, positions_by_key
 from stoqjax.runtime.programs import Program
@@ -142,8 +142,8 @@ def checked_states(states: States, machine: Any) -> States:
 
 def unless_miscoded(states: States, energies: Float[Array, "*rows"]) -> Energies:
     """NaN, in gradients too, for rows that `checked_states` would refuse if it could read them."""
-    are_bits = ((states == 0) | (states == 1)).all(axis=-1)
-    return jnp.where(are_bits, 1, jnp.nan) * energies
+    are_bits = is_bit(states).all(axis=-1)
+    return jnp.where(are_bits, 1.0, jnp.nan) * energies
 
 
 @Program
@@ -153,7 +153,9 @@ def _energy(
     bits = states.astype(jnp.int32)
     total = jnp.broadcast_to(offset, states.shape[:-1])
     for nodes, table in zip(factors, tables, strict=True):
-        index = jnp.broadcast_to(jnp.arange(len(nodes)), (*states.shape[:-1], len(nodes)))
+        index = jnp.broadcast_to(
+            jnp.arange(len(nodes), dtype=np.int32), (*states.shape[:-1], len(nodes))
+        )
         for column in nodes.T:
             index = 2 * index + bits[..., column]
         total = total + table.reshape(-1)[index].sum(axis=-1)

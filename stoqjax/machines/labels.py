@@ -292,7 +292,13 @@ def in_node_order(
                 f"{as_they_stand}, or sort the columns",
             )
     elif nodes is None:
-        nodes = labels_of(like)
+        nodes, from_one = labels_of(like), _places(columns, range(1, len(columns) + 1))
+        if nodes is None and None not in from_one and from_one != list(range(len(columns))):
+            raise Unmatched(
+                f"the columns of {name} are numbered {_listed(columns)} and the machine has no "
+                "labels, so it is ambiguous whether those count its nodes from 1",
+                f"{as_they_stand}, or sort the columns",
+            )
         if nodes is None or isinstance(nodes, range) or are_numbers(nodes) or nodes == columns:
             return rows
         n_visible = n_nodes = len(nodes)

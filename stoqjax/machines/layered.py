@@ -224,10 +224,15 @@ def _energy(dbm: DBM, states: Array) -> jax.Array:
 
 
 @Program
-@jax.default_matmul_precision("highest")
 def _free_energy(rbm: RBM, visible: Array) -> jax.Array:
-    bits = visible.astype(float)
+    return unless_miscoded(visible, free_energy_at(rbm, visible))
+
+
+@Program
+@jax.default_matmul_precision("highest")
+def free_energy_at(rbm: RBM, visible: Array) -> jax.Array:
+    """At bits, or at any numbers such as their means."""
+    bits, rbm = jax.tree.map(lambda array: array.astype(float), (visible, rbm))
     fields = bits @ rbm.weights
     fields = fields + jnp.broadcast_to(rbm.hidden_bias, fields.shape)
-    total = rbm.offset - bits @ rbm.visible_bias - jax.nn.softplus(fields).sum(axis=-1)
-    return unless_miscoded(visible, total)
+    return rbm.offset - bits @ rbm.visible_bias - jax.nn.softplus(fields).sum(axis=-1)

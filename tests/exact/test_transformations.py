@@ -125,7 +125,7 @@ def test_gradient_of_the_likelihood():
 def test_gradient_reaches_the_hamiltonian():
     graph, step, n_steps = nx.path_graph(4), 0.2, 6
     spins = 1 - 2 * all_bits(4)
-    correlation = spins[:, 0] * spins[:, 3]
+    correlation = 1.0 * spins[:, 0] * spins[:, 3]
 
     def circuit(coefficients):
         return sx.trotter(sx.tfim(graph, coefficients[:4], coefficients[4:]), step, n_steps)

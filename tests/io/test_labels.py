@@ -123,3 +123,10 @@ def test_clamps_name_labels_or_positions_but_never_both():
         by_position(machine((2, 1, 0)), {2: 1})
     with pytest.raises(sx.InvalidInput, match="names 'd'"):
         by_position(machine("cab"), {"a": 1, "d": 0})
+
+
+def test_columns_that_may_count_unlabelled_nodes_from_one_are_refused():
+    machine = sx.Ising.from_arrays([1, 2, 3], [], [])
+    assert in_node_order(machine, LabelledRows([[0, 1, 1]], "123")).tolist() == [[0, 1, 1]]
+    with pytest.raises(sx.InvalidInput, match="from 1"):
+        in_node_order(machine, LabelledRows([[0, 1, 1]], "231"))

@@ -376,7 +376,7 @@ def test_published_files(reference_data):
     "content",
     [
         "bitstring,count\n001,2\n110,1\n",
-        '[{"state": "001", "count": 2}, {"state": "110", "count": 1}]',
+        '[{"bits": "001", "count": 2}, {"bits": "110", "count": 1}]',
         saved(np.savez, states=["001", "110"], counts=[2, 1]),
     ],
 )

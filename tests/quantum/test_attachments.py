@@ -127,7 +127,7 @@ def test_an_index_past_the_end_is_refused(function):
         lambda x: jnp.sort(x)[jnp.argmax(x)] + jnp.interp(x.mean(), jnp.arange(2), jnp.ones(2)),
     ],
 )
-def test_indices_within_bounds_pass(function):
+def test_indices_within_bounds_pass(function, users_promotion):
     assert read(function) == ()
 
 

@@ -44,7 +44,7 @@ def test_log_odds_are_the_differences_of_energy(name):
     machine = sx.to_hbm(UNEVEN[name]())
     bits = np.random.default_rng(0).integers(2, size=machine.n_nodes, dtype=np.int8)
     flipped = bits ^ np.eye(machine.n_nodes, dtype=np.int8)
-    expected = (machine.energy(flipped) - machine.energy(bits)) * (2 * bits - 1)
+    expected = (machine.energy(flipped) - machine.energy(bits)) * (2.0 * np.asarray(bits) - 1)
 
     kernel = plan_kernel(machine).bind(machine)
     state = kernel.init(bits[:, None]).bits

@@ -100,7 +100,7 @@ def test_flip_chances_are_right_far_below_1e_9(sign, monkeypatch):
     edge = 2.0**32 * expit(-log_odds.astype(float))
     for factor, flipped in ((1 - 1e-5, True), (1 + 1e-5, False)):
         bits = jax.jit(_decide)(np.float32(factor * edge), sign * log_odds)
-        assert np.all((bits != (sign > 0)) == flipped)
+        assert np.all((np.asarray(bits) != (sign > 0)) == flipped)
 
 
 def test_numbers_are_uniform_in_their_low_bits_and_unrelated_within_a_block():

@@ -127,7 +127,7 @@ def _lanczos_step(
     alpha = vector @ following
     following -= alpha * vector
     beta = namespace(vector).linalg.norm(following)
-    following /= beta + (beta == 0)  # The span may be exhausted.
+    following /= beta + (beta == 0).astype(beta.dtype)  # The span may be exhausted.
     return following, alpha, beta
 
 

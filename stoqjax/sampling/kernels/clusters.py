@@ -86,7 +86,10 @@ class Clusters:
         (slots, chains), edges = bits.shape, []
         own = union_find.own_indices(column(0, slots), chains)
         fields = pad_rows(self.fields.arrays[0], slots)
-        odds, owners = [beta * fields[:, None] * (1 - 2 * bits).astype(float)], [jnp.arange(slots)]
+        odds, owners = (
+            [beta * fields[:, None] * (1 - 2 * bits).astype(float)],
+            [jnp.arange(slots, dtype=np.int32)],
+        )
         for group, bonds in enumerate(self.bonds):
             tile = bonds.tiles[0]
             tied, log_odds = _draw_ties(stream.fork(group), 0, tile, bits, beta, bonds.lopsided)
