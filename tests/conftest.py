@@ -29,3 +29,9 @@ def users_promotion():
     """JAX's default rules, for tests that run code as users write it."""
     with jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@pytest.fixture
+def cpu_shapes(monkeypatch):
+    """For tests of the host's logic that need a CPU's few chains to miss something."""
+    monkeypatch.setenv("STOQJAX_HARDWARE", "cpu")

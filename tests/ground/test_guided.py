@@ -129,7 +129,7 @@ def test_a_blockade_is_left_to_world_lines(monkeypatch):
         sx.measure(KEY, atoms, rtol=5e-4, method="chains", max_updates=1e4)
 
 
-def test_a_first_order_transition_is_not_missed():
+def test_a_first_order_transition_is_not_missed(cpu_shapes):
     """Either phase traps its population, and only their disagreement can show it."""
     triples = [("ZZZ", sites, -0.03) for sites in itertools.combinations(range(16), 3)]
     hamiltonian = paulis(triples + [("X", (i,), -1) for i in range(16)])
