@@ -11,7 +11,8 @@ from stoqjax import io, storage
 from stoqjax.errors import InvalidInput
 from stoqjax.io.text import BitOrder
 from stoqjax.machines import Machine
-from stoqjax.machines.labels import Labels, Unmatched, by_position
+from stoqjax.machines.labelled_rows import Labels, Unmatched
+from stoqjax.machines.labels import by_position
 from stoqjax.variational import FittedState
 
 FILE = click.Path(dir_okay=False, path_type=Path)

@@ -10,7 +10,8 @@ import numpy as np
 from stoqjax import io, storage, training
 from stoqjax.cli.files import FILE, MATCH, SEED, VARTYPE, check_output, matching, read_machine
 from stoqjax.machines import DBM, RBM
-from stoqjax.machines.labels import LabelledRows, in_node_order, labels_of, named_after
+from stoqjax.machines.labelled_rows import LabelledRows
+from stoqjax.machines.labels import in_node_order, labels_of, named_after
 from stoqjax.training.recipe import STRATEGIES
 
 _COUNT = click.IntRange(1)

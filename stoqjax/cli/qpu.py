@@ -22,7 +22,8 @@ from stoqjax.cli.files import (
     matching,
     read_machine,
 )
-from stoqjax.machines.labels import LabelledRows, labels_of
+from stoqjax.machines.labelled_rows import LabelledRows
+from stoqjax.machines.labels import labels_of
 from stoqjax.sampling import Samples
 
 if TYPE_CHECKING:

@@ -20,7 +20,8 @@ from stoqjax.cli.files import (
     read_machine,
     report_order,
 )
-from stoqjax.machines.labels import Labels, with_labels
+from stoqjax.machines.labelled_rows import Labels
+from stoqjax.machines.labels import with_labels
 from stoqjax.sampling.kernels.planning import KERNELS
 
 
@@ -81,7 +82,9 @@ def sample(
 
 def _variables(names: Labels) -> np.ndarray:
     """Numbers or text, since any other array would need pickle."""
-    are_numbers = all(isinstance(name, int | np.integer) and abs(int(name)) < 2**63 for name in names)
+    are_numbers = all(
+        isinstance(name, int | np.integer) and abs(int(name)) < 2**63 for name in names
+    )
     return np.array(names if are_numbers else list(map(str, names)))
 
 

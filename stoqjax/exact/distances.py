@@ -13,7 +13,8 @@ from stoqjax.errors import InvalidInput
 from stoqjax.exact.derivatives import as_result
 from stoqjax.exact.engine import is_staging
 from stoqjax.exact.queries import clamped_nodes, visible_table
-from stoqjax.machines.labels import Unmatched, matched_nodes
+from stoqjax.machines.labelled_rows import Unmatched
+from stoqjax.machines.labels import matched_nodes
 
 # A vector may have been normalised in float32, or printed with few digits.
 SUM_TOLERANCE = 1e-3

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from stoqjax.arrays import CODINGS, Array, as_bits, is_traced
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import HBM, Machine
-from stoqjax.machines.labels import LabelledRows, in_node_order, labels_of
+from stoqjax.machines.labelled_rows import LabelledRows
+from stoqjax.machines.labels import in_node_order, labels_of
 from stoqjax.sampling.log_z import visible_rows
 
 # Rows in any coding: an array, lists, a sparse matrix, a data frame or a `SampleSet`.

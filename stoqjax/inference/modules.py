@@ -85,7 +85,8 @@ class SpinRBM(linen.Module):
     @classmethod
     def from_rbm(cls, rbm: RBM, *, amplitudes: bool = False) -> tuple["SpinRBM", dict[str, Any]]:
         """A module and its variables. The RBM's weight is `psi**2`, or `psi` with `amplitudes`."""
-        (W,), (a, b) = spin_form(RBM(*dense_arrays(rbm)).as_dbm())
+        weights, visible, hidden, offset = dense_arrays(rbm)
+        (W,), (a, b) = spin_form(RBM(weights, visible, hidden, offset).as_dbm())
         # The log-weight of all zeros is minus the offset, and NetKet's spins have the other sign.
         constant = bit_form(([W], [a, b])).offset - rbm.offset + len(b) * math.log(2)
         return cls(len(b), amplitudes, float(constant)), _variables([W, -a, -b])

@@ -2,13 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
 from stoqjax import graphs
-from stoqjax.arrays import Array
+from stoqjax.arrays import Array, namespace
 from stoqjax.runtime.ops import pad_rows
 
 
@@ -31,7 +29,8 @@ class SegmentSum(NamedTuple):
             tables.append(table)
         return cls(tuple(tables), np.argsort(np.argsort(classes, kind="stable")).astype(np.int32))
 
-    def __call__(self, values: Float[Array, " rows *rest"]) -> Float[jax.Array, " count *rest"]:
-        padded = jnp.asarray(pad_rows(values, len(values) + 1))
+    def __call__(self, values: Float[Array, " rows *rest"]) -> Float[Array, " count *rest"]:
+        xp = namespace(values, self)
+        padded = xp.asarray(pad_rows(values, len(values) + 1))
         sums = [padded[table].sum(axis=0) for table in self.tables]
-        return jnp.concatenate([padded[:0], *sums])[self.order]
+        return xp.concatenate([padded[:0], *sums])[self.order]

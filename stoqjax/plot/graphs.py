@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from stoqjax.arrays import real_array
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import DBM, HBM, RBM, Machine, to_hbm
-from stoqjax.machines.labels import Labels
+from stoqjax.machines.labelled_rows import Labels
 from stoqjax.plot import canvas, layouts
 from stoqjax.plot.canvas import BLUE, GREY, INK, ORANGE
 from stoqjax.runtime.random import generator

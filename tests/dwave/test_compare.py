@@ -12,7 +12,7 @@ from scipy import optimize
 import stoqjax as sx
 from benchmarks.qpu.verdicts import real_reads
 from stoqjax import dwave
-from stoqjax.machines.labels import LabelledRows
+from stoqjax.machines.labelled_rows import LabelledRows
 from stoqjax.plot import qpu as plot
 from tests.dwave.helpers import (
     KEY,

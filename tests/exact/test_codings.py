@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import stoqjax as sx
 from stoqjax import exact
 from stoqjax.exact.queries import clamped_nodes
-from stoqjax.machines.labels import LabelledRows
+from stoqjax.machines.labelled_rows import LabelledRows
 from tests.exact.oracles import Enumeration, random_ising
 
 CODINGS = ((0, 1), (-1, 1), (0, 255), (0, 0.5), (256, 257))

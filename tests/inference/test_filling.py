@@ -6,7 +6,7 @@ from scipy.special import softmax
 
 import stoqjax as sx
 from stoqjax.inference import enumeration, fill_in, filling, pinned
-from stoqjax.machines.labels import LabelledRows
+from stoqjax.machines.labelled_rows import LabelledRows
 from stoqjax.sampling import check_kernel
 from stoqjax.stats.memory import Memory
 from tests.inference.machines import LABELLED, MACHINES, layered

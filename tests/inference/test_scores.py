@@ -8,7 +8,7 @@ from scipy.special import expit, logsumexp, softmax
 import stoqjax as sx
 from stoqjax import inference
 from stoqjax.machines import SparseWeights
-from stoqjax.machines.labels import LabelledRows
+from stoqjax.machines.labelled_rows import LabelledRows
 from tests.inference.machines import LABELLED, MACHINES, layered, on_graph
 from tests.oracles import all_bits, log_output, log_weights
 from tests.sampling.test_kernels import CONSTRAINED

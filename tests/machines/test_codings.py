@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 
 import stoqjax as sx
-from stoqjax.machines.labels import LabelledRows
+from stoqjax.machines.labelled_rows import LabelledRows
 from stoqjax.machines.segments import SegmentSum
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 import stoqjax as sx
-from stoqjax.machines.labels import LabelledRows
+from stoqjax.machines.labelled_rows import LabelledRows
 from stoqjax.training.data import batches, streams
 from stoqjax.training.data.rows import Rows, Shuffled
 from stoqjax.training.data.targets import read_target

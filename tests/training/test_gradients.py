@@ -11,10 +11,10 @@ from scipy import sparse
 from scipy.special import logsumexp
 
 import stoqjax as sx
+from stoqjax.machines.segments import SegmentSum
 from stoqjax.training import Contrastive, Persistent, Tempering, recipe
 from stoqjax.training.data.rows import Rows
 from stoqjax.training.networks import parametrisation, sums
-from stoqjax.training.networks.segments import Segments
 from stoqjax.training.scores import Scorer
 from tests.oracles import all_bits
 from tests.training.cases import KEY, STATES, TRUTH, log_table, random_rbm
@@ -131,8 +131,10 @@ def test_sums_over_segments_of_very_unequal_lengths():
     rng = np.random.default_rng(0)
     segments, values = rng.geometric(0.2, 300), rng.normal(size=(300, 3))
     expected = np.eye(60)[segments].T @ values
-    np.testing.assert_allclose(Segments.of(segments, 60).sum(values), expected, atol=1e-12)
-    np.testing.assert_allclose(jax.jit(Segments.of(segments, 60).sum)(values), expected, atol=1e-5)
+    np.testing.assert_allclose(SegmentSum.of(segments, 60)(values), expected, atol=1e-12)
+    np.testing.assert_allclose(
+        jax.jit(SegmentSum.of(segments, 60).__call__)(values), expected, atol=1e-5
+    )
 
 
 def test_a_line_search_on_a_graph_with_a_repeated_edge_finds_the_truth():

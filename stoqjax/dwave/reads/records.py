@@ -14,7 +14,8 @@ from stoqjax.dwave.reads.diagnostics import QPUDiagnostics
 from stoqjax.dwave.reads.energies import Bits, all_nodes, distinct_rows, energies
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines import Ising, Machine
-from stoqjax.machines.labels import LabelledRows, Unmatched, in_node_order, labels_of
+from stoqjax.machines.labelled_rows import LabelledRows, Unmatched
+from stoqjax.machines.labels import in_node_order, labels_of
 from stoqjax.sampling import Samples
 
 MAX_BITS = 2 * 10**9

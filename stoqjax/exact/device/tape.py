@@ -171,7 +171,7 @@ class TapeRun:
         kept = device_layout.Offsets(self.plan.n_kept // 2)
         kept.number(tuple(range(self.plan.n_kept)), strides_of(tape.tiling.layouts[-1]))
         high, low = kept.tables()
-        self.root_offsets = (jnp.asarray(high).T + low).reshape(-1).astype(tape.tables.dtype)
+        self.root_offsets = (jnp.asarray(high).T + low).reshape(-1).astype(int)
         self.result = _take(self.state.tables, tape.tables[self.n_steps - 1, 2] + self.root_offsets)
 
     def is_safe(self) -> Flag:

@@ -26,7 +26,7 @@ from stoqjax.io.text import (
     read_text,
     reading,
 )
-from stoqjax.machines.labels import LabelledRows
+from stoqjax.machines.labelled_rows import LabelledRows
 from stoqjax.sampling import Samples
 
 _Column = TypeVar("_Column")

@@ -12,7 +12,7 @@ from stoqjax.arrays import as_bits
 from stoqjax.errors import InvalidInput
 from stoqjax.io.samples.counts import check_bits, check_order, is_count_name, repeated
 from stoqjax.io.text import check_bytes, parsing, size_of
-from stoqjax.machines.labels import LabelledRows
+from stoqjax.machines.labelled_rows import LabelledRows
 from stoqjax.storage import array_header, read_array
 
 MAX_ARRAY_BYTES = 2**30

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stoqjax.errors import InvalidInput
 from stoqjax.io.samples import cells
 from stoqjax.io.samples.counts import is_count_name
-from stoqjax.machines.labels import Labels
+from stoqjax.machines.labelled_rows import Labels
 
 # Columns that pandas, dimod and people put beside the bits.
 _BESIDE = {"", "index", "idx", "id", "row", "shot", "sample", "energy"}

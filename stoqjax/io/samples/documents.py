@@ -13,7 +13,7 @@ from stoqjax.io.samples.columns import Options
 from stoqjax.io.samples.counts import check_bits, check_order, is_count_name, repeated
 from stoqjax.io.samples.frames import as_frame, bits_of_frame
 from stoqjax.io.text import parse_json, parsing
-from stoqjax.machines.labels import LabelledRows
+from stoqjax.machines.labelled_rows import LabelledRows
 
 
 def parse_samples(

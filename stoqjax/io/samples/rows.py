@@ -11,7 +11,7 @@ from stoqjax.errors import InvalidInput
 from stoqjax.io.samples import cells
 from stoqjax.io.samples.columns import Columns, Options
 from stoqjax.io.samples.counts import check_bits, check_order, repeated
-from stoqjax.machines.labels import LabelledRows
+from stoqjax.machines.labelled_rows import LabelledRows
 
 _SUMMARIES = {"total", "totals", "grand total", "sum", "all", "mean", "average"}
 

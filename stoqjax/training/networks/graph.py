@@ -11,6 +11,7 @@ from jaxtyping import Float
 from stoqjax import graphs
 from stoqjax.arrays import Array, namespace
 from stoqjax.machines import BoltzmannMachine
+from stoqjax.machines.segments import SegmentSum
 from stoqjax.machines.topology import Topology
 from stoqjax.runtime.ops import pad_rows
 from stoqjax.runtime.random import Stream
@@ -26,7 +27,6 @@ from stoqjax.training.networks.network import (
     sigmoid,
     sweeps_of,
 )
-from stoqjax.training.networks.segments import Segments
 
 CLAMPED_SWEEPS = 20
 # A matrix product beats gathering the ends of edges until it has this many entries an edge.
@@ -40,7 +40,7 @@ class Arcs:
         self._topology, edges = topology, topology.factors[0]
         self.heads, self.tails = edges.T.ravel(), edges.T[::-1].ravel()
         self.edges = np.tile(np.arange(len(edges), dtype=np.int32), 2)
-        self.by_head = Segments.of(self.heads, topology.n_nodes)
+        self.by_head = SegmentSum.of(self.heads, topology.n_nodes)
 
     @cached_property
     def matrix(self) -> np.ndarray | None:
@@ -54,7 +54,7 @@ class Arcs:
         return None if has_repeats else matrix
 
     def at_nodes(self, on_edges: Float[Array, " edges"]) -> Float[Array, " nodes"]:
-        return self.by_head.sum(on_edges[self.edges][:, None])[:, 0]
+        return self.by_head(on_edges[self.edges][:, None])[:, 0]
 
 
 arcs_of = lru_cache(maxsize=8)(Arcs)
@@ -83,7 +83,7 @@ class Graph(Network):
         if arcs.matrix is not None:
             matrix = pad_rows(weights, len(weights) + 1)[arcs.matrix]
             return (namespace(matrix).einsum("ij,jr->ir", matrix, values[0]),)
-        return (arcs.by_head.sum(weights[arcs.edges][:, None] * values[0][arcs.tails]),)
+        return (arcs.by_head(weights[arcs.edges][:, None] * values[0][arcs.tails]),)
 
     def pair_sums(self, left: States, right: States) -> tuple[Array, ...]:
         first, second = self.parameters.edges.T
@@ -111,7 +111,7 @@ class Graph(Network):
         used = np.flatnonzero(arcs.heads < n_visible)
         heads, weights = arcs.heads[used], self.parameters.weights[arcs.edges[used]]
         factors = log_mean_factor(chances[arcs.tails[used]], weights[:, None], bits[heads] > 0)
-        odds = Segments.of(heads, n_visible).sum(factors)[flipped]
+        odds = SegmentSum.of(heads, n_visible)(factors)[flipped]
         return odds + (1 - 2 * bits[flipped]) * self.plain().biases[flipped][:, None]
 
 
