@@ -170,6 +170,7 @@ TURNING = "the filling turns round in imaginary time, which the extrapolation ca
         (BOSONS, 1),
     ],
 )
+@pytest.mark.slow
 def test_hopping_is_sampled_by_loops(hamiltonian, seed):
     (energy,), state = eigsh(hamiltonian.to_sparse(), 1, which="SA")
     hop = paulis([("XX", (0, 1), 1), ("YY", (0, 1), 1)], n_sites=hamiltonian.n_sites)
@@ -189,6 +190,7 @@ def test_a_narrow_classical_model_is_contracted():
 
 
 @pytest.mark.parametrize(("guided", "rtol"), [(False, 3e-3), (True, 3e-4)])
+@pytest.mark.slow
 def test_error_bars_are_calibrated(guided, rtol):
     """A small version of the calibration benchmark, on rings that share their programs."""
     disorder = np.random.default_rng(0).uniform(0.7, 1.3, (2, 32))

@@ -146,6 +146,7 @@ def test_a_missed_mode_shows_in_the_error_bar():
 
 
 @pytest.mark.parametrize("searches_left", [0, 1], ids=["before new scouts", "after"])
+@pytest.mark.slow
 def test_a_mode_that_scouts_found_once_is_not_forgotten(searches_left, monkeypatch, cpu_shapes):
     searches, lucky, scout, batch = [], scouts.dispersed_starts, Annealer._scout, Annealer._batch
 

@@ -34,6 +34,7 @@ def fit_of_width(width):
     sx.fit(KEY, machine, rows, steps=2, decay=0, checks=1, **options[width % 3])
 
 
+@pytest.mark.slow
 def test_a_dozen_new_shapes_leave_nothing_behind(monkeypatch):
     monkeypatch.setattr(programs, "MOST_PROGRAMS", 4)
     monkeypatch.setattr(programs, "_programs", type(programs._programs)())
