@@ -15,6 +15,7 @@ NETWORKS = "DBN_11 DBN_14 Grids_11 Grids_12 Grids_15 Grids_17 Segmentation_11 Se
 
 
 @pytest.mark.parametrize("name", NETWORKS.split())
+@pytest.mark.slow
 def test_uai_competition(reference_data, name):
     path = reference_data / "uai" / f"{name}.uai"
     machine, answers = io.read_uai(path), path.with_suffix(".uai.MAR")

@@ -84,6 +84,7 @@ QUERIES = {
     ("name", "mode"),
     [*((name, jax.hessian) for name in QUERIES), ("probabilities", twice_in_reverse)],
 )
+@pytest.mark.slow
 def test_second_derivatives(name, mode):
     query, oracle = QUERIES[name]
 

@@ -105,6 +105,7 @@ def draw(folder, stop, fate):
     np.savez(f"{folder}/{process}.npz", bits=found.visible, chunks=chunks.count)
 
 
+@pytest.mark.slow
 def test_two_hosts_resume_from_one_agreed_checkpoint(tmp_path, monkeypatch):
     folder, chunks = str(tmp_path), Chunks(monkeypatch)
     unbroken = sx.sample(KEY(0), MACHINE, 3000, kernel="gibbs", tempering=False)

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax.extend
 import numpy as np
 import optax
+import pytest
 
 import stoqjax as sx
 from stoqjax.runtime import programs

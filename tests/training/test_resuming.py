@@ -161,6 +161,7 @@ def on_four_devices(folder):
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.slow
 def test_four_devices_share_the_rows_and_resume(hosts, tmp_path):
     if hosts == 1:
         assert run_alone(on_four_devices, str(tmp_path), n_devices=4) == 0
