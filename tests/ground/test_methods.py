@@ -73,7 +73,7 @@ def test_methods_are_tried_by_forecast_within_the_work_of_a_sure_one(known):
     ("guided", "owner", "name"), [(False, Extrapolation, "_cut_noise"), (True, Run, "extend")]
 )
 def test_a_failed_checkpoint_passes_on_with_the_result_so_far(
-    guided, owner, name, monkeypatch, known
+    guided, owner, name, monkeypatch, known, cpu_shapes
 ):
     def fail(*_, **__):
         raise NotSaved("the disk is full")
