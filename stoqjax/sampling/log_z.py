@@ -69,10 +69,10 @@ def anneal_log_z(
     """`estimate_log_z` with `method="chains"`, and with the `.forward` and `.reverse` estimates."""
     seed, target, atol = seed_of(key), Target.of(machine, clamp), _tolerance(atol)
     rows = None if data is None else _some_rows(data, target)
-    method_with(kernel, None)
+    contraction = _contraction(target, method_with(kernel, "chains"))
     with Runner(_limit(target, max_updates), progress, "log Z", checkpoint) as runner:
         annealer = Annealer(target, seed, runner, rows, kernel)
-        estimate: Any = annealer.estimate(atol, _contraction(target, "chains"))
+        estimate: Any = annealer.estimate(atol, contraction)
         return AnnealedLogZ(estimate.value, estimate.error, *annealer.one_way)
 
 
