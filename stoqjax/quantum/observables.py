@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +16,7 @@ from stoqjax.arrays import Array, Scalar, positive_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.signs import conjugate
+from stoqjax.quantum.terms import Terms
 from stoqjax.runtime.programs import program
 from stoqjax.runtime.random import generator
 
@@ -30,6 +32,54 @@ _PROBES = 17
 Function = Callable[[Int[jax.Array, " sites"]], Scalar]
 
 
+@dataclass(frozen=True, eq=False)
+class Order:
+    """`(sum_i pattern[i] Z_i / n_sites) ** power`: a function, in a form that methods can read."""
+
+    pattern: Float[np.ndarray, " sites"]
+    power: int
+
+    def __call__(self, bits: Int[jax.Array, " sites"]) -> Scalar:
+        return (
+            jnp.mean(jnp.asarray(self.pattern, float) * (1 - 2 * bits.astype(float))) ** self.power
+        )
+
+
+class Summands(NamedTuple):
+    """Matrices on k sites each, and the entry of an array of operators that each adds to."""
+
+    entries: Int[np.ndarray, " terms"]
+    sites: Int[np.ndarray, "terms k"]
+    matrices: Float[np.ndarray, "terms 2**k 2**k"]
+
+
+@dataclass(frozen=True, eq=False)
+class Operators:
+    """An array of operators. A single one has the empty `shape`."""
+
+    shape: tuple[int, ...]
+    summands: tuple[Summands, ...]
+
+    @classmethod
+    def of(cls, operator: Hamiltonian) -> "Operators":
+        parts = [(batch.sites, np.asarray(batch.matrices)) for batch in operator.batches()]
+        return cls((), tuple(Summands(np.zeros(len(s), int), s, m) for s, m in parts))
+
+    @property
+    def n_sites(self) -> int:
+        return 1 + max((int(part.sites.max(initial=-1)) for part in self.summands), default=-1)
+
+    def conjugated(self, signs: Int[np.ndarray, " sites"]) -> "Operators":
+        parts = (p._replace(matrices=conjugate(p.sites, p.matrices, signs)) for p in self.summands)
+        return Operators(self.shape, tuple(parts))
+
+    def entry(self, index: int, n_sites: int) -> Hamiltonian:
+        """One operator, by its place in the flattened array."""
+        chosen = [(part, part.entries == index) for part in self.summands]
+        batches = [Terms(p.sites[rows], p.matrices[rows], np.empty(0)) for p, rows in chosen]
+        return Hamiltonian.from_batches(batches, n_sites)
+
+
 class Tolerance(NamedTuple):
     rtol: float
     atol: float
@@ -40,9 +90,9 @@ class Tolerance(NamedTuple):
 
 
 class Observables(NamedTuple):
-    """Quantities are numbered: the energy, the operators, then each entry of each function."""
+    """Quantities are numbered: the energy, then each entry of the operators and the functions."""
 
-    operators: dict[str, Hamiltonian]
+    operators: dict[str, Operators]
     functions: dict[str, Function]
     shapes: dict[str, tuple[int, ...]]
 
@@ -55,19 +105,22 @@ class Observables(NamedTuple):
             raise InvalidInput("the name 'energy' is kept for the Hamiltonian; choose another")
         operators, functions = {}, {}
         for name, observable in given.items():
-            if isinstance(observable, Hamiltonian):
+            if isinstance(observable, Hamiltonian | Operators):
                 if observable.n_sites > n_sites:
                     raise InvalidInput(
                         f"observable {name!r} has {observable.n_sites} sites, but the "
                         f"Hamiltonian has {n_sites}"
                     )
-                batches = conjugate(observable, signs).batches()
-                operators[name] = Hamiltonian.from_batches(batches, n_sites)
+                array = (
+                    observable if isinstance(observable, Operators) else Operators.of(observable)
+                )
+                operators[name] = array.conjugated(signs)
             elif callable(observable):
                 functions[name] = observable
             else:
                 raise InvalidInput(f"observable {name!r} is neither a Hamiltonian nor a function")
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys([ENERGY, *operators], ())
+        shapes: dict[str, tuple[int, ...]] = {ENERGY: ()}
+        shapes |= {name: array.shape for name, array in operators.items()}
         shapes |= {name: _shape(name, function, n_sites) for name, function in functions.items()}
         if (size := sum(map(math.prod, shapes.values()))) > MAX_COMPONENTS:
             raise TooLarge(f"observables have {size:,} entries; the limit is {MAX_COMPONENTS:,}")

@@ -51,13 +51,10 @@ def stoquastic_form(hamiltonian: Hamiltonian) -> tuple[Hamiltonian, np.ndarray]:
     return Hamiltonian(hamiltonian.layout, tuple(matrices)), np.array(sorted(conjugated), dtype=int)
 
 
-def conjugate(operator: Hamiltonian, sites: np.ndarray) -> Hamiltonian:
-    """`Z operator Z`, with one Z on each of `sites`."""
-    matrices = []
-    for batch in operator.batches():
-        signs = 1 - 2 * (np.isin(batch.sites, sites) @ bit_table(batch.sites.shape[1]).T % 2)
-        matrices.append(batch.matrices * signs[:, :, None] * signs[:, None, :])
-    return Hamiltonian(operator.layout, tuple(matrices))
+def conjugate(sites: np.ndarray, matrices: np.ndarray, conjugated: np.ndarray) -> np.ndarray:
+    """`Z matrix Z` for the matrix on each row of `sites`, with one Z on each `conjugated` site."""
+    signs = 1 - 2 * (np.isin(sites, conjugated) @ bit_table(sites.shape[1]).T % 2)
+    return matrices * signs[:, :, None] * signs[:, None, :]
 
 
 def _parts_by_flipped_sites(batches: list[Terms]) -> dict[tuple[int, ...], list[_Part]]:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
-from stoqjax.quantum.signs import conjugate, stoquastic_form
+from stoqjax.quantum.observables import Operators
+from stoqjax.quantum.signs import stoquastic_form
 from tests.oracles import PAULI, FreeFermions, all_bits, dense_paulis, dense_terms, random_terms
 
 from_terms, from_paulis = sx.Hamiltonian.from_terms, sx.Hamiltonian.from_paulis
@@ -148,7 +149,8 @@ def test_curable_signs_are_cured(hamiltonian):
 def test_any_conjugation_is_undone(seed):
     rng = np.random.default_rng(seed)
     strings = [("X" * k, rng.choice(7, k, replace=False), -1) for k in rng.integers(1, 4, 9)]
-    assert_cured(conjugate(from_paulis(strings, n_sites=7), np.flatnonzero(rng.random(7) < 0.5)))
+    operators = Operators.of(from_paulis(strings, n_sites=7))
+    assert_cured(operators.conjugated(np.flatnonzero(rng.random(7) < 0.5)).entry(0, 7))
 
 
 @pytest.mark.parametrize(

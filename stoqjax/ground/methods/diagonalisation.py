@@ -44,12 +44,15 @@ class Diagonalisation:
         state_error = 2 * spectrum.residual / spectrum.gap + _ROUNDING_STEPS * np.finfo(float).eps
         found = {ENERGY: Estimate(float(spectrum.energy), float(spectrum.residual))}
         state = statevector.placed(spectrum.state, n_sites)
-        for name, hamiltonian in observables.operators.items():
-            operator = statevector.Operator.of(hamiltonian)
-            error = float(state_error * (operator.norm + abs(operator.shift)))
-            found[name] = Estimate(operator.expectation(state), error)
+        for name, array in observables.operators.items():
+            values, norms = np.zeros((2, math.prod(array.shape)))
+            for index in range(len(values)):
+                operator = statevector.Operator.of(array.entry(index, n_sites))
+                values[index] = operator.expectation(state)
+                norms[index] = operator.norm + abs(operator.shift)
+            found[name] = Estimate.shaped(values, state_error * norms, array.shape)
         if observables.functions:
-            n_before = len(found)
+            n_before = observables.entries(next(iter(observables.functions))).start
             mean, spread, rounding = _averages(observables, n_sites, spectrum.state**2)
             for name in observables.functions:
                 entries, shape = observables.entries(name), observables.shapes[name]
@@ -70,7 +73,9 @@ def _averages(
     functions = tuple(observables.functions.values())
     width = n_sites + observables.size
     chunk = min(len(probabilities), 1 << (_ENTRIES_PER_CHUNK // width).bit_length())
-    totals: Array = np.zeros((2, observables.size - 1 - len(observables.operators)))
+    totals: Array = np.zeros(
+        (2, sum(math.prod(observables.shapes[n]) for n in observables.functions))
+    )
     for start in range(0, len(probabilities), chunk):
         values = _on_states(functions, n_sites, chunk, np.int32(start))
         parts = totals, probabilities[start : start + chunk], values

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from stoqjax.quantum.observables import Observables, Tolerance
 from stoqjax.quantum.scales import rough_energy
 from stoqjax.runtime.random import Seed
 from stoqjax.runtime.runner import Runner
+from stoqjax.sampling import Samples
 
 # By the observable's name. The energy always has one.
 Tolerances = Mapping[str, Tolerance]
@@ -22,7 +23,12 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """One call of `measure`, in the basis with cured signs. `method` and `guided` are as given."""
+    """One call of `measure` or `shots`, in the basis with cured signs.
+
+    The state is `exp(-beta H)`, or without `beta` the projection of the start on the lowest level
+    that it overlaps. `ones`, if given, is a number of ones that H conserves, and only states with
+    so many count. `method` and `guided` are as given.
+    """
 
     stoquastic: Hamiltonian
     observables: Observables
@@ -30,6 +36,8 @@ class Problem:
     seed: Seed
     method: str | None = None
     guided: bool | None = None
+    beta: float | None = None
+    ones: int | None = None
     _built: dict[tuple, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -62,3 +70,13 @@ class Method(Protocol):
 
     def run(self, runner: Runner, problem: Problem, tolerances: Tolerances) -> Measurement:
         """Raise `NotConverged` to hand over to the next method, with any result in `.partial`."""
+
+
+@runtime_checkable
+class Shooting(Protocol):
+    """A method that can also draw measurements of every site in the Z basis."""
+
+    def forecast_shots(self, problem: Problem, n: int) -> float:
+        """Like `Method.forecast`."""
+
+    def shots(self, runner: Runner, problem: Problem, n: int) -> Samples: ...

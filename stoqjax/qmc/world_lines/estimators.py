@@ -81,7 +81,8 @@ def bind_estimators(
     slope = _energy_per_step(splitting, step, circuit, n_steps)
     one_step = splitting.circuit(step, 1, keep_slices=True)
     local, lines = world_lines(one_step.wiring), world_lines(circuit.wiring)
-    flips = any(part.n_flipped for op in observables.operators.values() for part in op.flips())
+    operators = {name: a.entry(0, circuit.n_sites) for name, a in observables.operators.items()}
+    flips = any(part.n_flipped for op in operators.values() for part in op.flips())
     places = _step_nodes(local, sites_only=not flips)
     site = np.searchsorted(local.starts, places, side="right") - 1
     times = np.arange(n_steps // 3, 2 * n_steps // 3 + 1)
@@ -91,7 +92,7 @@ def bind_estimators(
 
     renumbered = np.zeros(len(local.nodes), np.int32)
     renumbered[local.nodes[places]] = np.arange(len(places))
-    insertions, constants, jumps = plan_insertions(observables.operators, one_step, renumbered)
+    insertions, constants, jumps = plan_insertions(operators, one_step, renumbered)
     jumps = np.append(max((np.abs(tables).max() for tables in slope.tables), default=0.0), jumps)
     # In the user's units, joules say, float32 squares could underflow.
     units = np.where(jumps > 0, jumps, 1.0)

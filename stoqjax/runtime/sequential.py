@@ -1,0 +1,71 @@
+"""Loops that are sequential by nature, compiled by Numba for one core of the host.
+
+Importing Numba takes a while, so modules that import this one are imported on first use.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from jaxtyping import Int, UInt64
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# A generator is an array of one counter, which starts from a word of `runtime.random`.
+Counter = UInt64[np.ndarray, "1"]
+_STRIDE = np.uint64(0x9E3779B97F4A7C15)
+
+
+def compiled(function: _Function) -> _Function:
+    """Cached on disk, and free of the interpreter's lock, so that threads share the cores."""
+    return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+@compiled
+def word_at(counter: np.uint64, offset: int) -> np.uint64:
+    """SplitMix64 (Steele, Lea and Flood, 2014). Loops over `offset` are vectorised."""
+    word = counter + np.uint64(offset) * _STRIDE
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return word ^ (word >> np.uint64(31))
+
+
+@compiled
+def reserve(rng: Counter, count: int) -> np.uint64:
+    """A counter for `word_at`, whose next `count` words no other draw will use."""
+    counter = rng[0]
+    rng[0] = counter + np.uint64(count) * _STRIDE
+    return counter
+
+
+@compiled
+def uniform(rng: Counter) -> float:
+    """A number strictly between 0 and 1."""
+    return (np.int64(word_at(reserve(rng, 1), 0) >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+@compiled
+def root(parents: Int[np.ndarray, " nodes"], node: int) -> int:
+    """The find of union-find, with path halving."""
+    parent = parents[np.uint32(node)]
+    while (grandparent := parents[np.uint32(parent)]) != parent:
+        parents[np.uint32(node)] = grandparent
+        node, parent = grandparent, parents[np.uint32(grandparent)]
+    return parent
+
+
+@compiled
+def join(parents: Int[np.ndarray, " nodes"], first: int, second: int) -> int:
+    """Unite two sets under the lower root, and return it. No parent is above its child."""
+    first, second = root(parents, first), root(parents, second)
+    lower = min(first, second)
+    parents[np.uint32(max(first, second))] = lower
+    return lower
+
+
+@compiled
+def flatten(parents: Int[np.ndarray, " nodes"]) -> None:
+    """Make every parent a root: the lowest node of its set."""
+    for node in range(len(parents)):
+        parents[node] = parents[np.uint32(parents[node])]
