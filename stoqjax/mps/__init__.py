@@ -1,0 +1,1 @@
+"""Truncated contraction: matrix product states and operators."""
