@@ -30,7 +30,8 @@ def split(matrix: Float[Array, "rows columns"], most: int, cutoff: Scalar = 0.0)
         left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
     is_kept, discarded = kept(values**2, most, cutoff)
     bond = int(is_kept.sum()) if isinstance(matrix, np.ndarray) else most
-    return Split(left[:, :bond], (values * is_kept)[:bond], right[:bond], discarded)
+    values = values * is_kept.astype(values.dtype)
+    return Split(left[:, :bond], values[:bond], right[:bond], discarded)
 
 
 def kept(
