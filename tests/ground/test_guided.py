@@ -7,15 +7,22 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
+from stoqjax.errors import NotSaved
+from stoqjax.ground.methods import walkers as method
 from stoqjax.qmc.projection import population, walkers
+from stoqjax.qmc.projection.population import Population, first_size
+from stoqjax.qmc.projection.run import Run
 from stoqjax.quantum.local_energy import Amplitude, scaled
 from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.runtime.random import seed_of
+from stoqjax.runtime.runner import Runner
+from stoqjax.variational.sectors import with_count
 from tests.ground.covering import assert_covers
 from tests.oracles import FreeFermions, all_bits, dense_terms, lowest_state, random_terms
 
 KEY = jax.random.key(0)
 paulis = sx.Hamiltonian.from_paulis
-RING = sx.tfim(sx.lattice(32, periodic=True), 1.0)
+RING, RING_ENERGY = sx.tfim(sx.lattice(32, periodic=True), 1.0), -2 / np.sin(np.pi / 64)
 
 
 def random_problem(seed):
@@ -179,3 +186,50 @@ def test_what_walkers_cannot_do_is_named():
         sx.measure(KEY, RING, rtol=2e-7, guided=True)
     with pytest.raises(sx.InvalidInput, match="method='exact'"):
         sx.measure(KEY, RING, guided=True, method="exact")
+
+
+def test_forbidden_walkers_build_no_tables(monkeypatch):
+    monkeypatch.setattr(method, "Projection", None)
+    assert_covers(sx.measure(KEY, RING, rtol=1e-2, guided=False)["energy"], RING_ENERGY, 1e-2)
+
+
+def test_a_card_is_billed_for_the_walkers_of_a_cpu(monkeypatch):
+    local, sizes, spent = scaled(RING).local, {}, {}
+    guide = Amplitude(np.zeros(32), np.zeros((32, 32)))
+    for kind in "cpu", "accelerator":
+        monkeypatch.setenv("STOQJAX_HARDWARE", kind)
+        spins = np.ones((32, first_size(local, 32)), np.int8)
+        population = Population(local, guide, spins, seed_of(KEY), runner := Runner())
+        population.resize(300)
+        population.double()
+        population.advance(2.0)
+        sizes[kind], spent[kind] = population.size, runner.spent
+    assert sizes["accelerator"] > sizes["cpu"] == 1024
+    assert spent["accelerator"] == pytest.approx(spent["cpu"], rel=0.05)
+
+
+def test_a_failed_checkpoint_passes_on_with_the_result_so_far(monkeypatch, cpu_shapes):
+    def fail(*_, **__):
+        raise NotSaved("the disk is full")
+
+    monkeypatch.setattr(Run, "extend", fail)
+    with pytest.raises(NotSaved, match="full") as caught:
+        sx.measure(KEY, RING, rtol=2e-5, guided=True)
+    assert_covers(caught.value.partial["energy"], RING_ENERGY, 1e-2)
+
+
+def test_projection_removes_the_bias_of_a_fit():
+    chain = sx.tfim(sx.lattice(8), 1.5)
+    energy = lowest_state(chain.to_sparse().toarray())[0]
+    fitted = sx.fit_ground_state(KEY, sx.RBM.init(KEY, 8, 3), chain)
+    result = sx.measure(KEY, chain, rtol=1e-4, method="chains", start=fitted.wavefunction)
+    assert fitted.energy.value - energy > 10 * result["energy"].error
+    assert result.guide.n_hidden == 3
+    assert_covers(result["energy"], energy, 1e-4)
+
+
+def test_a_start_with_a_fixed_count_gives_the_energy_of_that_sector():
+    start = with_count(sx.RBM.init(KEY, 30, 30).to_hbm(), 9)
+    result = sx.measure(KEY, sx.xxz(sx.lattice(30), -1.0, 0.0), start=start)
+    assert result.guide is not None
+    assert_covers(result["energy"], -4 * np.cos(np.pi * np.arange(1, 10) / 31).sum(), 1e-3)

@@ -9,13 +9,7 @@ import pytest
 import stoqjax as sx
 from stoqjax.errors import NotSaved
 from stoqjax.ground import methods
-from stoqjax.ground.methods import walkers
-from stoqjax.qmc.projection.population import Population, first_size
-from stoqjax.qmc.projection.run import Run
 from stoqjax.qmc.world_lines.extrapolation import Extrapolation
-from stoqjax.quantum.local_energy import Amplitude, scaled
-from stoqjax.runtime.random import seed_of
-from stoqjax.runtime.runner import Runner
 from tests.ground.covering import assert_covers
 
 KEY = jax.random.key(0)
@@ -69,38 +63,13 @@ def test_methods_are_tried_by_forecast_within_the_work_of_a_sure_one(known):
     assert caught.value.partial == "so far"
 
 
-@pytest.mark.parametrize(
-    ("guided", "owner", "name"), [(False, Extrapolation, "_cut_noise"), (True, Run, "extend")]
-)
-def test_a_failed_checkpoint_passes_on_with_the_result_so_far(
-    guided, owner, name, monkeypatch, known, cpu_shapes
-):
+def test_a_failed_checkpoint_passes_on_with_the_result_so_far(monkeypatch, known, cpu_shapes):
     def fail(*_, **__):
         raise NotSaved("the disk is full")
 
     known.append(last := Scripted("chains", 1e30))
-    monkeypatch.setattr(owner, name, fail)
+    monkeypatch.setattr(Extrapolation, "_cut_noise", fail)
     with pytest.raises(NotSaved, match="full") as caught:
-        sx.measure(KEY, RING, rtol=2e-5 if guided else 3e-4, guided=guided)
+        sx.measure(KEY, RING, rtol=3e-4, guided=False)
     assert_covers(caught.value.partial["energy"], RING_ENERGY, 1e-2)
     assert not last.limits
-
-
-def test_forbidden_walkers_build_no_tables(monkeypatch):
-    monkeypatch.setattr(walkers, "Projection", None)
-    assert_covers(sx.measure(KEY, RING, rtol=1e-2, guided=False)["energy"], RING_ENERGY, 1e-2)
-
-
-def test_a_card_is_billed_for_the_walkers_of_a_cpu(monkeypatch):
-    local, sizes, spent = scaled(RING).local, {}, {}
-    guide = Amplitude(np.zeros(32), np.zeros((32, 32)))
-    for kind in "cpu", "accelerator":
-        monkeypatch.setenv("STOQJAX_HARDWARE", kind)
-        spins = np.ones((32, first_size(local, 32)), np.int8)
-        population = Population(local, guide, spins, seed_of(KEY), runner := Runner())
-        population.resize(300)
-        population.double()
-        population.advance(2.0)
-        sizes[kind], spent[kind] = population.size, runner.spent
-    assert sizes["accelerator"] > sizes["cpu"] == 1024
-    assert spent["accelerator"] == pytest.approx(spent["cpu"], rel=0.05)

@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import stoqjax as sx
-from stoqjax.variational.sectors import with_count
 from tests.ground.covering import assert_covers
 from tests.oracles import log_output, lowest_state
 
@@ -80,21 +79,6 @@ def test_world_lines_begin_from_a_deep_machine():
     result = sx.measure(KEY, CHAIN, {"x": X3}, 3e-3, method="chains", start=random_dbm())
     assert_covers(result["energy"], ENERGY, 3e-3)
     assert_covers(result["x"], TRUTH @ X3.to_sparse() @ TRUTH, 0.03)
-
-
-def test_projection_removes_the_bias_of_a_fit():
-    fitted = sx.fit_ground_state(KEY, sx.RBM.init(KEY, 8, 3), CHAIN)
-    result = sx.measure(KEY, CHAIN, rtol=1e-4, method="chains", start=fitted.wavefunction)
-    assert fitted.energy.value - ENERGY > 10 * result["energy"].error
-    assert result.guide.n_hidden == 3
-    assert_covers(result["energy"], ENERGY, 1e-4)
-
-
-def test_a_start_with_a_fixed_count_gives_the_energy_of_that_sector():
-    start = with_count(sx.RBM.init(KEY, 30, 30).to_hbm(), 9)
-    result = sx.measure(KEY, sx.xxz(sx.lattice(30), -1.0, 0.0), start=start)
-    assert result.guide is not None
-    assert_covers(result["energy"], -4 * np.cos(np.pi * np.arange(1, 10) / 31).sum(), 1e-3)
 
 
 def test_tuning_shrinks_the_machine():

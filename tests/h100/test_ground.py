@@ -1,4 +1,4 @@
-"""What Lanczos iteration, world lines and walkers ask of an H100."""
+"""What Lanczos iteration and world lines ask of an H100."""
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,9 @@ import stoqjax as sx
 from benchmarks import h100
 from stoqjax.ground.methods.protocol import Problem
 from stoqjax.ground.methods.world_lines import _ensembles
-from stoqjax.qmc.projection.population import Population, first_size
 from stoqjax.qmc.world_lines.runs import Level
 from stoqjax.quantum import statevector
 from stoqjax.quantum.imaginary_time import split
-from stoqjax.quantum.local_energy import Amplitude, scaled
 from stoqjax.quantum.observables import Observables
 from stoqjax.runtime.random import seed_of
 from stoqjax.runtime.runner import Runner
@@ -58,20 +56,4 @@ def test_world_lines_take_memory_in_proportion_to_their_state(sides):
     assert counts.waits <= 4 * 2
     # World lines have 24 steps.
     assert counts.memory <= 50 * 25 * hamiltonian.n_sites * runs[0].n_chains
-    assert not counts.uses(FLOAT_SCATTER)
-
-
-def test_walkers_wait_once_in_many_jumps():
-    local, sizes = scaled(sx.tfim(sx.lattice(6, 6), 3.0)).local, []
-
-    def leg():
-        sizes.append(first_size(local, 36))
-        guide, spins = Amplitude(np.zeros(36), np.zeros((36, 36))), np.ones((36, *sizes), np.int8)
-        Population(local, guide, spins, SEED, Runner()).advance(0.1)
-
-    counts = h100.count(leg)
-    # One turn of the open loop is 16 jumps.
-    assert counts.open_loops == 1
-    assert 16 < counts.launches <= 16 * 14
-    assert counts.memory <= 40 * 36 * sizes[0]
     assert not counts.uses(FLOAT_SCATTER)

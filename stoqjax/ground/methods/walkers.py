@@ -6,7 +6,6 @@ import numpy as np
 
 from stoqjax.errors import Unfinished
 from stoqjax.ground.methods.protocol import Method, Problem, Tolerances
-from stoqjax.ground.methods.world_lines import contracts, moves
 from stoqjax.ground.result import Choices, Measurement
 from stoqjax.qmc.projection.projection import Projected, Projection
 from stoqjax.quantum.observables import DEFAULT_RTOL, ENERGY, Tolerance
@@ -26,10 +25,13 @@ class Walkers:
         self.others = others
 
     def forecast(self, problem: Problem, tolerances: Tolerances) -> float:
+        if problem.beta is not None or problem.ones is not None:
+            return math.inf
         if problem.guided is not None:
             return 1.0 if problem.guided else math.inf  # Asked for, they have no rival.
         walkers = problem.once(_projection, tolerances[ENERGY])
-        return walkers.expected_updates() if _suit(problem, walkers) else math.inf
+        has_rival = self.others.forecast(problem, tolerances) < math.inf
+        return walkers.expected_updates() if _suit(problem, walkers, has_rival) else math.inf
 
     def run(self, runner: Runner, problem: Problem, tolerances: Tolerances) -> Measurement:
         walkers = problem.once(_projection, tolerance := tolerances[ENERGY])
@@ -52,14 +54,12 @@ def _projection(problem: Problem, tolerance: Tolerance) -> Projection:
     return Projection(problem.stoquastic, tolerance, problem.start, problem.seed)
 
 
-def _suit(problem: Problem, walkers: Projection) -> bool:
+def _suit(problem: Problem, walkers: Projection, has_rival: bool) -> bool:
     if not walkers.is_possible:
         return False
     is_loose = max(problem.relative(walkers.tolerance), walkers.tolerance.rtol) >= DEFAULT_RTOL
-    if is_loose and problem.once(contracts):
-        return False  # Independent samples cannot be trapped.
     is_energy_alone, landscape = len(problem.observables.shapes) == 1, walkers.landscape
-    if not problem.once(moves):
+    if not has_rival:
         return is_energy_alone
     # Loose tolerances come soon enough from world lines that other observables need anyway, and
     # whose cluster moves are the safer way through disorder and frustration.
