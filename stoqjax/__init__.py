@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stoqjax import exact, inference, training
+from stoqjax import exact, inference, observables, training
 from stoqjax.errors import (
     InvalidInput,
     NotConverged,
@@ -49,7 +49,14 @@ if TYPE_CHECKING:
     from stoqjax import dwave as dwave
     from stoqjax import io
     from stoqjax import plot as plot
-    from stoqjax.ground import GroundState, Measurement, ground_state, ground_state_size, measure
+    from stoqjax.ground import (
+        GroundState,
+        Measurement,
+        ground_state,
+        ground_state_size,
+        measure,
+        shots,
+    )
     from stoqjax.variational import FittedState, fit_ground_state, tune_steps
 
 __all__ = [
@@ -92,12 +99,14 @@ __all__ = [
     "log_likelihood",
     "lower_bound",
     "measure",
+    "observables",
     "parent_hamiltonian",
     "pseudo_likelihood",
     "run_chains",
     "rydberg",
     "sample",
     "save",
+    "shots",
     "square",
     "temper",
     "tfim",

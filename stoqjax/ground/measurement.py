@@ -1,33 +1,43 @@
-"""`measure`: ground-state expectation values with error bars."""
+"""`measure` and `shots`: expectation values and measurements, in the ground state or when warm."""
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
-from stoqjax.arrays import Key, positive_number
+import numpy as np
+
+from stoqjax.arrays import Key, positive_number, real_array, whole_number
 from stoqjax.errors import InvalidInput, NotConverged, NotSaved
 from stoqjax.ground.methods import METHODS, WORLD_LINES
-from stoqjax.ground.methods.protocol import Method, Problem, Tolerances
+from stoqjax.ground.methods.protocol import Method, Problem, Shooting
 from stoqjax.ground.result import Choices, Measurement
 from stoqjax.machines import Machine
 from stoqjax.qmc.trial_states import check_start
 from stoqjax.quantum import Hamiltonian
-from stoqjax.quantum.observables import DEFAULT_RTOL, Function, Observables
+from stoqjax.quantum.observables import DEFAULT_RTOL, Function, Observables, Operators
+from stoqjax.quantum.sectors import checked_ones
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.runtime.random import seed_of
 from stoqjax.runtime.runner import Runner
+from stoqjax.sampling import Samples
 
-__all__ = ["MAX_UPDATES", "Choices", "Measurement", "measure"]
+__all__ = ["MAX_UPDATES", "Choices", "Measurement", "measure", "shots"]
 
 MAX_UPDATES = 1e11
+
+_Method = TypeVar("_Method", bound=Method)
+_Result = TypeVar("_Result")
 
 
 def measure(
     key: Key,
     hamiltonian: Hamiltonian,
-    observables: Mapping[str, Hamiltonian | Function] | None = None,
+    observables: Mapping[str, Hamiltonian | Operators | Function] | None = None,
     rtol: float | Mapping[str, float] = DEFAULT_RTOL,
+    beta: float | None = None,
     *,
+    ones: int | None = None,
     atol: float | Mapping[str, float] | None = None,
     method: str | None = None,
     start: Machine | None = None,
@@ -36,63 +46,131 @@ def measure(
     progress: bool | None = None,
     checkpoint: str | os.PathLike | None = None,
 ) -> Measurement:
-    """The ground-state energy and other observables, each with a one-sigma error.
+    """The energy and other observables, each with a one-sigma error.
 
-    An observable is a `Hamiltonian`, or a `jax.numpy` function of one vector of bits. A tolerance
-    is a number, for the energy, or a mapping by name; an error must meet `rtol` or `atol`.
-    Observables without one are measured to about 2%. `method` is "exact" or "chains"; by default
-    the cheaper is used. With `checkpoint`, a path, the same call resumes an interrupted run.
+    The state is the ground state, or with `beta` the thermal state `exp(-beta H)`. With `ones`,
+    only states with so many bits equal to 1 count; the Hamiltonian must conserve that number.
+
+    An observable comes from `stoqjax.observables`, or is a `Hamiltonian`, or a `jax.numpy` function
+    of one vector of bits. A tolerance is a number, for the energy, or a mapping by name; an error
+    must meet `rtol` or `atol`. Observables without one are measured to about 2%. `method` is
+    "exact", "contraction" or "chains"; by default the cheapest is used. With `checkpoint`, a path,
+    the same call resumes an interrupted run.
 
     `start` is a machine whose output replaces |+> as the first wavefunction. Where that is quicker,
     the energy comes from walkers guided by a fitted state; `guided` forces or forbids that.
 
     Raises `NotConverged` if chains do not mix, or would need more than `max_updates` node updates.
     """
-    seed, limit = seed_of(key), positive_number(max_updates, "max_updates")
-    if method not in (names := (None, *dict.fromkeys(known.name for known in METHODS))):
-        raise InvalidInput(f"method must be one of {names}, not {method!r}")
+    limit = positive_number(max_updates, "max_updates")
+    problem = _problem(key, hamiltonian, observables, beta, ones, method, start, guided)
+    tolerances = problem.observables.tolerances(rtol, atol)
+    return _first_to_succeed(
+        _ranked(METHODS, problem.method, lambda known: known.forecast(problem, tolerances)),
+        lambda known, runner: known.run(runner, problem, tolerances),
+        lambda: Runner(limit, progress, "measure", checkpoint),
+    )
+
+
+def shots(
+    key: Key,
+    hamiltonian: Hamiltonian,
+    n: int,
+    beta: float | None = None,
+    *,
+    ones: int | None = None,
+    method: str | None = None,
+    start: Machine | None = None,
+    max_updates: float = MAX_UPDATES,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike | None = None,
+) -> Samples:
+    """`n` measurements of every site in the Z basis, as rows of bits in `.visible`.
+
+    Bit 0 is `Z = +1`. The state and the other arguments are those of `measure`.
+    """
+    n, limit = whole_number(n, "n", 1), positive_number(max_updates, "max_updates")
+    problem = _problem(key, hamiltonian, None, beta, ones, method, start, None)
+    shooting = [known for known in METHODS if isinstance(known, Shooting)]
+    return _first_to_succeed(
+        _ranked(shooting, problem.method, lambda known: known.forecast_shots(problem, n)),
+        lambda known, runner: known.shots(runner, problem, n),
+        lambda: Runner(limit, progress, "shots", checkpoint),
+    )
+
+
+def _problem(
+    key: Key,
+    hamiltonian: Hamiltonian,
+    observables: Mapping[str, Hamiltonian | Operators | Function] | None,
+    beta: float | None,
+    ones: int | None,
+    method: str | None,
+    start: Machine | None,
+    guided: bool | None,
+) -> Problem:
+    seed = seed_of(key)
     if guided and method not in (None, "chains"):
         raise InvalidInput(f"guided=True asks for chains, so it cannot go with method={method!r}")
+    if beta is not None:
+        beta = _checked_beta(beta)
+        if start is not None or guided:
+            raise InvalidInput(
+                f"{'guided=True' if guided else 'start'} leads to a ground state, so it cannot go "
+                "with beta; drop one of them"
+            )
     stoquastic, signs = stoquastic_form(hamiltonian)
     check_start(start, stoquastic.n_sites)
+    ones = None if ones is None else checked_ones(ones, stoquastic)
     wanted = Observables.read({} if observables is None else observables, stoquastic.n_sites, signs)
-    problem = Problem(stoquastic, wanted, start, seed, "chains" if guided else method, guided)
-    tolerances = wanted.tolerances(rtol, atol)
-
-    ranked = _ranked(problem, tolerances)
-    if ranked[0][0] == 0:
-        return ranked[0][1].run(Runner(), problem, tolerances)
-    with Runner(limit, progress, "measure", checkpoint) as runner:
-        return _first_to_succeed(ranked, runner, problem, tolerances)
+    method = "chains" if guided else method
+    return Problem(stoquastic, wanted, start, seed, method, guided, beta, ones)
 
 
-def _ranked(problem: Problem, tolerances: Tolerances) -> list[tuple[float, Method]]:
+def _checked_beta(beta: float) -> float:
+    if np.array_equal(number := real_array(beta, "beta"), np.inf):
+        raise InvalidInput("beta must be finite; for the ground state, leave it out")
+    if np.array_equal(number, 0):
+        raise InvalidInput("beta must be positive; for an infinite temperature, give a tiny one")
+    return positive_number(beta, "beta")
+
+
+def _ranked(
+    known: Sequence[_Method], name: str | None, forecast: Callable[[_Method], float]
+) -> list[tuple[float, _Method]]:
     """The methods to try in turn, with their forecasts."""
-    allowed, ranked = [m for m in METHODS if problem.method in (None, m.name)], []
+    if name not in (names := (None, *dict.fromkeys(method.name for method in known))):
+        raise InvalidInput(f"method must be one of {names}, not {name!r}")
+    allowed, ranked = [method for method in known if name in (None, method.name)], []
     for method in allowed:
-        if (work := method.forecast(problem, tolerances)) == 0:
+        if (work := forecast(method)) == 0:
             return [(work, method)]
         if work < math.inf:
             ranked.append((work, method))
     # Monte Carlo often beats its forecast, so it is tried first, on a sure method's budget.
     ranked.sort(key=lambda entry: (entry[1].is_sure, entry[0]))
-    # If none applies, one is run so that it says why.
-    return ranked or [(math.inf, allowed[0] if problem.method else WORLD_LINES)]
+    # If none applies, the most general one is run so that it says why.
+    return ranked or [(math.inf, max(allowed, key=lambda method: method is WORLD_LINES))]
 
 
 def _first_to_succeed(
-    ranked: list[tuple[float, Method]], runner: Runner, problem: Problem, tolerances: Tolerances
-) -> Measurement:
-    limit, causes, partial = runner.limit, [], None
+    ranked: list[tuple[float, _Method]],
+    run: Callable[[_Method, Runner], _Result],
+    new_runner: Callable[[], Runner],
+) -> _Result:
+    if ranked[0][0] == 0:
+        return run(ranked[0][1], Runner())
     sure_work = min((work for work, method in ranked if method.is_sure), default=math.inf)
-    for _, method in ranked:
-        runner.limit = limit if method.is_sure else min(limit, sure_work)
-        try:
-            return method.run(runner, problem, tolerances)
-        except NotSaved as error:
-            error.partial = error.partial or partial
-            raise
-        except NotConverged as error:
-            causes.append(str(error))
-            partial = error.partial or partial
-    raise NotConverged(". Before that, ".join(dict.fromkeys(reversed(causes))), partial)
+    with new_runner() as runner:
+        limit, causes, partial = runner.limit, [], None
+        for _, method in ranked:
+            runner.limit = limit if method.is_sure else min(limit, sure_work)
+            try:
+                return run(method, runner)
+            except NotSaved as error:
+                error.partial = error.partial or partial
+                raise
+            except NotConverged as error:
+                causes.append(str(error))
+                partial = error.partial or partial
+        raise NotConverged(". Before that, ".join(dict.fromkeys(reversed(causes))), partial)

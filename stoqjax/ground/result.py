@@ -31,7 +31,8 @@ class Choices(NamedTuple):
 class Measurement(Mapping[str, Estimate]):
     """Estimates by name. `method` is "exact", "chains" or "contraction".
 
-    `guide` is the fitted wavefunction, if the energy came from guided walkers.
+    `guide` is the fitted wavefunction, if the energy came from guided walkers. `moves` names the
+    Monte Carlo moves that ran, and `device` where they ran.
     """
 
     estimates: dict[str, Estimate]
@@ -39,6 +40,8 @@ class Measurement(Mapping[str, Estimate]):
     choices: dict[str, Choices]
     updates: int
     guide: Machine | None = None
+    moves: tuple[str, ...] = ()
+    device: str = ""
 
     def __getitem__(self, name: str) -> Estimate:
         return self.estimates[name]

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jaxtyping import Float, Int
 
-from stoqjax.arrays import Array, Scalar, positive_number
+from stoqjax.arrays import Array, Scalar, Static, positive_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.signs import conjugate
@@ -33,7 +33,7 @@ Function = Callable[[Int[jax.Array, " sites"]], Scalar]
 
 
 @dataclass(frozen=True, eq=False)
-class Order:
+class Order(Static):
     """`(sum_i pattern[i] Z_i / n_sites) ** power`: a function, in a form that methods can read."""
 
     pattern: Float[np.ndarray, " sites"]
@@ -115,6 +115,11 @@ class Observables(NamedTuple):
                     observable if isinstance(observable, Operators) else Operators.of(observable)
                 )
                 operators[name] = array.conjugated(signs)
+            elif isinstance(observable, Order) and len(observable.pattern) != n_sites:
+                raise InvalidInput(
+                    f"observable {name!r} has a pattern of {len(observable.pattern)} numbers, but "
+                    f"the Hamiltonian has {n_sites} sites"
+                )
             elif callable(observable):
                 functions[name] = observable
             else:

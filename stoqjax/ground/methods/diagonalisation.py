@@ -8,14 +8,16 @@ import numpy as np
 from jaxtyping import Float
 
 from stoqjax.arrays import Array, Scalar, namespace
-from stoqjax.errors import InvalidInput
+from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.ground.methods.protocol import Problem, Tolerances
 from stoqjax.ground.result import Measurement
 from stoqjax.qmc.trial_states import start_vector
 from stoqjax.quantum import statevector
 from stoqjax.quantum.observables import ENERGY, Function, Observables, evaluate
 from stoqjax.runtime.programs import program
+from stoqjax.runtime.random import generator
 from stoqjax.runtime.runner import Runner
+from stoqjax.sampling.samples import Diagnostics, Samples
 from stoqjax.stats import Estimate
 
 # Up to here it takes less time than compiling chains.
@@ -30,6 +32,8 @@ class Diagonalisation:
     name, is_sure = "exact", True
 
     def forecast(self, problem: Problem, tolerances: Tolerances) -> float:
+        if problem.beta is not None or problem.ones is not None:
+            return math.inf
         if problem.n_sites > statevector.MAX_SITES:
             return math.inf
         if problem.n_sites <= ALWAYS_EXACT_SITES or problem.method == self.name:
@@ -39,6 +43,8 @@ class Diagonalisation:
     @statevector.one_thread()
     def run(self, runner: Runner, problem: Problem, tolerances: Tolerances) -> Measurement:
         """Errors bound what is left of the iteration, and rounding."""
+        if problem.beta is not None or problem.ones is not None:
+            raise NotConverged("this method takes neither beta nor ones")
         observables, n_sites = problem.observables, problem.n_sites
         spectrum = statevector.lowest(problem.stoquastic, start_vector(problem.start))
         state_error = 2 * spectrum.residual / spectrum.gap + _ROUNDING_STEPS * np.finfo(float).eps
@@ -64,6 +70,18 @@ class Diagonalisation:
                 errors = (state_error + rounding) * spread[own]
                 found[name] = Estimate.shaped(mean[own], errors, shape)
         return Measurement(found, "exact", {}, 0)
+
+    def forecast_shots(self, problem: Problem, n: int) -> float:
+        return self.forecast(problem, {})
+
+    @statevector.one_thread()
+    def shots(self, runner: Runner, problem: Problem, n: int) -> Samples:
+        if problem.beta is not None or problem.ones is not None:
+            raise NotConverged("this method takes neither beta nor ones")
+        chances = statevector.lowest(problem.stoquastic, start_vector(problem.start)).state ** 2
+        states = generator(problem.seed).choice(len(chances), n, p=chances / chances.sum())
+        bits = states[:, None] >> np.arange(problem.n_sites)[::-1] & 1
+        return Samples(bits.astype(np.int8), Diagnostics("exact", float(n)))
 
 
 def _averages(

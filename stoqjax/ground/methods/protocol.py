@@ -73,7 +73,7 @@ class Method(Protocol):
 
 
 @runtime_checkable
-class Shooting(Protocol):
+class Shooting(Method, Protocol):
     """A method that can also draw measurements of every site in the Z basis."""
 
     def forecast_shots(self, problem: Problem, n: int) -> float:

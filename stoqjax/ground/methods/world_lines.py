@@ -28,6 +28,8 @@ class WorldLines:
     name, is_sure = "chains", False
 
     def forecast(self, problem: Problem, tolerances: Tolerances) -> float:
+        if problem.beta is not None or problem.ones is not None:
+            return math.inf
         if problem.guided or not (problem.once(moves) or problem.once(contracts)):
             return math.inf
         hops = any(bank.n_flipped > 1 for bank in problem.once(_splitting).generators)
@@ -36,6 +38,8 @@ class WorldLines:
 
     def run(self, runner: Runner, problem: Problem, tolerances: Tolerances) -> Measurement:
         """A second call goes on with the chains of the first, or repeats its failure."""
+        if problem.beta is not None or problem.ones is not None:
+            raise NotConverged("this method takes neither beta nor ones")
         ensembles, searches = problem.once(_ensembles, runner), dict[str, Extrapolation]()
         if ensembles.failure:
             raise ensembles.failure
