@@ -10,6 +10,7 @@ from stoqjax.machines import DBM
 from stoqjax.machines.spin_layers import Layers, spin_form
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.scales import symmetry_breaking
+from stoqjax.quantum.symmetry import Symmetry, symmetry_group
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.ops import working_precision
 from stoqjax.runtime.random import Seed, generator
@@ -17,7 +18,6 @@ from stoqjax.sampling.kernels.collapsed import Spins
 from stoqjax.variational.ansatz import Ansatz
 from stoqjax.variational.reconfiguration import State
 from stoqjax.variational.sectors import keeps_count, likely_count
-from stoqjax.variational.symmetry import Symmetry, symmetry_group
 
 # The memory to set aside for each entry of a step's largest array, in bytes.
 _BYTES_PER_ENTRY = 50

@@ -14,6 +14,7 @@ from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.scales import symmetry_breaking
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.quantum.statevector import one_thread
+from stoqjax.quantum.symmetry import Symmetry
 from stoqjax.runtime.random import seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling import sample
@@ -23,7 +24,6 @@ from stoqjax.stats import Estimate
 from stoqjax.storage import storable
 from stoqjax.variational.descent import Callback, Descent
 from stoqjax.variational.setup import set_up
-from stoqjax.variational.symmetry import Symmetry
 
 
 @storable

@@ -11,6 +11,7 @@ from stoqjax.errors import NotSaved
 from stoqjax.machines.spin_layers import bit_form, spin_form
 from stoqjax.quantum.local_energy import scaled
 from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.quantum.symmetry import symmetry_group
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.runner import Runner
 from stoqjax.runtime.sharding import Whole
@@ -19,7 +20,6 @@ from stoqjax.variational import steps as tuning
 from stoqjax.variational.reconfiguration import Reconfiguration
 from stoqjax.variational.sectors import likely_count
 from stoqjax.variational.setup import set_up
-from stoqjax.variational.symmetry import symmetry_group
 from tests.interruptions import Chunks
 from tests.oracles import all_bits, lowest_state, random_terms
 
