@@ -49,7 +49,8 @@ def uniform(rng: Counter) -> float:
 def root(parents: Int[np.ndarray, " nodes"], node: int) -> int:
     """The find of union-find, with path halving."""
     parent = parents[np.uint32(node)]
-    while (grandparent := parents[np.uint32(parent)]) != parent:
+    while parents[np.uint32(parent)] != parent:
+        grandparent = parents[np.uint32(parent)]
         parents[np.uint32(node)] = grandparent
         node, parent = grandparent, parents[np.uint32(grandparent)]
     return parent
