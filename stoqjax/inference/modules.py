@@ -1,7 +1,7 @@
 """The RBM as flax.linen modules. Importing this does not load NetKet."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from stoqjax.errors import InvalidInput
 from stoqjax.inference.blocks import as_rbm
 from stoqjax.inference.checks import decoded
 from stoqjax.machines import RBM, Machine, SparseWeights
+from stoqjax.machines.labels import in_node_order, visible_labels
 from stoqjax.machines.layered import INITIAL_WEIGHT_SCALE, free_energy_at
 from stoqjax.machines.spin_layers import bit_form, spin_form
 
@@ -29,35 +30,40 @@ class LinenRBM(linen.Module):
     """Bits (..., n_visible) in, `log sum_h exp(-E(x, h))` out. The parameters are those of `RBM`.
 
     Rows of spins or of the levels 0/255 are read as bits. Other rows are taken as they are, so
-    means between 0 and 1 from an earlier layer work too.
+    means between 0 and 1 from an earlier layer work too. Labelled columns are matched to
+    `visible_labels`, as by an `RBM`.
     """
 
     n_hidden: int
     offset: float = 0.0
     param_dtype: DTypeLike = float
     weights_init: Callable[..., Array] = _SMALL
+    visible_labels: tuple[Hashable, ...] | None = None
 
     def __call__(self, bits: _Inputs) -> Float[Array, "*rows"]:
-        return log_weight(self.machine(bits.shape[-1]), bits)
+        return log_weight(self.machine(_n_visible(self, bits)), bits)
 
     def features(self, bits: _Inputs) -> Float[Array, "*rows hidden"]:
         """P(hidden node = 1 | bits)."""
-        return hidden_means(self.machine(bits.shape[-1]), bits)
+        return hidden_means(self.machine(_n_visible(self, bits)), bits)
 
     @linen.compact
     def machine(self, n_visible: int) -> RBM:
         weights, visible_bias, hidden_bias = _declare(self, n_visible)
-        return RBM(weights, visible_bias, hidden_bias, np.array(self.offset))
+        return RBM(weights, visible_bias, hidden_bias, np.array(self.offset), self.visible_labels)
 
     @classmethod
     def from_rbm(cls, rbm: RBM) -> tuple["LinenRBM", dict[str, Any]]:
         """A module and its variables."""
         *arrays, offset = dense_arrays(rbm)
-        return cls(rbm.n_hidden, float(offset)), _variables(arrays)
+        module = cls(rbm.n_hidden, float(offset), visible_labels=visible_labels(rbm))
+        return module, _variables(arrays)
 
     def to_rbm(self, variables: Mapping[str, Any]) -> RBM:
         """From the module's variables, or from their "params" alone."""
-        return RBM.from_arrays(*_parameters(variables), offset=self.offset)
+        return RBM.from_arrays(
+            *_parameters(variables), self.offset, visible_labels=self.visible_labels
+        )
 
 
 class SpinRBM(linen.Module):
@@ -72,11 +78,13 @@ class SpinRBM(linen.Module):
     offset: float = 0.0
     param_dtype: DTypeLike = float
     weights_init: Callable[..., Array] = _SMALL
+    visible_labels: tuple[Hashable, ...] | None = None
 
     @linen.compact
     def __call__(self, spins: _Inputs) -> Float[Array, "*rows"]:
-        weights, visible_bias, hidden_bias = _declare(self, spins.shape[-1])
-        spins = jnp.asarray(spins, weights.dtype)
+        weights, visible_bias, hidden_bias = _declare(self, _n_visible(self, spins))
+        nodes = RBM(weights, visible_bias, hidden_bias, np.zeros(()), self.visible_labels)
+        spins = jnp.asarray(in_node_order(nodes, spins, "spins"), weights.dtype)
         fields = _fields(spins, weights, hidden_bias)
         log_cosh = jnp.logaddexp(fields, -fields) - math.log(2)
         direct = jnp.matmul(spins, visible_bias, precision="highest")
@@ -89,7 +97,8 @@ class SpinRBM(linen.Module):
         (W,), (a, b) = spin_form(RBM(weights, visible, hidden, offset).as_dbm())
         # The log-weight of all zeros is minus the offset, and NetKet's spins have the other sign.
         constant = bit_form(([W], [a, b])).offset - rbm.offset + len(b) * math.log(2)
-        return cls(len(b), amplitudes, float(constant)), _variables([W, -a, -b])
+        module = cls(len(b), amplitudes, float(constant), visible_labels=visible_labels(rbm))
+        return module, _variables([W, -a, -b])
 
     def to_rbm(self, variables: Mapping[str, Any]) -> RBM:
         """The RBM whose weight is `|psi|**2`, with each hidden node twice under `amplitudes`."""
@@ -99,7 +108,13 @@ class SpinRBM(linen.Module):
             W, a, b, constant = xp.tile(W, (1, 2)), 2 * a, xp.tile(b, 2), 2 * constant
         dbm = bit_form(([W], [-a, -b]))
         offset = dbm.offset + len(b) * math.log(2) - constant
-        return RBM.from_arrays(dbm.weights[0], dbm.biases[0], dbm.biases[1], offset)
+        return RBM.from_arrays(
+            dbm.weights[0], dbm.biases[0], dbm.biases[1], offset, visible_labels=self.visible_labels
+        )
+
+
+def _n_visible(module: LinenRBM | SpinRBM, rows: _Inputs) -> int:
+    return rows.shape[-1] if module.visible_labels is None else len(module.visible_labels)
 
 
 def _declare(module: LinenRBM | SpinRBM, n_visible: int) -> list[Array]:
@@ -115,11 +130,12 @@ def _fields(inputs: Array, weights: Array, bias: Array) -> Array:
 
 
 def log_weight(rbm: RBM, bits: Array) -> Array:
-    return -free_energy_at(rbm, decoded(bits)[0])
+    return -free_energy_at(rbm, decoded(in_node_order(rbm, bits))[0])
 
 
 def hidden_means(rbm: RBM, bits: Array) -> Array:
-    return jax.nn.sigmoid(_fields(decoded(bits)[0], jnp.asarray(rbm.weights), rbm.hidden_bias))
+    bits = decoded(in_node_order(rbm, bits))[0]
+    return jax.nn.sigmoid(_fields(bits, jnp.asarray(rbm.weights), rbm.hidden_bias))
 
 
 def dense_arrays(machine: Machine) -> list[Array]:

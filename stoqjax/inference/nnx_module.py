@@ -1,5 +1,7 @@
 """The RBM as a flax.nnx module, apart from the others because flax.nnx imports on fewer JAXes."""
 
+from collections.abc import Hashable
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -8,6 +10,7 @@ from jaxtyping import Float, Shaped
 from stoqjax.arrays import Array
 from stoqjax.inference.modules import dense_arrays, hidden_means, log_weight
 from stoqjax.machines import RBM
+from stoqjax.machines.labels import visible_labels
 
 
 class NnxRBM(nnx.Module):
@@ -16,6 +19,7 @@ class NnxRBM(nnx.Module):
     def __init__(self, n_visible: int, n_hidden: int, *, rngs: nnx.Rngs) -> None:
         self._take(RBM.init(rngs.params(), n_visible, n_hidden))
         self.offset = 0.0
+        self.visible_labels: tuple[Hashable, ...] | None = None
 
     def __call__(self, bits: Shaped[Array, "*rows visible"]) -> Float[Array, "*rows"]:
         return log_weight(self.to_rbm(), bits)
@@ -27,7 +31,7 @@ class NnxRBM(nnx.Module):
     def from_rbm(cls, rbm: RBM) -> "NnxRBM":
         module = cls(1, 1, rngs=nnx.Rngs(0))
         module._take(rbm)
-        module.offset = float(rbm.offset)
+        module.offset, module.visible_labels = float(rbm.offset), visible_labels(rbm)
         return module
 
     def to_rbm(self) -> RBM:
@@ -36,6 +40,7 @@ class NnxRBM(nnx.Module):
             self.visible_bias[...],
             self.hidden_bias[...],
             np.array(self.offset),
+            self.visible_labels,
         )
 
     def _take(self, rbm: RBM) -> None:

@@ -29,7 +29,7 @@ def free_energy(machine: Machine, data: Data) -> Float[Array, "*rows"]:
     """
     rbm = as_rbm(machine)
     if is_traced(data):
-        bits, is_coded = decoded(jnp.asarray(data))
+        bits, is_coded = decoded(jnp.asarray(in_node_order(machine, data)))
         # A product, so that the gradient of such a row is NaN too.
         return exact.log_weight(rbm or machine, bits > 0) * jnp.where(is_coded, -1.0, np.nan)
     if is_traced(machine) or is_staging():

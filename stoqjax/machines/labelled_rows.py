@@ -1,13 +1,18 @@
-"""An array of rows that keeps the labels of its columns."""
+"""An array of rows that keeps the labels of its columns, also under `jit` and `vmap`."""
 
 import numbers
-from collections.abc import Hashable, Iterable, Sequence
+import operator
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Shaped
 from numpy.typing import ArrayLike
 
+from stoqjax.arrays import is_traced
 from stoqjax.errors import InvalidInput
 from stoqjax.storage import storable
 
@@ -25,8 +30,8 @@ class Unmatched(InvalidInput):
 class LabelledRows(np.ndarray):
     """An array whose last axis has `labels`. A `range` stands for columns that are only numbered.
 
-    Indexing, copying, joining and elementwise arithmetic keep the labels. `np.asarray` drops them,
-    and so does JAX: as a pytree, the rows could not be the carry of a loop.
+    Indexing, copying, joining and elementwise arithmetic keep the labels, and so do `jit`, `vmap`
+    and `scan`, to which they are static. `np.asarray` and `jnp.asarray` give plain positions.
 
     >>> LabelledRows([[0, 1, 1]], "abc")[:, ::-1].labels
     ('c', 'b', 'a')
@@ -48,24 +53,13 @@ class LabelledRows(np.ndarray):
         return np.asarray(self)
 
     def __getitem__(self, index: Any) -> Any:
-        part = self.rows[index]
-        if self.labels is None or not np.ndim(part) or not part.size:
-            return part
-        if self.ndim > 1 and not isinstance(index, tuple) and np.ndim(index) < 2:
-            return LabelledRows(part, self.labels)
-        columns = np.broadcast_to(np.arange(len(self.labels), dtype=np.int32), self.shape)[index]
-        first = columns[(0,) * (columns.ndim - 1)].tolist()
-        if first == list(range(len(self.labels))):
-            labels = self.labels
-        elif isinstance(self.labels, range) or len(set(first)) < len(first):
-            return part
-        else:
-            labels = [self.labels[column] for column in first]
-        is_aligned = not any(columns.strides[:-1]) or (columns == first).all()
-        return LabelledRows(part, labels) if is_aligned else part
+        return _indexed(self, index)
+
+    def __jax_array__(self) -> Any:
+        return _for_jax(self)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        if context and context[0].signature is None and array.shape == self.shape:
+        if context and context[0].signature is None and array.shape[-1:] == self.shape[-1:]:
             return LabelledRows(array, self.labels if len(_orders(context[1])) < 2 else None)
         return np.asarray(array)[()] if return_scalar else np.asarray(array)
 
@@ -93,6 +87,9 @@ class LabelledRows(np.ndarray):
     def astype(self, *args: Any, **options: Any) -> Any:
         return LabelledRows(self.rows.astype(*args, **options), self.labels)
 
+    def round(self, *args: Any, **options: Any) -> Any:
+        return LabelledRows(self.rows.round(*args, **options), self.labels)
+
     def copy(self, order: Any = "C") -> "LabelledRows":
         return LabelledRows(self.rows.copy(order), self.labels)
 
@@ -105,6 +102,133 @@ class LabelledRows(np.ndarray):
     def __reduce__(self) -> tuple[type, tuple[np.ndarray, Labels | None]]:
         return LabelledRows, (self.rows, self.labels)
 
+
+class TracedRows:
+    """What `LabelledRows` become while JAX traces them. The same operations keep the labels."""
+
+    __array_priority__ = 1000  # NumPy's operators then leave the work to ours.
+
+    def __init__(self, rows: Shaped[Any, "*rows columns"], labels: Labels) -> None:
+        self.rows, self.labels = rows, labels
+
+    def __getitem__(self, index: Any) -> Any:
+        return _indexed(self, index)
+
+    def __jax_array__(self) -> Any:
+        return _for_jax(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(self.rows, name)
+        if name in ("astype", "clip", "copy", "reshape", "round"):
+            return lambda *args, **options: _labelled(
+                found(*args, **options), self.labels if options.get("order") != "F" else None
+            )
+        return found
+
+    def __array__(self, *args: Any, **options: Any) -> np.ndarray:
+        return self.rows.__array__(*args, **options)
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"TracedRows({self.rows!r}, labels {listed(self.labels)})"
+
+
+_Rows = LabelledRows | TracedRows
+# No machine has a node of this name, so a labelled one refuses such columns.
+_UNKNOWN = "picked by a traced index"
+
+
+def _labelled(rows: Any, labels: Labels | None) -> Any:
+    """Whatever the labels do not fit, such as one of JAX's placeholders, stays as it is."""
+    if labels is None or getattr(rows, "shape", ())[-1:] != (len(labels),):
+        return rows
+    if isinstance(rows, np.ndarray | jax.Array) and not is_traced(rows):
+        return LabelledRows(rows, labels)
+    # Bare shapes too: loops compare those, and must refuse a carry that loses its labels.
+    return TracedRows(rows, labels)
+
+
+def _plain(value: Any) -> Any:
+    return value.rows if isinstance(value, _Rows) else value
+
+
+def _for_jax(rows: _Rows) -> Any:
+    """JAX's functions get the plain array, and its operators get something that they pass on.
+
+    They ask alike, and only the caller tells `mask * rows` from `jnp.multiply(mask, rows)`. The
+    first keeps the labels if the mask is NumPy's, and so must when `jit` has made it a tracer.
+    """
+    if sys._getframe(2).f_code.co_name.startswith("_operator_"):
+        return NotImplemented
+    return jnp.asarray(rows.rows)
+
+
+def _indexed(rows: _Rows, index: Any) -> Any:
+    index = tuple(map(_plain, index)) if isinstance(index, tuple) else _plain(index)
+    part, labels = rows.rows[index], rows.labels
+    if labels is None or not np.ndim(part) or not part.size:
+        return part
+    if rows.ndim > 1 and not isinstance(index, tuple) and np.ndim(index) < 2:
+        return _labelled(part, labels)
+    numbered = np.broadcast_to(np.arange(len(labels), dtype=np.int32), rows.shape)
+    columns = numbered[_guessed(index, 0)]
+    if is_traced(index) and not np.array_equal(columns, numbered[_guessed(index, -1)]):
+        is_one = not any(np.ndim(leaf) for leaf in jax.tree.leaves(index) if is_traced(leaf))
+        return part if is_one else _labelled(part, (_UNKNOWN,) * part.shape[-1])
+    first = columns[(0,) * (columns.ndim - 1)].tolist()
+    if first != list(range(len(labels))):
+        if isinstance(labels, range) or len(set(first)) < len(first):
+            return part
+        labels = tuple(labels[column] for column in first)
+    is_aligned = not any(columns.strides[:-1]) or (columns == first).all()
+    return _labelled(part, labels) if is_aligned else part
+
+
+def _guessed(index: Any, value: int) -> Any:
+    """The index with `value` in place of all that is traced."""
+    if isinstance(index, tuple):
+        return tuple(_guessed(part, value) for part in index)
+    return np.full(np.shape(index), value) if is_traced(index) else index
+
+
+def _operator(name: str, function: Callable[..., Any], is_reflected: bool) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        if not any(isinstance(operand, TracedRows | jax.Array) for operand in operands):
+            return getattr(np.ndarray, name)(*operands)
+        plain = [jnp.asarray(x.rows) if isinstance(x, _Rows) else x for x in operands]
+        result, orders = function(*plain[:: -1 if is_reflected else 1]), _orders(operands)
+        is_kept = len(orders) == 1 and function is not operator.matmul
+        return _labelled(result, orders[0] if is_kept else None)
+
+    return method
+
+
+def _join_jax(kind: type) -> None:
+    jax.tree_util.register_pytree_node(
+        kind,
+        lambda rows: ([rows.rows], rows.labels),
+        lambda labels, held: _labelled(held[0], labels),
+    )
+    reflected = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul"
+    for word in f"{reflected} eq ne lt le gt ge neg pos abs invert".split():
+        function = getattr(operator, f"__{word}__")
+        setattr(kind, f"__{word}__", _operator(f"__{word}__", function, False))
+        if word in reflected.split():
+            setattr(kind, f"__r{word}__", _operator(f"__r{word}__", function, True))
+
+
+_join_jax(LabelledRows)
+_join_jax(TracedRows)
 
 # The place of `axis` among the arguments, and its default. `vstack` and `stack` concatenate.
 _ALONG_AN_AXIS: dict[Any, tuple[int, int | None]] = {
@@ -121,7 +245,7 @@ _ALONG_AN_AXIS: dict[Any, tuple[int, int | None]] = {
 
 def _orders(arrays: Iterable[object]) -> list[Labels]:
     """The distinct labels among them, but for those of single columns, which broadcast."""
-    found = [array.labels for array in arrays if isinstance(array, LabelledRows) and array.labels]
+    found = [array.labels for array in arrays if isinstance(array, _Rows) and array.labels]
     width = max(map(len, found), default=0)
     return list({tuple(labels): labels for labels in found if len(labels) == width}.values())
 

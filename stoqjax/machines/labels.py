@@ -11,10 +11,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from jaxtyping import Int8, Shaped
 
-from stoqjax.arrays import as_bits
+from stoqjax.arrays import as_bits, namespace
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.hbm import Machine, to_hbm
-from stoqjax.machines.labelled_rows import LabelledRows, Labels, Unmatched, listed
+from stoqjax.machines.labelled_rows import LabelledRows, Labels, TracedRows, Unmatched, listed
 
 _Data = TypeVar("_Data")
 _Bit = TypeVar("_Bit")
@@ -100,7 +100,7 @@ def labels_of(data: Any) -> Labels | None:
     """
     if isinstance(data, list | tuple):
         return labels_of(data[0]) if data and not isinstance(data[0], list | tuple) else None
-    if isinstance(data, LabelledRows):
+    if isinstance(data, LabelledRows | TracedRows):
         return data.labels
     if _is_sample_set(data):
         return tuple(data.variables)
@@ -137,7 +137,7 @@ def in_node_order(
         first = data if labels_of(like) is None else like
         items = [in_node_order(machine, item, name, hidden=hidden, like=first) for item in data]
         return cast(_Data, items)
-    rows = _occurrences(data, name) if _is_sample_set(data) else np.asarray(data)
+    rows = _occurrences(data, name) if _is_sample_set(data) else namespace(data).asarray(data)
     counts: Any = machine if hasattr(machine, "n_nodes") else to_hbm(machine)
     n_visible, n_nodes = counts.n_visible, counts.n_nodes
     nodes: Labels | None = getattr(machine, "labels", None)
@@ -190,7 +190,7 @@ def in_node_order(
         raise Unmatched(
             f"{name} {', and '.join(found)}", f"give each node one column, or {as_they_stand}"
         )
-    return rows.take([column_of[node] for node in needed], axis=-1)
+    return rows.take(np.array([column_of[node] for node in needed], np.int32), axis=-1)
 
 
 def by_position(

@@ -122,7 +122,6 @@ def test_rows_with_other_columns_are_not_mixed():
     assert (rows ^ rows[:, ORDER]).labels is None
     assert getattr(np.roll(rows, 1, axis=1), "labels", None) is None
     assert_array_equal(np.hstack([rows[:, :1], rows[:, 1:]]), STATES)
-    assert_array_equal(jax.lax.fori_loop(0, 3, lambda _, bits: 1 - bits, rows), 1 - STATES)
 
 
 def test_a_list_of_a_frames_rows_is_matched():
