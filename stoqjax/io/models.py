@@ -12,7 +12,7 @@ from stoqjax.io.dimacs import PROBLEM_LINE, parse_dimacs
 from stoqjax.io.edge_lists import parse_edge_list, stated_vartypes
 from stoqjax.io.matrix_market import BANNER, parse_matrix_market
 from stoqjax.io.operators import from_qiskit
-from stoqjax.io.pauli_text import parse_paulis
+from stoqjax.io.pauli_text import UNKNOWN_ORDER, parse_paulis
 from stoqjax.io.qiskit_text import FROM_QISKIT
 from stoqjax.io.text import (
     BitOrder,
@@ -100,10 +100,7 @@ def _of_text(
 def _of_json(document: Any, bit_order: BitOrder) -> Ising | BoltzmannMachine | Hamiltonian:
     if isinstance(document, list) and document and all(len(term) == 2 for term in document):
         if bit_order is None:
-            raise InvalidInput(
-                "its labels do not say at which end site 0 is; pass bit_order='qiskit' if it is "
-                "last, as in Qiskit's to_list(), or bit_order='plain' if it is first"
-            )
+            raise InvalidInput(UNKNOWN_ORDER)
         step = 1 if bit_order == "qiskit" else -1
         return from_qiskit([(label[::step], coefficient) for label, coefficient in document])
     if isinstance(document, list):

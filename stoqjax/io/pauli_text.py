@@ -1,6 +1,7 @@
 """Sums of Pauli strings as OpenFermion prints them, `-1.0 [Z0 Z1] + 0.5 [X0]`, or unbracketed."""
 
 import re
+from collections import Counter
 
 from stoqjax.errors import InvalidInput
 from stoqjax.io.bare_paulis import LIKE_TERM, bracketed
@@ -17,6 +18,14 @@ _STRAY_TERM = re.compile(r"[IXYZ][0-9]+\b|[IXYZ]+[ \t,;]+(-|[0-9]*\.)[0-9]", re.
 _PADDING = re.compile(r'"|^[ \t,;]++$', re.MULTILINE)
 _LEFT_SIDE = re.compile(r"\A(\s*+)H[ \t]*+=")
 
+UNKNOWN_ORDER = (
+    "its labels do not say at which end site 0 is; pass bit_order='qiskit' if it is last, as "
+    "Qiskit writes it, or bit_order='plain' if it is first"
+)
+
+# Letters, their sites and the coefficient.
+_String = tuple[str, list[int], complex]
+
 
 def read_paulis(
     path: File, n_sites: int | None = None, *, bit_order: BitOrder = None
@@ -24,8 +33,9 @@ def read_paulis(
     """Read a Hamiltonian. Terms are joined by `+`, `-` or line ends; `[]` is the identity.
 
     A file without brackets may have terms such as `-1.0 Z0 Z1`, `-1.0 ZZI` or `ZZI -1.0`.
-    `bit_order` says whether site 0 is a label's first letter ("plain") or its last ("qiskit"). By
-    default it is the first, except in a printed `SparsePauliOp`, its `to_list()`, or `Pauli(...)`.
+    `bit_order` says whether site 0 is a label's first letter ("plain") or its last ("qiskit"). It
+    is needed where the two differ, except for a printed `SparsePauliOp`, its `to_list()`, or
+    `Pauli(...)`, which are Qiskit's.
     """
     check_bit_order(bit_order)
     with reading(path) as file:
@@ -37,13 +47,28 @@ def parse_paulis(text: str, n_sites: int | None = None, bit_order: BitOrder = No
     if FROM_QISKIT.search(text):
         text, bit_order = as_bare_terms(text), bit_order or "qiskit"
     text = _LEFT_SIDE.sub(r"\1", _without_titles(_PADDING.sub("", text)))
-    if "[" not in text:
-        text = bracketed(text, bit_order == "qiskit")
+    if "[" in text:
+        return Hamiltonian.from_paulis(_strings(text), n_sites)
+    strings = _strings(read := bracketed(text, bit_order == "qiskit"))
+    hamiltonian = Hamiltonian.from_paulis(strings, n_sites)
+    mirrored = read if bit_order else bracketed(text, is_reversed=True)
+    if mirrored != read and _tally(_strings(mirrored)) != _tally(strings):
+        raise InvalidInput(UNKNOWN_ORDER)
+    return hamiltonian
 
+
+def _tally(strings: list[_String]) -> Counter[tuple[frozenset[tuple[str, int]], complex]]:
+    return Counter(
+        (frozenset(pair for pair in zip(letters, sites, strict=True) if pair[0] != "I"), weight)
+        for letters, sites, weight in strings
+    )
+
+
+def _strings(text: str) -> list[_String]:
     def fault(position: int, problem: str) -> InvalidInput:
         return InvalidInput(f"line {text.count(chr(10), 0, position) + 1}: {problem}")
 
-    strings: list[tuple[str, list[int], complex]] = []
+    strings: list[_String] = []
     position = 0
     while term := _TERM.match(text, position):
         if strings and not re.search(
@@ -68,7 +93,7 @@ def parse_paulis(text: str, n_sites: int | None = None, bit_order: BitOrder = No
         )
     if not strings:
         raise InvalidInput("it holds no terms such as -1.5 [X0 Z1]")
-    return Hamiltonian.from_paulis(strings, n_sites)
+    return strings
 
 
 def _without_titles(text: str) -> str:

@@ -8,10 +8,10 @@ from tests.oracles import dense_paulis
 EXPECTED = dense_paulis([("ZZ", (0, 1), -1), ("X", (2,), -0.5), ("", (), 2)], 3)
 
 
-def read(tmp_path, content):
+def read(tmp_path, content, **options):
     path = tmp_path / "terms.txt"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return sx.io.read_paulis(path)
+    return sx.io.read_paulis(path, **options)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,16 @@ def read(tmp_path, content):
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):
-    np.testing.assert_allclose(read(tmp_path, text).to_sparse().toarray(), EXPECTED)
+    found = read(tmp_path, text, bit_order="plain" if "ZZI" in text else None)
+    np.testing.assert_allclose(found.to_sparse().toarray(), EXPECTED)
+
+
+def test_labels_need_their_order_only_where_it_matters(tmp_path):
+    chain = "-1 ZZI\n-1 IZZ\n-0.5 XII\n-0.5 IXI\n"
+    with pytest.raises(sx.InvalidInput, match=r"terms\.txt.*bit_order='qiskit'"):
+        read(tmp_path, chain + "-0.4 IIX")
+    found = read(tmp_path, chain + "-0.5 IIX").to_sparse().toarray()
+    np.testing.assert_allclose(found, sx.tfim(sx.lattice(3), 0.5).to_sparse().toarray())
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -109,7 +118,9 @@ def test_the_order_of_labels_can_be_stated(tmp_path):
     for reader, path in (sx.io.read_paulis, text), (sx.io.read_model, pairs):
         np.testing.assert_allclose(reader(path, bit_order="qiskit").to_sparse().toarray(), EXPECTED)
     plain = sx.io.read_model(pairs, bit_order="plain").to_sparse().toarray()
-    np.testing.assert_allclose(plain, sx.io.read_paulis(text).to_sparse().toarray())
+    np.testing.assert_allclose(
+        plain, sx.io.read_paulis(text, bit_order="plain").to_sparse().toarray()
+    )
     text.write_text("1 IZ\n-1 ZI")
     assert main(["convert", str(text), str(out), "--bit-order", "qiskit"]) == 0
     np.testing.assert_allclose(sx.exact.marginals(sx.load(out))[:2], [1, 0], atol=2e-3)

@@ -330,6 +330,21 @@ def test_a_result_of_qiskit_is_recognised(read):
         assert_array_equal(read(json.dumps({"results": [result]}), **options), COUNTED)
 
 
+def test_a_transposed_frame_is_not_read_in_silence(read):
+    wide = json.dumps(
+        {row: dict(enumerate(bits)) for row, bits in enumerate([[0, 1, 1], [1, 1, 0]])}
+    )
+    with pytest.warns(UserWarning, match="as 3 samples of 2 columns.*orient='index'"):
+        assert read(wide).shape == (3, 2)
+    assert read(wide, orient="index").tolist() == [[0, 1, 1], [1, 1, 0]]
+
+
+def test_a_column_of_states_needs_its_order_only_where_it_matters(read):
+    with pytest.raises(sx.InvalidInput, match="bit_order"):
+        read("state,count\n001,2\n110,1")
+    assert read("state,count\n010,2\n101,1").tolist() == [[0, 1, 0], [0, 1, 0], [1, 0, 1]]
+
+
 @pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table", "lines"])
 def test_pandas_json(read, orient):
     pd = pytest.importorskip("pandas")
@@ -338,7 +353,7 @@ def test_pandas_json(read, orient):
     frame = frame.assign(who=NAMES, time=pd.to_datetime(TIMES))
     rows = read(frame.to_json(date_format="iso", **options))
     assert (rows.tolist(), rows.labels) == (BITS, ("b", "A", "c"))
-    choice = {"orient": orient} if orient == "index" else {}
+    choice = {"orient": orient} if orient in ("columns", "index") else {}
     rows = read(pd.DataFrame(BITS).to_json(**options), **choice)
     assert (rows.tolist(), rows.labels) == (BITS, range(3))
 

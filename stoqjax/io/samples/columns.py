@@ -37,7 +37,6 @@ class Columns(NamedTuple):
     """`string_length` is 0 unless one column holds bit strings. `labels` are those of the bits.
 
     `first_number` starts an unnamed first column that numbers the rows, and is None without one.
-    Strings that `are_states` by their header are in this library's order.
     """
 
     width: int
@@ -46,7 +45,6 @@ class Columns(NamedTuple):
     counts: int | None
     first_number: int | None
     labels: Labels | None
-    are_states: bool
 
 
 def is_beside(name: str | None, has_counts: bool) -> bool:
@@ -83,8 +81,7 @@ def find_columns(names: Names, rows: list[list[str]], options: Options) -> Colum
     is_string = len(bits) == 1 and any(cells.is_bit_string(row[bits[0]]) for row in rows)
     length = len(rows[0][bits[0]].strip(cells.PADDING)) if is_string else 0
     labels = None if is_string else labels_from(names, bits)
-    are_states = (names[bits[0]] or "").lower() == "state"
-    return Columns(len(names), bits, length, counts, index, labels, are_states)
+    return Columns(len(names), bits, length, counts, index, labels)
 
 
 def _without_others(

@@ -1,5 +1,6 @@
 """Data frames in JSON, in each of the orientations that pandas writes."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,12 @@ def _orientation(outer: list[str], inner: list[str]) -> str:
     if outer_numbered != inner_numbered:
         return "index" if outer_numbered else "columns"
     if len(inner) > len(outer):
+        warnings.warn(
+            f"this JSON is read in pandas' default orientation, as {len(inner):,} samples of "
+            f"{len(outer):,} columns; pass orient='columns' to accept that, or orient='index' for "
+            f"{len(outer):,} samples of {len(inner):,}",
+            stacklevel=5,
+        )
         return "columns"
     raise InvalidInput(
         f"its {len(outer):,} outer keys may be columns or rows; pass orient='columns' for pandas' "

@@ -87,7 +87,7 @@ class Rows:
                     "it, remove a title that ends in such a name, or pass counts= or columns="
                 )
             bits = repeated(bits, self._counts)
-            if columns.string_length and not columns.are_states:
+            if columns.string_length:
                 check_order(bits, options.bit_order)
         return bits if columns.labels is None else LabelledRows(bits, columns.labels)
 
