@@ -152,7 +152,7 @@ class _Search:
     def _settled(self, colours: _Colours) -> tuple[_Colours, int]:
         """Refine until no cell splits, and count the rounds."""
         rounds = cells = 0
-        while cells < (cells := np.count_nonzero(np.diff(np.sort(colours))) + 1) < len(colours):
+        while cells < (cells := _count(colours)) < len(colours):
             colours = self._refined(colours, burst := 1 + rounds // 8)
             rounds += burst
         return colours, rounds
@@ -164,6 +164,10 @@ class _Search:
         for _ in range(rounds):
             colours = _mixed(colours + self.matrix @ colours)
         return colours
+
+
+def _count(colours: _Colours) -> int:
+    return int(np.count_nonzero(np.diff(np.sort(colours)))) + 1
 
 
 def _singled_out(colours: _Colours, node: int) -> _Colours:

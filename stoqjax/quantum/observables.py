@@ -1,7 +1,7 @@
 """What a user asks `measure` for: operators, functions of the bits, and tolerances."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,11 +12,11 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jaxtyping import Float, Int
 
-from stoqjax.arrays import Array, Scalar, Static, positive_number
+from stoqjax.arrays import Array, Scalar, Static, bit_table, positive_number, reordering
 from stoqjax.errors import InvalidInput, TooLarge
-from stoqjax.quantum.hamiltonian import Hamiltonian
+from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
 from stoqjax.quantum.signs import conjugate
-from stoqjax.quantum.terms import Terms
+from stoqjax.quantum.terms import Terms, entry_signs
 from stoqjax.runtime.programs import program
 from stoqjax.runtime.random import generator
 
@@ -72,6 +72,24 @@ class Operators:
     def conjugated(self, signs: Int[np.ndarray, " sites"]) -> "Operators":
         parts = (p._replace(matrices=conjugate(p.sites, p.matrices, signs)) for p in self.summands)
         return Operators(self.shape, tuple(parts))
+
+    @property
+    def norms(self) -> Float[np.ndarray, " entries"]:
+        """A bound on the size of each operator."""
+        norms = np.zeros(math.prod(self.shape))
+        for part in self.summands:
+            np.add.at(norms, part.entries, np.abs(part.matrices).sum(axis=2).max(axis=1))
+        return norms
+
+    def flips(self) -> Iterator[tuple[Int[np.ndarray, " parts"], Flips]]:
+        """The summands split as by `Hamiltonian.flips`, each with the entries that it adds to."""
+        for entries, sites, matrices in self.summands:
+            signs, masks = entry_signs(matrices), bit_table(sites.shape[1])
+            for mask in np.flatnonzero(signs.any(axis=0)):
+                rows = np.flatnonzero(signs[:, mask])
+                before = reordering(order := np.argsort(1 - masks[mask], kind="stable"))
+                values = matrices[rows[:, None], (before ^ mask)[None], before[None]]
+                yield entries[rows], Flips(sites[rows][:, order], int(masks[mask].sum()), values)
 
     def entry(self, index: int, n_sites: int) -> Hamiltonian:
         """One operator, by its place in the flattened array."""

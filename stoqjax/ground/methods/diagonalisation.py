@@ -1,112 +1,140 @@
-"""Exact diagonalisation, for systems whose state vector fits in memory."""
+"""Exact diagonalisation: Lanczos iteration for a ground state, dense blocks at a temperature."""
 
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int, UInt32
 
-from stoqjax.arrays import Array, Scalar, namespace
-from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.arrays import Array, bit_table, namespace
+from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.ground.methods.protocol import Problem, Tolerances
 from stoqjax.ground.result import Measurement
 from stoqjax.qmc.trial_states import start_vector
 from stoqjax.quantum import statevector
-from stoqjax.quantum.observables import ENERGY, Function, Observables, evaluate
+from stoqjax.quantum.hamiltonian import Flips
+from stoqjax.quantum.observables import ENERGY, Function, Operators, Order, evaluate
+from stoqjax.quantum.statevector import Blocks, Lowest, State, Thermal
 from stoqjax.runtime.programs import program
 from stoqjax.runtime.random import generator
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.samples import Diagnostics, Samples
 from stoqjax.stats import Estimate
 
-# Up to here it takes less time than compiling chains.
-ALWAYS_EXACT_SITES = 20
-# Node updates that take as long as diagonalising, per amplitude.
-_UPDATES_PER_AMPLITUDE = 200
+# Up to here it takes less time than compiling chains: in sites, and in `Blocks.work`.
+ALWAYS_EXACT_SITES, _ALWAYS_EXACT_WORK = 20, 2e10
+# Node updates that take as long as diagonalising, per amplitude and per unit of `Blocks.work`.
+_UPDATES_PER_AMPLITUDE, _UPDATES_PER_WORK = 200, 0.02
 _ENTRIES_PER_CHUNK = 1 << 22
 _ROUNDING_STEPS = 4
+_TABLE_BITS = 13
 
 
 class Diagonalisation:
     name, is_sure = "exact", True
 
     def forecast(self, problem: Problem, tolerances: Tolerances) -> float:
-        if problem.beta is not None or problem.ones is not None:
+        try:
+            if problem.beta is None:
+                is_small = statevector.check_sites(problem.n_sites) <= ALWAYS_EXACT_SITES
+                updates = _UPDATES_PER_AMPLITUDE * 2.0**problem.n_sites
+            else:
+                work = problem.once(_blocks).work
+                is_small, updates = work <= _ALWAYS_EXACT_WORK, _UPDATES_PER_WORK * work
+        except TooLarge:
             return math.inf
-        if problem.n_sites > statevector.MAX_SITES:
-            return math.inf
-        if problem.n_sites <= ALWAYS_EXACT_SITES or problem.method == self.name:
-            return 0.0
-        return _UPDATES_PER_AMPLITUDE * 2.0**problem.n_sites
+        return 0.0 if is_small or problem.method == self.name else updates
 
     @statevector.one_thread()
     def run(self, runner: Runner, problem: Problem, tolerances: Tolerances) -> Measurement:
         """Errors bound what is left of the iteration, and rounding."""
-        if problem.beta is not None or problem.ones is not None:
-            raise NotConverged("this method takes neither beta nor ones")
-        observables, n_sites = problem.observables, problem.n_sites
-        spectrum = statevector.lowest(problem.stoquastic, start_vector(problem.start))
-        state_error = 2 * spectrum.residual / spectrum.gap + _ROUNDING_STEPS * np.finfo(float).eps
-        found = {ENERGY: Estimate(float(spectrum.energy), float(spectrum.residual))}
-        state = statevector.placed(spectrum.state, n_sites)
-        for name, array in observables.operators.items():
-            values, norms = np.zeros((2, math.prod(array.shape)))
-            for index in range(len(values)):
-                operator = statevector.Operator.of(array.entry(index, n_sites))
-                values[index] = operator.expectation(state)
-                norms[index] = operator.norm + abs(operator.shift)
-            found[name] = Estimate.shaped(values, state_error * norms, array.shape)
-        if observables.functions:
-            n_before = observables.entries(next(iter(observables.functions))).start
-            mean, spread, rounding = _averages(observables, n_sites, spectrum.state**2)
-            for name in observables.functions:
-                entries, shape = observables.entries(name), observables.shapes[name]
-                own = slice(entries.start - n_before, entries.stop - n_before)
-                if not np.isfinite(spread[own]).all():
-                    raise InvalidInput(
-                        f"observable {name!r} is NaN or infinite on a possible state"
-                    )
-                errors = (state_error + rounding) * spread[own]
-                found[name] = Estimate.shaped(mean[own], errors, shape)
-        return Measurement(found, "exact", {}, 0)
+        state, wanted = _state(problem), problem.observables
+        found = {ENERGY: state.energy}
+        found |= {name: _expectation(state, array) for name, array in wanted.operators.items()}
+        if wanted.functions:
+            found |= _averages(state, problem)
+        return Measurement({name: found[name] for name in wanted.shapes}, self.name, {}, 0)
 
     def forecast_shots(self, problem: Problem, n: int) -> float:
         return self.forecast(problem, {})
 
     @statevector.one_thread()
     def shots(self, runner: Runner, problem: Problem, n: int) -> Samples:
-        if problem.beta is not None or problem.ones is not None:
-            raise NotConverged("this method takes neither beta nor ones")
-        chances = statevector.lowest(problem.stoquastic, start_vector(problem.start)).state ** 2
-        states = generator(problem.seed).choice(len(chances), n, p=chances / chances.sum())
-        bits = states[:, None] >> np.arange(problem.n_sites)[::-1] & 1
-        return Samples(bits.astype(np.int8), Diagnostics("exact", float(n)))
+        state = _state(problem)
+        chances = state.probabilities / state.probabilities.sum()
+        strings = state.strings(generator(problem.seed).choice(len(chances), n, p=chances))
+        bits = np.unpackbits(strings.astype(">u8")[:, None].view(np.uint8), axis=1)
+        return Samples(bits[:, -problem.n_sites :].astype(np.int8), Diagnostics("exact", float(n)))
 
 
-def _averages(
-    observables: Observables, n_sites: int, probabilities: Float[np.ndarray, " states"]
-) -> tuple[Float[np.ndarray, " entries"], Float[np.ndarray, " entries"], float]:
-    """The mean and root mean square of each entry, and the relative rounding of the functions."""
-    functions = tuple(observables.functions.values())
-    width = n_sites + observables.size
-    chunk = min(len(probabilities), 1 << (_ENTRIES_PER_CHUNK // width).bit_length())
-    totals: Array = np.zeros(
-        (2, sum(math.prod(observables.shapes[n]) for n in observables.functions))
-    )
-    for start in range(0, len(probabilities), chunk):
-        values = _on_states(functions, n_sites, chunk, np.int32(start))
-        parts = totals, probabilities[start : start + chunk], values
-        totals = _add_moments(*statevector.placed(parts, n_sites))
-    mean, squares = np.asarray(totals)
-    return mean, np.sqrt(squares), _ROUNDING_STEPS * float(np.finfo(values.dtype).eps)
+def _blocks(problem: Problem) -> Blocks:
+    return Blocks.of(problem.stoquastic, problem.ones)
 
 
-@program(static=(0, 1, 2))
+def _state(problem: Problem) -> State:
+    if problem.beta is not None:
+        return Thermal(problem.once(_blocks), problem.beta)
+    statevector.check_sites(problem.n_sites)
+    return Lowest(problem.stoquastic, start_vector(problem.start), problem.ones)
+
+
+def _expectation(state: State, array: Operators) -> Estimate:
+    values = np.zeros(math.prod(array.shape))
+    for entries, (sites, n_flipped, parts) in array.flips():
+        # Arrays of correlations hold most rows twice, and each row is a pass over the state.
+        _, first, again = np.unique(np.hstack([sites, parts]), True, True, axis=0)
+        means = state.means(Flips(sites[first], n_flipped, parts[first]))
+        np.add.at(values, entries, means[again.ravel()])
+    return Estimate.shaped(values, state.error * array.norms, array.shape)
+
+
+def _averages(state: State, problem: Problem) -> dict[str, Estimate]:
+    """Of the functions. Order parameters need nothing compiled, and keep double precision."""
+    wanted, n_sites, count = problem.observables, problem.n_sites, len(state.probabilities)
+    orders = {name: f for name, f in wanted.functions.items() if isinstance(f, Order)}
+    others = {name: f for name, f in wanted.functions.items() if name not in orders}
+    chunk = min(count, 1 << (_ENTRIES_PER_CHUNK // (n_sites + wanted.size)).bit_length())
+    totals: dict[str, Array] = {
+        name: np.zeros((2, math.prod(wanted.shapes[name]))) for name in wanted.functions
+    }
+    for start in range(0, count, chunk):
+        places = np.arange(start, start + chunk)
+        strings = state.strings(places % count)
+        weights = state.probabilities[places % count] * (places < count)
+        values: dict[str, Array] = {n: _order(f, strings)[None] for n, f in orders.items()}
+        if others:
+            words = strings.astype("<u8")[:, None].view("<u4").T[: 1 + (n_sites > 32)]
+            values |= zip(others, _on_strings(tuple(others.values()), n_sites, words), strict=True)
+        weights = statevector.placed(weights, n_sites)
+        for name, own in values.items():
+            totals[name] = _add_moments(*statevector.placed((totals[name], weights, own), n_sites))
+    found = {}
+    for name, (mean, squares) in jax.device_get(totals).items():
+        if not np.isfinite(squares).all():
+            raise InvalidInput(f"observable {name!r} is NaN or infinite on a possible state")
+        error = state.error + _ROUNDING_STEPS * float(np.finfo(values[name].dtype).eps)
+        found[name] = Estimate.shaped(mean, error * np.sqrt(squares), wanted.shapes[name])
+    return found
+
+
+def _order(order: Order, strings: Int[np.ndarray, " states"]) -> Float[np.ndarray, " states"]:
+    total, backwards = np.zeros(len(strings)), order.pattern[::-1]
+    for shift in range(0, len(backwards), _TABLE_BITS):
+        weights = backwards[shift : shift + _TABLE_BITS][::-1]
+        table = (1 - 2 * bit_table(len(weights))) @ weights
+        total += table[strings >> shift & len(table) - 1]
+    return (total / len(backwards)) ** order.power
+
+
+@program(static=(0, 1))
 @jax.default_matmul_precision("highest")
-def _on_states(functions: tuple[Function, ...], n_sites: int, count: int, start: Scalar) -> Array:
-    states = start + jnp.arange(count)
-    return evaluate(functions, states[None] >> jnp.arange(n_sites)[::-1, None] & 1)
+def _on_strings(
+    functions: tuple[Function, ...], n_sites: int, words: UInt32[Array, "words states"]
+) -> list[Float[jax.Array, "entries states"]]:
+    shifts = jnp.arange(32, dtype=np.uint32)[None, :, None]
+    bits = (words[:, None] >> shifts & 1).reshape(-1, words.shape[1])[:n_sites][::-1]
+    return [evaluate((function,), bits) for function in functions]
 
 
 @statevector.VectorProgram

@@ -3,9 +3,12 @@
 from stoqjax.quantum.statevector.evolution import Target, evolve, repeated, trajectory
 from stoqjax.quantum.statevector.lanczos import Spectrum, lowest
 from stoqjax.quantum.statevector.operators import Operator
+from stoqjax.quantum.statevector.states import Lowest, State
+from stoqjax.quantum.statevector.thermal import Blocks, Thermal
 from stoqjax.quantum.statevector.vectors import (
     MAX_SITES,
     VectorProgram,
+    check_sites,
     one_thread,
     or_plus,
     placed,
@@ -13,10 +16,15 @@ from stoqjax.quantum.statevector.vectors import (
 
 __all__ = [
     "MAX_SITES",
+    "Blocks",
+    "Lowest",
     "Operator",
     "Spectrum",
+    "State",
     "Target",
+    "Thermal",
     "VectorProgram",
+    "check_sites",
     "evolve",
     "lowest",
     "one_thread",

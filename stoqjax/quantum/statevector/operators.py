@@ -6,11 +6,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Float, Int
 
-from stoqjax.arrays import Array, Scalar
-from stoqjax.errors import TooLarge
-from stoqjax.quantum.hamiltonian import Hamiltonian
+from stoqjax.arrays import Array
+from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
 from stoqjax.quantum.statevector.local import Gate, diagonal_sum, fuse
-from stoqjax.quantum.statevector.vectors import MAX_SITES, Vector, VectorProgram, is_on_card, placed
+from stoqjax.quantum.statevector.vectors import Vector, check_sites, is_on_card, placed
 from stoqjax.runtime.ops import take
 
 # The flips that a card applies in one pass over the vector.
@@ -18,20 +17,30 @@ _FLIPS_PER_PASS = 32
 
 
 @struct.dataclass
-class _Gathers:
+class Gathers:
     """Each row joins state `x` to `x ^ mask`, by the value that the bits at `shifts` name."""
 
     masks: Int[Array, " flips"]
     shifts: Int[Array, "flips sites"]
     values: Float[Array, "flips local_states"]
 
+    @classmethod
+    def of(cls, flips: Flips, n_sites: int) -> "Gathers":
+        shifts = (n_sites - 1 - flips.sites).astype(np.int32)
+        masks = (1 << shifts[:, : flips.n_flipped]).sum(axis=1, dtype=np.int32)
+        return cls(masks, shifts, flips.values)
+
+    def one(self, vector: Vector) -> jax.Array:
+        """The product with a single row, as `scan` hands it over."""
+        states = jnp.arange(len(vector), dtype=np.int32)
+        local = jnp.zeros_like(states)
+        for shift in self.shifts:
+            local = 2 * local + (states >> shift & 1)
+        return take(self.values, local) * take(vector, states ^ self.masks)
+
     def __call__(self, vector: Vector) -> Vector:
-        def add(total: jax.Array, flip: _Gathers) -> tuple[jax.Array, None]:
-            states = jnp.arange(len(vector), dtype=np.int32)
-            local = jnp.zeros_like(states)
-            for shift in flip.shifts:
-                local = 2 * local + (states >> shift & 1)
-            return total + take(flip.values, local) * take(vector, states ^ flip.masks), None
+        def add(total: jax.Array, flip: Gathers) -> tuple[jax.Array, None]:
+            return total + flip.one(vector), None
 
         return jax.lax.scan(add, jnp.zeros_like(vector), self, unroll=_FLIPS_PER_PASS)[0]
 
@@ -41,17 +50,13 @@ class Operator:
     """A Hamiltonian less its mean diagonal `shift`. `norm` bounds what is left."""
 
     diagonal: Vector
-    moves: tuple[Gate | _Gathers, ...]
+    moves: tuple[Gate | Gathers, ...]
     shift: float
     norm: float
 
     @classmethod
     def of(cls, hamiltonian: Hamiltonian) -> "Operator":
-        if (n_sites := hamiltonian.n_sites) > MAX_SITES:
-            raise TooLarge(
-                f"a state vector of {n_sites} sites is past the limit of {MAX_SITES}; "
-                "use method='chains'"
-            )
+        n_sites = check_sites(hamiltonian.n_sites)
         terms = sorted(hamiltonian.terms, key=lambda term: term[0])
         shift = sum(float(np.diag(matrix).mean()) for _, matrix in terms)
         tables = [(sites, np.diag(matrix) - np.diag(matrix).mean()) for sites, matrix in terms]
@@ -70,23 +75,13 @@ class Operator:
             total += move(vector)
         return total
 
-    def expectation(self, vector: Vector) -> float:
-        """In a vector that has been `placed`."""
-        return self.shift + float(_expectation(vector, self))
 
-
-@VectorProgram
-def _expectation(vector: Vector, operator: Operator) -> Scalar:
-    return vector @ operator.shifted(vector)
-
-
-def _gathers(hamiltonian: Hamiltonian) -> tuple[_Gathers, ...]:
-    by_locality: dict[int, list[_Gathers]] = {}
-    for sites, n_flipped, values in hamiltonian.flips():
-        if n_flipped:
-            shifts = (hamiltonian.n_sites - 1 - sites).astype(np.int32)
-            masks = (1 << shifts[:, :n_flipped]).sum(axis=1, dtype=np.int32)
-            by_locality.setdefault(sites.shape[1], []).append(_Gathers(masks, shifts, values))
+def _gathers(hamiltonian: Hamiltonian) -> tuple[Gathers, ...]:
+    by_locality: dict[int, list[Gathers]] = {}
+    for flips in hamiltonian.flips():
+        if flips.n_flipped:
+            gathers = Gathers.of(flips, hamiltonian.n_sites)
+            by_locality.setdefault(flips.sites.shape[1], []).append(gathers)
     return tuple(
         jax.tree.map(lambda *rows: np.concatenate(rows), *parts) for parts in by_locality.values()
     )

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from threadpoolctl import threadpool_limits
 
 from stoqjax.arrays import Array
+from stoqjax.errors import TooLarge
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.programs import Program
 
@@ -25,6 +26,15 @@ _CARD_VECTORS = 8 + BLOCK
 Vector = Float[Array, " states"]
 HostVector = Float[np.ndarray, " states"]
 _Tree = TypeVar("_Tree")
+
+
+def check_sites(n_sites: int) -> int:
+    if n_sites > MAX_SITES:
+        raise TooLarge(
+            f"a state vector of {n_sites} sites is past the limit of {MAX_SITES}; "
+            "use method='chains'"
+        )
+    return n_sites
 
 
 def is_on_card(n_sites: int) -> bool:

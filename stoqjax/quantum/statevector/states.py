@@ -1,0 +1,100 @@
+"""States that are known in full, and what can be read from them."""
+
+from functools import cached_property
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from stoqjax.arrays import Array, bit_table
+from stoqjax.errors import InvalidInput
+from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
+from stoqjax.quantum.statevector.lanczos import lowest
+from stoqjax.quantum.statevector.local import diagonal_sum, fuse
+from stoqjax.quantum.statevector.operators import Gathers
+from stoqjax.quantum.statevector.vectors import (
+    HostVector,
+    Vector,
+    VectorProgram,
+    check_sites,
+    is_on_card,
+    or_plus,
+    placed,
+)
+from stoqjax.stats import Estimate
+
+ROUNDING = 4 * float(np.finfo(float).eps)
+_HADAMARD = np.array([[1.0, 1.0], [1.0, -1.0]])
+
+
+class State(Protocol):
+    """`error` bounds that of the mean of any operator of norm 1."""
+
+    energy: Estimate
+    error: float
+    probabilities: Float[np.ndarray, " states"]
+
+    def strings(self, places: Int[np.ndarray, " some"]) -> Int[np.ndarray, " some"]:
+        """The bits of these entries of `probabilities`, as numbers with site 0 most significant."""
+
+    def means(self, flips: Flips) -> Float[np.ndarray, " parts"]:
+        """The expectation value of each row."""
+
+
+class Lowest:
+    """The projection of `start`, or of |+>, on the lowest level with so many `ones`."""
+
+    def __init__(self, stoquastic: Hamiltonian, start: HostVector | None, ones: int | None) -> None:
+        self.n_sites = check_sites(stoquastic.n_sites)
+        spectrum = lowest(stoquastic, start if ones is None else self._confined(start, ones))
+        self.energy: Estimate = Estimate(float(spectrum.energy), float(spectrum.residual))
+        self.error = 2 * spectrum.residual / spectrum.gap + ROUNDING
+        self._vector, self.probabilities = spectrum.state, spectrum.state**2
+
+    def _confined(self, start: HostVector | None, ones: int) -> HostVector:
+        counts = diagonal_sum([((i,), np.arange(2.0)) for i in range(self.n_sites)], self.n_sites)
+        vector = np.where(counts == ones, or_plus(start, self.n_sites), 0)
+        if not (peak := vector.max()):
+            raise InvalidInput(f"start allows no state with {ones} ones; drop start or ones")
+        return (vector := vector / peak) / np.linalg.norm(vector)
+
+    def strings(self, places: Int[np.ndarray, " some"]) -> Int[np.ndarray, " some"]:
+        return places
+
+    def means(self, flips: Flips) -> Float[np.ndarray, " parts"]:
+        if not flips.n_flipped:
+            bits = bit_table(flips.sites.shape[1])
+            parities = self._parities[(1 << self.n_sites - 1 - flips.sites.astype(int)) @ bits.T]
+            marginals = parities @ (1 - 2 * (bits @ bits.T % 2)) / len(bits)
+            return np.sum(marginals * flips.values, axis=1)
+        if is_on_card(self.n_sites):
+            gathers = placed(Gathers.of(flips, self.n_sites), self.n_sites)
+            return np.asarray(_means(self._placed, gathers))
+        cube, found = self._vector.reshape((2,) * self.n_sites), []
+        for sites, values in zip(flips.sites.tolist(), flips.values, strict=True):
+            moved = np.moveaxis(cube, sites, range(len(sites)))
+            moved = moved.reshape(1 << flips.n_flipped, len(values) >> flips.n_flipped, -1)
+            found.append(np.einsum("fkr,fkr->fk", moved, moved[::-1]).ravel() @ values)
+        return np.array(found)
+
+    @cached_property
+    def _placed(self) -> Vector:
+        return placed(self._vector, self.n_sites)
+
+    @cached_property
+    def _parities(self) -> HostVector:
+        """The mean of every product of Zs at once, by the Walsh-Hadamard transform."""
+        table: Array = self.probabilities
+        for gate in fuse([((site,), _HADAMARD) for site in range(self.n_sites)], multiply=True):
+            table = gate(table)
+        return np.asarray(table)
+
+
+@VectorProgram
+def _means(vector: Vector, gathers: Gathers) -> Float[Array, " flips"]:
+    def mean(_: None, flip: Gathers) -> tuple[None, jax.Array]:
+        return None, jnp.sum(vector * flip.one(vector))
+
+    return jax.lax.scan(mean, None, gathers)[1]

@@ -1,0 +1,158 @@
+"""The thermal state, by dense diagonalisation of each block of states that H joins."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from stoqjax import graphs
+from stoqjax.errors import TooLarge
+from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
+from stoqjax.quantum.scales import flips_freely
+from stoqjax.quantum.statevector.states import ROUNDING
+from stoqjax.stats import Estimate
+
+MAX_BLOCK = 1 << 13
+_MAX_WORK = 2.0 * MAX_BLOCK**3
+# Blocks are found from at most so many states, so many matrix entries, and strings of one word.
+_MAX_STATES, _MAX_ENTRIES, _MAX_SITES = 1 << 20, 1 << 23, 62
+
+_Strings = Int[np.ndarray, " states"]
+
+
+class _Basis:
+    """All strings of bits, or those with so many `ones`, as sorted numbers."""
+
+    def __init__(self, n_sites: int, ones: int | None) -> None:
+        self.n_sites, self.is_whole = n_sites, ones is None
+        self.strings = np.arange(1 << n_sites) if ones is None else _with_ones(n_sites, ones)
+
+    def column(
+        self, sites: np.ndarray, n_flipped: int, values: np.ndarray
+    ) -> tuple[_Strings, Float[np.ndarray, " states"]]:
+        """Where a row of `Flips` takes each state, and its entry, which is 0 outside the basis."""
+        shifts, local = (self.n_sites - 1 - sites).tolist(), np.zeros_like(self.strings)
+        for shift in shifts:
+            local = 2 * local + (self.strings >> shift & 1)
+        after = self.strings ^ sum(1 << shift for shift in shifts[:n_flipped])
+        if self.is_whole:
+            return after, values[local]
+        places = np.searchsorted(self.strings, after) % len(after)
+        return places, values[local] * (self.strings[places] == after)
+
+
+def _with_ones(n_sites: int, ones: int) -> _Strings:
+    none, by_count = np.zeros(0, int), {0: np.zeros(1, int)}
+    for bit in range(n_sites):
+        by_count = {
+            count: np.append(by_count.get(count, none), by_count.get(count - 1, none) + (1 << bit))
+            for count in range(max(0, ones - (n_sites - 1 - bit)), ones + 1)
+        }
+    return by_count[ones]
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """H less its mean level `shift`, as a SciPy matrix, and the block that each state is in."""
+
+    basis: _Basis
+    matrix: Any
+    shift: float
+    labels: Int[np.ndarray, " states"]
+
+    @classmethod
+    def of(cls, stoquastic: Hamiltonian, ones: int | None) -> "Blocks":
+        """Raises `TooLarge`, and soon, if they could not be diagonalised."""
+        from scipy import sparse
+
+        n_sites, parts = stoquastic.n_sites, list(stoquastic.flips())
+        _require(n_sites <= _MAX_SITES)
+        size = 2**n_sites if ones is None else math.comb(n_sites, ones)
+        n_moves = sum(len(part.sites) for part in parts if part.n_flipped)
+        _require(size <= _MAX_STATES and size * n_moves <= _MAX_ENTRIES)
+        _require(size <= MAX_BLOCK or not flips_freely(stoquastic))
+        basis, shift, diagonal, entries = _Basis(n_sites, ones), 0.0, np.zeros(size), []
+        for part in parts:
+            for sites, values in zip(part.sites, np.asarray(part.values), strict=True):
+                if part.n_flipped:
+                    after, column = basis.column(sites, part.n_flipped, values)
+                    before = np.flatnonzero(column)
+                    entries.append((column[before], after[before], before))
+                else:
+                    diagonal += basis.column(sites, 0, values - values.mean())[1]
+                    shift += values.mean()
+        entries.append((diagonal, np.arange(size), np.arange(size)))
+        values, *ends = map(np.concatenate, zip(*entries, strict=True))
+        labels = graphs.components(size, np.stack(ends, axis=1))
+        blocks = cls(basis, sparse.csr_array((values, tuple(ends)), (size, size)), shift, labels)
+        _require(np.bincount(labels).max() <= MAX_BLOCK and blocks.work <= _MAX_WORK)
+        return blocks
+
+    @property
+    def work(self) -> float:
+        """The sum of the cubes of the blocks' sizes."""
+        return float(np.sum(np.bincount(self.labels) ** 3.0))
+
+
+def _require(fits: bool | np.bool_) -> None:
+    if not fits:
+        raise TooLarge(
+            f"with beta, method='exact' diagonalises dense blocks of up to {MAX_BLOCK:,} states, "
+            "as for 13 sites in a transverse field or 15 with a conserved number of ones, and "
+            "this Hamiltonian is larger; leave method unset"
+        )
+
+
+class Thermal:
+    """`exp(-beta H) / Z`. Its blocks lie in one flat array, from the smallest to the largest."""
+
+    def __init__(self, blocks: Blocks, beta: float) -> None:
+        self._basis, self._labels = blocks.basis, blocks.labels
+        sizes = np.bincount(blocks.labels)[blocks.labels]
+        order = np.lexsort((blocks.labels, sizes))
+        # Where each state's row starts, and which column of its block it is.
+        self._rows, self._columns = np.empty((2, len(order)), int)
+        self._rows[order] = np.cumsum(sizes[order]) - sizes[order]
+        self._columns[:] = graphs.occurrence_ranks(blocks.labels, len(order))
+        self._flat, entries = np.zeros(sizes.sum()), blocks.matrix.tocoo()
+        self._flat[self._rows[entries.row] + self._columns[entries.col]] = entries.data
+        distinct, counts = np.unique(sizes, return_counts=True)
+        pieces = np.split(self._flat, np.cumsum(distinct * counts)[:-1])
+        stacks = [part.reshape(-1, n, n) for part, n in zip(pieces, distinct, strict=True)]
+
+        spectra = []
+        for stack in stacks:
+            levels, stack[:] = np.linalg.eigh(stack)
+            spectra.append(levels)
+        levels = np.concatenate(spectra, axis=None)
+        with np.errstate(over="ignore"):
+            weights = [np.exp(-beta * (own - levels.min())) for own in spectra]
+        total = sum(own.sum() for own in weights)
+        for stack, own in zip(stacks, weights, strict=True):
+            # Smaller weights would give subnormal products, which are slow.
+            roots = stack * np.sqrt(own * (own > 1e-200) / total)[:, None]
+            np.matmul(roots, roots.swapaxes(1, 2), out=stack)
+        self.probabilities = self._flat[self._rows + self._columns]
+
+        chances = np.concatenate(weights, axis=None) / total
+        mean, rounding = chances @ levels, ROUNDING * math.sqrt(distinct[-1])
+        level_error = rounding * float(np.abs(levels).max())
+        self.error = min(rounding + 2 * beta * level_error, 2.0)
+        error = level_error + self.error * math.sqrt(chances @ (levels - mean) ** 2)
+        self.energy: Estimate = Estimate(
+            float(blocks.shift + mean), float(error + ROUNDING * abs(blocks.shift))
+        )
+
+    def strings(self, places: Int[np.ndarray, " some"]) -> Int[np.ndarray, " some"]:
+        return self._basis.strings[places]
+
+    def means(self, flips: Flips) -> Float[np.ndarray, " parts"]:
+        found = []
+        for sites, values in zip(flips.sites, np.asarray(flips.values), strict=True):
+            after, column = self._basis.column(sites, flips.n_flipped, values)
+            inside = np.flatnonzero(self._labels[after] == self._labels)
+            places = self._rows[inside] + self._columns[after[inside]]
+            found.append(self._flat[places] @ column[inside])
+        return np.array(found)
