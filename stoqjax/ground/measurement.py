@@ -15,8 +15,8 @@ from stoqjax.ground.result import Choices, Measurement
 from stoqjax.machines import Machine
 from stoqjax.qmc.trial_states import check_start
 from stoqjax.quantum import Hamiltonian
-from stoqjax.quantum.observables import DEFAULT_RTOL, Function, Observables, Operators
-from stoqjax.quantum.sectors import checked_ones
+from stoqjax.quantum.observables import DEFAULT_RTOL, Observable, Observables
+from stoqjax.quantum.sectors import Sector, checked_ones, with_ones
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.runtime.random import seed_of
 from stoqjax.runtime.runner import Runner
@@ -32,8 +32,8 @@ _Result = TypeVar("_Result")
 
 def measure(
     key: Key,
-    hamiltonian: Hamiltonian,
-    observables: Mapping[str, Hamiltonian | Operators | Function] | None = None,
+    hamiltonian: Hamiltonian | Sector,
+    observables: Mapping[str, Observable] | None = None,
     rtol: float | Mapping[str, float] = DEFAULT_RTOL,
     beta: float | None = None,
     *,
@@ -50,6 +50,7 @@ def measure(
 
     The state is the ground state, or with `beta` the thermal state `exp(-beta H)`. With `ones`,
     only states with so many bits equal to 1 count; the Hamiltonian must conserve that number.
+    A `Sector` brings its own.
 
     An observable comes from `stoqjax.observables`, or is a `Hamiltonian`, or a `jax.numpy` function
     of one vector of bits. A tolerance is a number, for the energy, or a mapping by name; an error
@@ -74,7 +75,7 @@ def measure(
 
 def shots(
     key: Key,
-    hamiltonian: Hamiltonian,
+    hamiltonian: Hamiltonian | Sector,
     n: int,
     beta: float | None = None,
     *,
@@ -101,8 +102,8 @@ def shots(
 
 def _problem(
     key: Key,
-    hamiltonian: Hamiltonian,
-    observables: Mapping[str, Hamiltonian | Operators | Function] | None,
+    hamiltonian: Hamiltonian | Sector,
+    observables: Mapping[str, Observable] | None,
     beta: float | None,
     ones: int | None,
     method: str | None,
@@ -119,10 +120,13 @@ def _problem(
                 f"{'guided=True' if guided else 'start'} leads to a ground state, so it cannot go "
                 "with beta; drop one of them"
             )
+    hamiltonian, ones = with_ones(hamiltonian, ones)
     stoquastic, signs = stoquastic_form(hamiltonian)
     check_start(start, stoquastic.n_sites)
     ones = None if ones is None else checked_ones(ones, stoquastic)
-    wanted = Observables.read({} if observables is None else observables, stoquastic.n_sites, signs)
+    wanted = Observables.read(
+        {} if observables is None else observables, stoquastic.n_sites, signs, ones
+    )
     method = "chains" if guided else method
     return Problem(stoquastic, wanted, start, seed, method, guided, beta, ones)
 

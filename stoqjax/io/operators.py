@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from stoqjax.errors import InvalidInput
-from stoqjax.quantum import Hamiltonian
+from stoqjax.quantum import Hamiltonian, Sector
 
 
 def from_qiskit(operator: Any, n_sites: int | None = None) -> Hamiltonian:
@@ -33,24 +33,37 @@ def from_qiskit(operator: Any, n_sites: int | None = None) -> Hamiltonian:
     return Hamiltonian.from_paulis(terms, n_sites)
 
 
-def from_netket(operator: Any, *, ignore_constraint: bool = False) -> Hamiltonian:
+def from_netket(operator: Any, *, ignore_constraint: bool = False) -> Hamiltonian | Sector:
     """From a `LocalOperator`, `Ising`, `Heisenberg` or `PauliStrings`, or a sum of those.
 
-    Bit 0 is a site's first local state, so `to_sparse()` equals `operator.to_sparse()`. A
-    constrained space, such as `total_sz=0`, may lack the ground state of the whole space;
-    `ignore_constraint` accepts it all the same.
+    Bit 0 is a site's first local state, so `to_sparse()` equals `operator.to_sparse()`. A space
+    with a fixed `total_sz` or `n_particles` gives a `Sector`, and other constraints are refused.
+    With `ignore_constraint`, the result is a `Hamiltonian` on all states.
     """
     if not hasattr(getattr(operator, "hilbert", None), "shape"):
         raise InvalidInput(f"expected a NetKet operator on spins, not {type(operator).__name__}")
     space = operator.hilbert
     if set(space.shape) != {2}:
         raise InvalidInput(f"every site must have two states, unlike those of {space!s:.100}")
-    if getattr(space, "constrained", False) and not ignore_constraint:
-        raise InvalidInput(
-            f"{space!s:.100} is constrained, and a Hamiltonian here acts on all states; pass "
-            "ignore_constraint=True if the ground state of the whole space is the one you want"
-        )
-    return _netket_terms(operator, int(space.size))
+    hamiltonian = _netket_terms(operator, int(space.size))
+    if ignore_constraint or not getattr(space, "constrained", False):
+        return hamiltonian
+    return Sector(hamiltonian, _fixed_ones(space))
+
+
+def _fixed_ones(space: Any) -> int:
+    """NetKet fixes the sum of the sites' values, which are +1 and -1 for spins."""
+    constraint = getattr(space, "constraint", None)
+    kind = type(constraint)
+    if constraint and kind.__name__ == "SumConstraint" and kind.__module__.startswith("netket."):
+        zero, one = map(float, space.local_states)
+        ones = (float(constraint.sum_value) - space.size * zero) / (one - zero)
+        if ones in range(space.size + 1):
+            return int(ones)
+    raise InvalidInput(
+        f"{space!s:.100} is constrained, but not to one total_sz or number of particles; pass "
+        "ignore_constraint=True if the answer on all states is the one you want"
+    )
 
 
 def _netket_terms(operator: Any, n_sites: int) -> Hamiltonian:

@@ -7,11 +7,13 @@ from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.imaginary_time import trotter
 from stoqjax.quantum.models import lattice, rydberg, tfim, xxz
 from stoqjax.quantum.parent import classical_hamiltonian, gibbs_machine, parent_hamiltonian
+from stoqjax.quantum.sectors import Sector
 
 __all__ = [
     "Circuit",
     "Hamiltonian",
     "PositiveOperator",
+    "Sector",
     "classical_hamiltonian",
     "convert",
     "gibbs_machine",

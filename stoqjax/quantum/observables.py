@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from stoqjax.arrays import Array, Scalar, Static, bit_table, positive_number, reordering
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
+from stoqjax.quantum.sectors import Sector
 from stoqjax.quantum.signs import conjugate
 from stoqjax.quantum.terms import Terms, entry_signs
 from stoqjax.runtime.programs import program
@@ -98,6 +99,9 @@ class Operators:
         return Hamiltonian.from_batches(batches, n_sites)
 
 
+Observable = Hamiltonian | Sector | Operators | Function
+
+
 class Tolerance(NamedTuple):
     rtol: float
     atol: float
@@ -115,7 +119,9 @@ class Observables(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
 
     @classmethod
-    def read(cls, given: Any, n_sites: int, signs: np.ndarray) -> "Observables":
+    def read(
+        cls, given: Any, n_sites: int, signs: np.ndarray, ones: int | None = None
+    ) -> "Observables":
         """Check the user's mapping, and move its operators to the basis with cured signs."""
         if not isinstance(given, Mapping):
             raise InvalidInput("observables must map names to Hamiltonians or to functions of bits")
@@ -123,6 +129,13 @@ class Observables(NamedTuple):
             raise InvalidInput("the name 'energy' is kept for the Hamiltonian; choose another")
         operators, functions = {}, {}
         for name, observable in given.items():
+            if isinstance(observable, Sector):
+                if observable.ones != ones:
+                    raise InvalidInput(
+                        f"observable {name!r} acts on the states with {observable.ones} ones; "
+                        f"give ones={observable.ones}, or observe its .hamiltonian"
+                    )
+                observable = observable.hamiltonian
             if isinstance(observable, Hamiltonian | Operators):
                 if observable.n_sites > n_sites:
                     raise InvalidInput(
@@ -202,7 +215,7 @@ def _shape(name: str, function: Function, n_sites: int) -> tuple[int, ...]:
         ) from error
     if result.dtype.kind == "c" or not result.size:
         raise InvalidInput(f"observable {name!r} must give one real number or more")
-    if _may_overrun(traced.jaxpr) and _overrun(function, _probes(n_sites)).get():
+    if _may_overrun(traced.jaxpr) and _overrun(function, probes(n_sites)).get():
         raise InvalidInput(
             f"observable {name!r} indexes past the end of an array, which JAX would let pass; "
             f"the bits are numbered 0 to {n_sites - 1}, so use `% {n_sites}` or jnp.clip"
@@ -228,7 +241,7 @@ def _asks_to_clip(gather: Mapping[str, Any]) -> bool:
     return is_clipped and bool(gather["dimension_numbers"].collapsed_slice_dims)
 
 
-def _probes(n_sites: int) -> Int[np.ndarray, "states sites"]:
+def probes(n_sites: int) -> Int[np.ndarray, "states sites"]:
     """Indices can depend on the bits, so states from empty to full are tried."""
     fillings = np.linspace(0, 1, _PROBES)[:, None]
     return (generator(np.zeros(2, np.uint32)).random((_PROBES, n_sites)) < fillings).astype(

@@ -12,6 +12,7 @@ from stoqjax.errors import InvalidInput, NotSaved
 from stoqjax.machines import DBM, HBM, RBM, square
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.scales import symmetry_breaking
+from stoqjax.quantum.sectors import Sector, with_ones
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.quantum.statevector import one_thread
 from stoqjax.quantum.symmetry import Symmetry
@@ -73,7 +74,7 @@ class FittedState:
 def fit_ground_state(
     key: Key,
     machine: RBM | DBM,
-    hamiltonian: Hamiltonian,
+    hamiltonian: Hamiltonian | Sector,
     *,
     symmetry: Symmetry = None,
     ones: int | None = None,
@@ -97,6 +98,7 @@ def fit_ground_state(
     seed, rtol = seed_of(key), positive_number(rtol, "rtol")
     max_steps = whole_number(max_steps, "max_steps")
     check_method(method)
+    hamiltonian, ones = with_ones(hamiltonian, ones)
     stoquastic, signs = stoquastic_form(hamiltonian)
     dbm = machine.as_dbm() if isinstance(machine, RBM) else machine
     if not isinstance(dbm, DBM) or not dbm.weights or not all(dbm.sizes):

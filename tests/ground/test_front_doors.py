@@ -101,3 +101,36 @@ def test_order(power):
 def test_bad_observables_are_refused(build, message):
     with pytest.raises(sx.InvalidInput, match=message):
         sx.measure(KEY, CHAIN, {"it": build()})
+
+
+def test_a_sector_keeps_its_ones(tmp_path):
+    field = sx.Hamiltonian.from_paulis([("Z", (0,), 0.4)])
+    sx.save(
+        tmp_path / "sector.stoq", field + 2 * sx.Sector(HEISENBERG, 1) - sx.Sector(HEISENBERG, 1)
+    )
+    sector, single = sx.load(tmp_path / "sector.stoq"), 1 << np.arange(6)
+    matrix = (HEISENBERG + field).to_sparse().toarray()[np.ix_(single, single)]
+    np.testing.assert_allclose(sector.to_sparse().toarray(), matrix)
+    lowest, result = np.linalg.eigvalsh(matrix)[0], sx.measure(KEY, sector, {"again": sector})
+    assert [estimate.value for estimate in result.values()] == pytest.approx([lowest] * 2)
+    assert np.all(sx.shots(KEY, sector, 20, 0.1).visible.sum(axis=1) == 1)
+    fitted = sx.fit_ground_state(KEY, sx.RBM.init(KEY, 6, 2), sector, max_steps=0)
+    assert fitted.ones == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda sector: sx.measure(KEY, sector, ones=3), "cannot go with ones=3"),
+        (lambda sector: sx.measure(KEY, HEISENBERG, {"it": sector}), "give ones=1"),
+        (lambda sector: sector + sx.Sector(HEISENBERG, 2), "cannot go with"),
+        (lambda sector: sx.measure(KEY, CHAIN - sector), "conserves"),
+        (sx.ground_state, "not Sector"),
+        (lambda sector: sx.trotter(sector, 0.1, 1), "not Sector"),
+        (lambda sector: sx.tune_steps(sector, 1), "not Sector"),
+        (lambda sector: sx.walk(KEY, sector, 1), "not Sector"),
+    ],
+)
+def test_a_sector_is_never_dropped(call, message):
+    with pytest.raises(sx.InvalidInput, match=message):
+        call(sx.Sector(HEISENBERG, 1))

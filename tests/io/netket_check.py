@@ -38,8 +38,27 @@ for operator in (local, strings, ising):
 
 sector = o.Heisenberg(nk.hilbert.Spin(0.5, 4, total_sz=0), graph)
 assert sx.io.from_netket(sector, ignore_constraint=True).n_sites == 4
+key, fields = jax.random.key(0), [0.9, -0.2, 1.5, 0.4]
+for space, ones in [
+    (nk.hilbert.Spin(0.5, 4, total_sz=1), 1),
+    (nk.hilbert.Spin(0.5, 4, total_sz=1, inverted_ordering=True), 3),
+    (nk.hilbert.Fock(1, 4, n_particles=1), 1),
+]:
+    z = o.LocalOperator(space, [np.diag([h, -h]) for h in fields], [[i] for i in range(4)])
+    hop = -dense_paulis([("XX", (0, 1), 1), ("YY", (0, 1), 1)], 2).real
+    operator = z + o.LocalOperator(space, [hop] * 3, [list(edge) for edge in graph.edges()])
+    converted, dense = sx.io.from_netket(operator), operator.to_dense()
+    assert converted.ones == ones
+    order = np.argsort(space.states_to_local_indices(space.all_states()) @ np.array([8, 4, 2, 1]))
+    np.testing.assert_allclose(converted.to_sparse().toarray(), dense[order][:, order], atol=1e-12)
+    levels, states = np.linalg.eigh(dense)
+    result = sx.measure(key, converted, {"z": sx.io.from_netket(z)})
+    assert result["energy"].value == pytest.approx(levels[0])
+    assert result["z"].value == pytest.approx(states[:, 0] @ z.to_dense() @ states[:, 0])
+
+halves = nk.hilbert.Spin(0.5, 2, total_sz=0) * nk.hilbert.Spin(0.5, 2, total_sz=1)
 for operator, message in [
-    (sector, "constrained"),
+    (o.spin.sigmaz(halves, 0), "constrained"),
     (o.spin.sigmaz(nk.hilbert.Spin(1, 2), 0), "two states"),
     (o.spin.sigmay(spins, 0), "complex"),
     (o.fermion.number(nk.hilbert.SpinOrbitalFermions(2), 0), "cannot be read"),

@@ -1,5 +1,6 @@
 """The ways to measure a ground state. A new one takes a file here, and a line in `METHODS`."""
 
+from stoqjax.ground.methods.contraction import Contraction
 from stoqjax.ground.methods.diagonalisation import Diagonalisation
 from stoqjax.ground.methods.protocol import Method
 from stoqjax.ground.methods.walkers import Walkers
@@ -9,6 +10,7 @@ WORLD_LINES = WorldLines()
 # Of two with equal forecasts, the earlier is tried first.
 METHODS: list[Method] = [
     Diagonalisation(),
+    Contraction(),
     WORLD_LINES,
     Walkers(WORLD_LINES),
 ]

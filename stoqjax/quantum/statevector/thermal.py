@@ -11,6 +11,7 @@ from stoqjax import graphs
 from stoqjax.errors import TooLarge
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
 from stoqjax.quantum.scales import flips_freely
+from stoqjax.quantum.sectors import strings_with_ones
 from stoqjax.quantum.statevector.states import ROUNDING
 from stoqjax.stats import Estimate
 
@@ -27,7 +28,7 @@ class _Basis:
 
     def __init__(self, n_sites: int, ones: int | None) -> None:
         self.n_sites, self.is_whole = n_sites, ones is None
-        self.strings = np.arange(1 << n_sites) if ones is None else _with_ones(n_sites, ones)
+        self.strings = np.arange(1 << n_sites) if ones is None else strings_with_ones(n_sites, ones)
 
     def column(
         self, sites: np.ndarray, n_flipped: int, values: np.ndarray
@@ -41,16 +42,6 @@ class _Basis:
             return after, values[local]
         places = np.searchsorted(self.strings, after) % len(after)
         return places, values[local] * (self.strings[places] == after)
-
-
-def _with_ones(n_sites: int, ones: int) -> _Strings:
-    none, by_count = np.zeros(0, int), {0: np.zeros(1, int)}
-    for bit in range(n_sites):
-        by_count = {
-            count: np.append(by_count.get(count, none), by_count.get(count - 1, none) + (1 << bit))
-            for count in range(max(0, ones - (n_sites - 1 - bit)), ones + 1)
-        }
-    return by_count[ones]
 
 
 @dataclass(frozen=True, eq=False)
