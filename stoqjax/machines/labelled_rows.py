@@ -59,13 +59,13 @@ class LabelledRows(np.ndarray):
         return _for_jax(self)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        if context and context[0].signature is None and array.shape[-1:] == self.shape[-1:]:
-            return LabelledRows(array, self.labels if len(_orders(context[1])) < 2 else None)
+        if context and context[0].signature is None and np.ndim(array):
+            return _labelled(np.asarray(array), _shared(context[1]))
         return np.asarray(array)[()] if return_scalar else np.asarray(array)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         result = super().__array_function__(function, types, args, options)
-        if function is np.where and len(args) == 3:
+        if (function is np.where and len(args) == 3) or function is np.copy:
             return _labelled_as(result, args)
         if function not in _ALONG_AN_AXIS or not args:
             return result
@@ -144,8 +144,8 @@ class TracedRows:
 
 
 _Rows = LabelledRows | TracedRows
-# No machine has a node of this name, so a labelled one refuses such columns.
-_UNKNOWN = "picked by a traced index"
+# No machine has nodes of these names, so a labelled one refuses such columns.
+_UNKNOWN, _MIXED = "picked by a traced index", "mixed from different columns"
 
 
 def _labelled(rows: Any, labels: Labels | None) -> Any:
@@ -206,9 +206,8 @@ def _operator(name: str, function: Callable[..., Any], is_reflected: bool) -> Ca
         if not any(isinstance(operand, TracedRows | jax.Array) for operand in operands):
             return getattr(np.ndarray, name)(*operands)
         plain = [jnp.asarray(x.rows) if isinstance(x, _Rows) else x for x in operands]
-        result, orders = function(*plain[:: -1 if is_reflected else 1]), _orders(operands)
-        is_kept = len(orders) == 1 and function is not operator.matmul
-        return _labelled(result, orders[0] if is_kept else None)
+        result = function(*plain[:: -1 if is_reflected else 1])
+        return result if function is operator.matmul else _labelled(result, _shared(operands))
 
     return method
 
@@ -248,6 +247,12 @@ def _orders(arrays: Iterable[object]) -> list[Labels]:
     found = [array.labels for array in arrays if isinstance(array, _Rows) and array.labels]
     width = max(map(len, found), default=0)
     return list({tuple(labels): labels for labels in found if len(labels) == width}.values())
+
+
+def _shared(operands: Iterable[object]) -> Labels | None:
+    """The labels of an elementwise result. Comparing rows by position must stay possible."""
+    orders = _orders(operands)
+    return (_MIXED,) * len(orders[0]) if len(orders) > 1 else next(iter(orders), None)
 
 
 def _labelled_as(result: np.ndarray, sources: Iterable[object]) -> np.ndarray:

@@ -105,6 +105,7 @@ def test_a_position_that_is_the_label_of_another_node_is_refused():
         lambda rows: np.roll(np.repeat(rows, 2, axis=0), 3, 0),
         lambda rows: np.unique(rows[[2, 2]], axis=0, return_counts=True)[0],
         lambda rows: rows.reshape(2, -1, 4),
+        np.copy,
         list,
     ],
 )
@@ -119,7 +120,9 @@ def test_rows_with_other_columns_are_not_mixed():
     for join in (np.concatenate, np.vstack, lambda pair: np.where(STATES, *pair)):
         with pytest.raises(sx.InvalidInput, match="different columns"):
             join([rows, rows[:, ORDER]])
-    assert (rows ^ rows[:, ORDER]).labels is None
+    for xor in (np.bitwise_xor, jax.jit(lambda first, second: first ^ second)):
+        with pytest.raises(sx.InvalidInput, match="mixed from different columns"):
+            path("abcd").energy(xor(rows, rows[:, ORDER]))
     assert getattr(np.roll(rows, 1, axis=1), "labels", None) is None
     assert_array_equal(np.hstack([rows[:, :1], rows[:, 1:]]), STATES)
 
