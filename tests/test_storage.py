@@ -15,6 +15,7 @@ from scipy import sparse
 
 import stoqjax as sx
 from stoqjax import storage
+from tests.oracles import random_terms
 
 RELEASED = Path(__file__).parent / "data" / "version-1.stoq"
 
@@ -52,6 +53,7 @@ def results():
 def assert_same(loaded, original):
     if isinstance(original, np.ndarray | jax.Array):
         np.testing.assert_array_equal(loaded, np.asarray(original), strict=True)
+        assert getattr(loaded, "labels", None) == getattr(original, "labels", None)
         return
     assert type(loaded) is type(original)
     if dataclasses.is_dataclass(original):
@@ -71,6 +73,62 @@ def test_everything_survives_a_round_trip(tmp_path, build):
     original = build()
     sx.save(tmp_path / "all.stoq", original)
     assert_same(sx.load(tmp_path / "all.stoq"), original)
+
+
+def random_value(rng, depth):
+    """Nested containers of machines, labelled rows, arrays in any type and layout, and scalars."""
+    kind, n = rng.integers(3 * (depth == 0), 9), int(rng.integers(2, 6))
+    if kind < 3:
+        items = [random_value(rng, depth - 1) for _ in range(rng.integers(5))]
+        return [items, tuple(items), dict(zip(random_labels(rng, 4), items, strict=False))][kind]
+    if kind == 3:
+        array = rng.normal(0, 50, rng.integers(0, 4, rng.integers(4)))
+        types = bool, np.int8, ">i8", np.float16, float, np.complex64, "U7"
+        return np.asarray(np.clip(array, -99, 99)).astype(types[rng.integers(7)]).T
+    if kind == 4:
+        scalars = (
+            None,
+            True,
+            -(3**50),
+            rng.normal(),
+            np.nan,
+            -np.inf,
+            "\0é\n",
+            np.uint8(7),
+            range(n),
+        )
+        return scalars[rng.integers(len(scalars))]
+    if kind == 5:
+        return sx.io.LabelledRows(rng.integers(0, 2, (3, n)), random_labels(rng, n))[:, ::-1]
+    if kind == 6:
+        return sx.Hamiltonian.from_terms(random_terms(rng, n + 2, 3), n + 2)
+    if kind == 7:
+        tables = np.where(rng.random((3, 4)) < 0.2, np.inf, rng.normal(size=(3, 4)))
+        return sx.HBM.from_factors(n, 1, [(rng.permutation(n + 1)[:2], row) for row in tables])
+    edges, labels = [(i, i + 1) for i in range(n - 1)], random_labels(rng, n)
+    ising = sx.Ising.from_arrays(rng.normal(size=n), edges, rng.normal(size=n - 1), labels=labels)
+    return sx.convert(ising, str(rng.choice(["ising", "boltzmann", "rbm", "dbm"]))).machine
+
+
+def random_labels(rng, n):
+    forms = (int, str, lambda i: (int(i), "a"), lambda i: frozenset([int(i)]), lambda i: i + 0.5)
+    return [forms[rng.integers(len(forms))](i) for i in rng.permutation(n).tolist()]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_value_comes_back_whole_over_any_earlier_file(tmp_path, seed):
+    rng, path = np.random.default_rng(seed), tmp_path / "value.stoq"
+    path.touch()
+    for _ in range(10):
+        path.chmod(0o600 | int(rng.integers(0o200)))
+        value, mode = [random_value(rng, 3) for _ in range(3)], path.stat().st_mode
+        sx.save(path, value)
+        assert_same(sx.load(path), value)
+        written = path.read_bytes()
+        with pytest.raises(sx.InvalidInput, match="cannot save"):
+            sx.save(path, [value, object()])
+        assert (path.read_bytes(), path.stat().st_mode) == (written, mode)
+        assert list(tmp_path.iterdir()) == [path]
 
 
 def test_a_released_file_still_opens():
