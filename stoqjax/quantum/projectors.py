@@ -14,8 +14,8 @@ from stoqjax.quantum.hamiltonian import Hamiltonian, Layout
 from stoqjax.quantum.imaginary_time import Splitting, split
 from stoqjax.quantum.terms import entry_signs
 
-# Levels are equal if they differ by float32 rounding of the flips, or float64 rounding of the rest.
-_INPUT_ROUNDING, _ROUNDING = 1e-6, 1e-14
+# Levels are equal if they differ by rounding: of entries given in float32, of flips, of diagonals.
+_FLOAT32_ROUNDING, _FLIP_ROUNDING, _ROUNDING = 1e-6, 1e-12, 1e-14
 _SMALL_AMPLITUDE = 1e-4
 _REFINEMENTS = 12
 
@@ -71,7 +71,7 @@ def mean_excess(spaces: list[GroundSpaces]) -> float:
 
 def _diagonalise(matrices: np.ndarray) -> tuple[np.ndarray, ...]:
     count, size, _ = matrices.shape
-    diagonal = matrices.diagonal(axis1=1, axis2=2)
+    diagonal, tolerance = matrices.diagonal(axis1=1, axis2=2), _rounding(matrices)
     matrices = matrices - diagonal.min(axis=1)[:, None, None] * np.eye(size)
     term, after, before = np.nonzero(matrices)
     block = graphs.components(count * size, term[:, None] * size + np.stack([after, before], 1))
@@ -88,10 +88,22 @@ def _diagonalise(matrices: np.ndarray) -> tuple[np.ndarray, ...]:
         x.reshape(count, size) for x in (low, high, amplitudes, leaders)
     )
     lowest = low.min(axis=1)
-    tolerance = _ROUNDING * np.abs(diagonal).max(axis=1) - _INPUT_ROUNDING * matrices.min((1, 2))
     amplitudes[low > (lowest + tolerance)[:, None]] = 0
     matrices -= lowest[:, None, None] * np.eye(size)
     return matrices, high.max(axis=1) - lowest, leaders, amplitudes
+
+
+def _rounding(matrices: np.ndarray) -> np.ndarray:
+    """How far rounding of its entries may have split each term's equal levels.
+
+    An entry was rounded to float32 if it fits 24 bits. One that fits 12, such as 1.5, is exact.
+    """
+    sizes, is_flip = np.abs(matrices), ~np.eye(matrices.shape[1], dtype=bool)
+    digits = np.frexp(sizes)[0]
+    is_rounded = (np.ldexp(digits, 24) % 1 == 0) & (np.ldexp(digits, 12) % 1 != 0)
+    flips = sizes.max(axis=(1, 2), where=is_flip, initial=0)
+    rounded = np.minimum(sizes.max(axis=(1, 2), where=is_rounded, initial=0), flips)
+    return _FLOAT32_ROUNDING * rounded + _FLIP_ROUNDING * flips + _ROUNDING * sizes.max(axis=(1, 2))
 
 
 def _perron(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,3 +1,4 @@
+import jax
 import networkx as nx
 import numpy as np
 import pytest
@@ -58,3 +59,21 @@ def test_known_models_at_any_size(n):
 def test_what_cannot_be_proved_is_not_guessed():
     with pytest.raises(sx.TooLarge, match="proof"):
         sx.is_frustration_free(sx.tfim(nx.cycle_graph(41), 0.0, -1.0))
+
+
+@pytest.mark.parametrize("splitting", [1e-7, 2.0**-30, np.float32(1e-7)])
+def test_a_small_splitting_is_not_rounding(splitting):
+    strings = [("XX", (0, 1), -1.0), ("XX", (1, 2), -1.0), ("YY", (0, 1), float(splitting))]
+    assert sx.is_frustration_free(sx.Hamiltonian.from_paulis(strings[:2]))
+    assert not sx.is_frustration_free(sx.Hamiltonian.from_paulis(strings))
+    bits = sx.walk(jax.random.key(0), sx.Hamiltonian.from_paulis(strings[::2]), 200).visible
+    assert (bits[:, 0] == bits[:, 1]).all()  # -XX + YY favours 00 + 11.
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_terms_that_were_rounded_to_float32_stay_free(seed):
+    terms = planted_terms(np.random.default_rng(seed), 6, 4, hopping=True)
+    given = sx.Hamiltonian.from_terms(terms, 6)
+    rounded = sx.Hamiltonian.from_terms([(s, np.float32(m)) for s, m in given.terms], 6)
+    state = classes(6, ground_spaces(rounded)).state
+    assert_allclose(state, projection_of_plus(terms, 6)[0], atol=1e-5)
