@@ -5,30 +5,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax.tree_util import Partial
+from jaxtyping import Bool
 
 from stoqjax.arrays import Array, Key, positive_number, whole_number
-from stoqjax.errors import InvalidInput, NotConverged, TooLarge
+from stoqjax.errors import InvalidInput, NotConverged, TooLarge, Unfinished
 from stoqjax.machines.hbm import checked_states
 from stoqjax.machines.topology import Topology
 from stoqjax.quantum import Hamiltonian, frustration
-from stoqjax.quantum.charges import share_charges
 from stoqjax.quantum.projectors import GroundSpaces, ground_spaces
 from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.random import Seed, fork, generator, random_bits, seed_of
 from stoqjax.runtime.runner import Runner
-from stoqjax.sampling.independent import MAX_SAMPLE_BYTES
 from stoqjax.sampling.kernels.protocol import Chains, Sweeping
 from stoqjax.sampling.kernels.term_moves import TermMoves, Trail, local_moves, rates
+from stoqjax.sampling.race import Race, Rules, check_sample_size
 from stoqjax.sampling.recorder import Ones, Recorder
 from stoqjax.sampling.samples import Diagnostics, Samples
-from stoqjax.stats.independence import DRAWS, Tally, watched_pairs
+from stoqjax.stats.independence import DRAWS, Block, watched_pairs
 
 # Correlations between successive draws that pass: on trial, and over the whole run.
 _TRIAL_LIMIT, _FINAL_LIMIT = 0.06, 0.15
 # The default limit on the search for a stride: in term updates, or in steps if that is more.
 _SEARCH_UPDATES, _SEARCH_STEPS = 2e9, 2e4
 _DRIFT_SIGMAS = 7.0
+# From this stride on, walkers that fail are asked whether they share a class at all.
+_DOUBTFUL_STRIDE = 16
 
 _FRUSTRATED = "no state minimises every term, so there is no walk; use measure or ground_state"
 _BAD_START = "no state that minimises every term has weight on start; give another, or none"
@@ -58,13 +60,12 @@ def walk(
 
     A degenerate ground space splits the strings into classes that no walker leaves. A string of
     bits as `start` picks its class. Without one, up to 18 sites give the projection of |+>.
-    So do more if |+> is a ground state; otherwise walkers in different classes raise.
+    So do more if |+> is a ground state; otherwise the walkers must be proved to share a class.
     """
     seed, n = seed_of(key), whole_number(n, "n")
     spaces, n_sites = ground_spaces(stoquastic_form(hamiltonian)[0]), hamiltonian.n_sites
     limit = math.inf if max_updates is None else positive_number(max_updates, "max_updates")
-    if n * n_sites > MAX_SAMPLE_BYTES:
-        raise TooLarge(f"the samples are past the limit of {MAX_SAMPLE_BYTES:.0e} bits; draw fewer")
+    check_sample_size(n, n_sites)
     if start is not None and (start := checked_states(start, Topology(n_sites, 0, ()))).ndim > 1:
         raise InvalidInput(f"start must be one string of {n_sites} bits")
     rng, shifts = generator(fork(seed, 0)), np.arange(n_sites)[::-1]
@@ -94,9 +95,12 @@ def walk(
         bits = rng.random((n_sites, count)) < np.linspace(0, 1, count)
         spaces += _idle_flips(n_sites, spaces)
     else:
-        bits = np.tile(start[:, None], count)
+        from stoqjax.quantum.connectivity import dispersed
+
+        bits = dispersed(rng, spaces, start, count).T
     with Runner(limit, progress, "walk") as runner:
-        return _Walk(spaces, literal, bits, needed, start is not None, seed, runner).samples(n)
+        walkers = _Walkers(spaces, literal, bits, needed, start is not None, seed, runner)
+        return _samples(walkers, n)
 
 
 def walk_matrix(hamiltonian: Hamiltonian) -> WalkMatrix:
@@ -122,8 +126,8 @@ def walk_matrix(hamiltonian: Hamiltonian) -> WalkMatrix:
     return WalkMatrix(matrix, float(1 / (2 * total)))
 
 
-class _Walk:
-    """Walkers that lengthen their stride until their draws are nearly independent."""
+class _Walkers:
+    """A sampler for `Race`. A walker that meets an amplitude of 0 is outside the ground state."""
 
     def __init__(
         self,
@@ -135,84 +139,93 @@ class _Walk:
         seed: Seed,
         runner: Runner,
     ) -> None:
-        (n_sites, self.count), rng = bits.shape, generator(fork(seed, 1))
-        self.kernel, self.runner = TermMoves.plan(n_sites, spaces, literal), runner
-        self.n_sites, self.has_start = n_sites, has_start
-        self.pairs = watched_pairs(rng, n_sites, [batch.sites for batch in spaces])
-        self.spaces, self.share_charges = spaces, has_start
-        self.stride, self.step_cost = 1, billed * self.kernel.updates
+        (self.n_sites, self.chains), self.rng = bits.shape, generator(fork(seed, 1))
+        self.kernel, self.runner = TermMoves.plan(self.n_sites, spaces, literal), runner
+        self.spaces, self.has_start = spaces, has_start
+        self.stride, self.spent, self.step_cost = 1, 0.0, billed * self.kernel.updates
+        self.is_started, self.start_cost = True, 0.0
+        # Up to the limit of enumeration, the walkers were drawn from one class.
+        self.are_joined = has_start or self.n_sites <= frustration.ENUMERATED_SITES
+        self.has_faults, self.climbs, self.climbed_steps = False, np.zeros(self.chains), 0
         self.run = runner.start(
             Sweeping(self.kernel),
             Chains.of(self.kernel, bits.astype(np.int8)),
             fork(seed, 2),
-            Recorder(self.kernel, (Ones(0, n_sites),), n_sites),
+            Recorder(self.kernel, (Ones(0, self.n_sites),), self.n_sites),
             cost=self.step_cost,
         )
 
-    def samples(self, n: int) -> Samples:
-        allowance = self.runner.limit
-        if allowance == math.inf:
-            allowance = max(_SEARCH_UPDATES, _SEARCH_STEPS * self.step_cost)
-        n_blocks, last = max(1, -(-n // (DRAWS * self.count))), None
-        while self.runner.spent + DRAWS * self.stride * self.step_cost <= allowance:
-            last = self._draw(1, n, _TRIAL_LIMIT)
-            if last and last.diagnostics.converged:
-                self.runner.reserve(n_blocks * DRAWS * self.stride * self.step_cost, "the samples")
-                last = self._draw(n_blocks, n, _FINAL_LIMIT)
-                if last and last.diagnostics.converged:
-                    return last
-            self.stride *= 2
-        cause = (
-            "the gap is small, or the ground space is degenerate and needs start="
-            if last or not self.run.steps
-            else "they still meet amplitudes of 0, so H may be frustrated, or need start="
-        )
-        raise NotConverged(
-            f"the walkers did not mix within max_updates={allowance:.1e}: {cause}", last
-        )
+    def draw(self, discarded: int) -> tuple[Block, Bool[np.ndarray, " draws"]]:
+        self.run.advance(discarded * self.stride)
+        self.block = self.run.observe(DRAWS, self.stride)
+        self.spent += (discarded + DRAWS) * self.stride * self.step_cost
+        faults, climbs = self.run.read(_tallies)
+        self.run.change(Partial(_restarted))
+        self.has_faults = bool(faults.any())
+        if self.has_faults and self.has_start:
+            raise InvalidInput(_BAD_START)
+        self.are_joined &= not self.has_faults  # A repair may lead to another class.
+        if discarded:  # On trial, walkers may still be climbing from their starts.
+            self.climbs, self.climbed_steps = np.zeros(self.chains), 0
+        else:
+            self.climbs = self.climbs + climbs
+            self.climbed_steps += DRAWS * self.stride
+        return self.block, np.tile(faults == 0, DRAWS)
 
-    def _draw(self, n_blocks: int, n: int, limit: float) -> Samples | None:
-        """None if a walker met an amplitude of 0, and so was outside the ground state."""
-        tally, size = Tally(self.pairs), DRAWS * self.count
-        bits, climbs = np.empty((min(n, n_blocks * size), self.n_sites), np.int8), 0.0
-        for number in range(n_blocks):
-            self.run.change(Partial(_restarted))
-            block = self.run.observe(DRAWS, self.stride)
-            faults, climbed = self.run.read(_tallies)
-            if faults.any():
-                if self.has_start:
-                    raise InvalidInput(_BAD_START)
-                self.share_charges = False  # A repair may change them.
-                return None
-            tally.add(block)
-            rows = bits[number * size : (number + 1) * size]
-            rows[:] = block.bits(self.n_sites, len(rows))
-            climbs = climbs + climbed.astype(float)
-        self._check_charges(block.bits(self.n_sites, self.count))
-        verdict = tally.verdict()
-        converged = verdict.correlation <= limit
-        if converged and limit == _FINAL_LIMIT:
-            self._check_drift(np.asarray(climbs), n_blocks * DRAWS * self.stride)
-        figures = len(bits) * verdict.ess_per_draw, verdict.r_hat, converged
-        details: dict[str, Any] = {"kernel": "walk", "chains": self.count, "stride": self.stride}
-        spent = float(self.runner.spent)
-        return Samples(bits, Diagnostics("chains", *figures, updates=spent, **details))
+    def adapt(self, growth: float, saw_forbidden: bool) -> None:
+        if self.stride >= _DOUBTFUL_STRIDE and not saw_forbidden:
+            self.check_class()
+        self.stride = math.ceil(self.stride * growth)
 
-    def _check_charges(self, strings: np.ndarray) -> None:
-        """No statistic of a few sites can tell classes apart that differ in a long parity."""
-        self.share_charges = self.share_charges or share_charges(self.spaces, strings)
-        if not self.share_charges:
+    def details(self) -> dict[str, Any]:
+        return {"kernel": "walk", "chains": self.chains, "stride": self.stride}
+
+    def check_class(self) -> None:
+        """No statistic of a few sites can tell classes apart that differ in, say, a long parity."""
+        if self.are_joined:
+            return
+        from stoqjax.quantum.connectivity import are_joined
+
+        strings = self.block.bits(self.n_sites, self.chains)
+        if not are_joined(self.rng, self.spaces, strings):
             raise NotConverged(
-                "the walk keeps a charge, such as the number of ones or a parity, and several of "
-                "its values may hold a ground state; choose one with start=, or sample "
-                "ground_state(H).distribution"
+                "no flips were found that join all walkers, so the walk may keep something, such "
+                "as the number of ones or a parity, of which several values hold a ground state; "
+                "choose one with start=, or sample ground_state(H).distribution"
             )
+        self.are_joined = True
 
-    def _check_drift(self, climbs: np.ndarray, steps: int) -> None:
+    def check_drift(self) -> None:
         """Ratios of one state cancel around loops. Those of frustrated terms climb for ever."""
-        noise = _DRIFT_SIGMAS * climbs.std() / math.sqrt(self.count)
-        if climbs.mean() > noise + 1e-6 * steps * self.kernel.updates:
+        if not self.climbed_steps:
+            self.draw(0)
+        noise = _DRIFT_SIGMAS * self.climbs.std() / math.sqrt(self.chains)
+        if self.climbs.mean() > noise + 1e-6 * self.climbed_steps * self.kernel.updates:
             raise InvalidInput(f"the terms' amplitude ratios disagree around loops: {_FRUSTRATED}")
+
+
+def _samples(walkers: _Walkers, n: int) -> Samples:
+    pairs = watched_pairs(walkers.rng, walkers.n_sites, [batch.sites for batch in walkers.spaces])
+    search = max(_SEARCH_UPDATES, _SEARCH_STEPS * walkers.step_cost)
+    rules = Rules(_TRIAL_LIMIT, _FINAL_LIMIT, search)
+    race = Race([walkers], lambda _: None, pairs, walkers.runner, rules, n, walkers.n_sites)
+    try:
+        if drawn := race.run():
+            walkers.check_class()
+            walkers.check_drift()
+            if not walkers.has_faults:
+                return Samples(*drawn)
+    except Unfinished as error:
+        raise type(error)(str(error), race.best and Samples(*race.best)) from None
+    cause = (
+        "they still meet amplitudes of 0, so H may be frustrated, or need start="
+        if walkers.has_faults
+        else "the gap is small, or the ground space is degenerate and needs start="
+    )
+    partial = Samples(*race.best) if race.best and not walkers.has_faults else None
+    raise NotConverged(
+        f"the walkers did not mix within max_updates={race.allowance:.1e}: {cause}", partial
+    )
 
 
 def _restarted(chains: Chains) -> Chains:

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import stoqjax as sx
-from stoqjax.quantum.charges import share_charges
+from stoqjax.quantum.connectivity import are_joined, dispersed
+from stoqjax.quantum.frustration import classes
 from stoqjax.quantum.projectors import ground_spaces
 from stoqjax.runtime.random import Stream
 from stoqjax.sampling import walk_matrix
@@ -113,7 +114,7 @@ def test_frustration_is_refused_at_any_size():
         sx.walk(KEY, sx.tfim(nx.cycle_graph(21), 0.0, -1.0), 10, max_updates=1e7)
 
 
-@pytest.mark.parametrize(("side", "start"), [(4, None), (4, [0] * 16), (6, None)])
+@pytest.mark.parametrize(("side", "start"), [(4, None), (4, [0] * 16), (6, None), (6, [0] * 36)])
 def test_walkers_stuck_in_two_modes_do_not_pass(side, start):
     grid = nx.convert_node_labels_to_integers(sx.lattice(side, side))
     cold = sx.Ising.from_arrays(np.zeros(side**2), np.array(grid.edges), -2.0)
@@ -164,7 +165,7 @@ def test_walkers_that_differ_in_a_long_parity_do_not_pass():
         ((0b01, 0b10), lambda ones: ones),
     ],
 )
-def test_strings_share_charges_only_if_they_do(flip, charge):
+def test_strings_are_joined_only_if_they_share_their_charges(flip, charge):
     def joining(pair, width):
         term = np.zeros((2**width, 2**width))
         term[np.ix_(pair, pair)] = [[1, -1], [-1, 1]]
@@ -173,4 +174,40 @@ def test_strings_share_charges_only_if_they_do(flip, charge):
     terms = joining((1, 2), 2) + joining(flip, max(flip).bit_length())
     spaces = ground_spaces(sx.Hamiltonian.from_terms(terms))
     for pair in np.random.default_rng(0).integers(0, 2, (40, 2, 7)):
-        assert share_charges(spaces, pair) == (charge(pair[0].sum()) == charge(pair[1].sum()))
+        found = are_joined(np.random.default_rng(0), spaces, pair.astype(np.int8))
+        assert found == (charge(pair[0].sum()) == charge(pair[1].sum()))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_joined_and_dispersed_strings_match_enumeration(seed):
+    rng = np.random.default_rng(seed)
+    terms = planted_terms(rng, 8, 3 + seed // 2, hopping=seed % 2)
+    spaces = ground_spaces(sx.Hamiltonian.from_terms(terms, 8))
+    labels, strings = classes(8, spaces).labels, all_bits(8).astype(np.int8)
+    for first, second in rng.integers(0, 256, (10, 2)):
+        assert are_joined(rng, spaces, strings[labels == labels[first]])
+        assert are_joined(rng, spaces, strings[[first, second]]) == (
+            labels[first] == labels[second]
+        )
+        spread = dispersed(rng, spaces, strings[first], 32) @ (1 << np.arange(8)[::-1])
+        assert (labels[spread] == labels[first]).all()
+        assert (spread != first).any() == (np.sum(labels == labels[first]) > 1)
+
+
+def test_classes_that_share_every_additive_charge_do_not_pass():
+    # Ones come, go and hop, but for a parity. Site 0 flips alone only if site 24 holds a 1,
+    # which it never does. So no sum over sites is kept by every flip.
+    blocks = np.array([[1, 0, 0, 0.81], [0, 1, 1, 0]])
+    pairs = np.eye(4) - sum(np.outer(block, block) / (block @ block) for block in blocks)
+    gated = np.kron(np.diag([0, 1.0]), np.outer([0.9, -1], [0.9, -1]))
+    terms = [((i, (i + 1) % 24), pairs) for i in range(24)]
+    terms += [((24,), np.diag([0, 1.0])), ((24, 0), gated)]
+    with pytest.raises(sx.NotConverged, match=r"join all walkers.*start="):
+        sx.walk(KEY, sx.Hamiltonian.from_terms(terms), 100)
+
+
+def test_a_large_class_with_constrained_flips_is_proved_to_be_one():
+    grid = nx.convert_node_labels_to_integers(sx.lattice(8, 8))
+    hard_core = sx.HBM.from_factors(64, 0, [(edge, [0, 0, 0, np.inf]) for edge in grid.edges])
+    found = sx.walk(KEY, sx.parent_hamiltonian(hard_core), 4000).visible.mean(axis=0)
+    assert_allclose(found, sx.exact.marginals(hard_core), atol=0.035)
