@@ -23,7 +23,7 @@ from typing import IO, Any, TypeVar
 import jax
 import numpy as np
 
-from stoqjax.errors import InvalidInput
+from stoqjax.errors import InvalidInput, TooLarge
 
 if sys.platform != "win32":
     import fcntl
@@ -163,7 +163,7 @@ def read(file: IO[bytes], path: str | os.PathLike) -> Any:
                 raise ValueError("its manifest names another format")
             if manifest["version"] <= VERSION:
                 return _decode(manifest["value"], archive)
-    except MemoryError:
+    except (MemoryError, TooLarge):
         raise
     except Exception as error:  # Damage surfaces as almost any type, from zipfile or NumPy.
         raise InvalidInput(f"{path} is damaged or is not a stoqjax file ({error})") from error

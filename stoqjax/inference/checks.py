@@ -14,6 +14,7 @@ from stoqjax.errors import InvalidInput
 from stoqjax.machines import HBM, Machine
 from stoqjax.machines.labelled_rows import LabelledRows
 from stoqjax.machines.labels import in_node_order, labels_of
+from stoqjax.machines.precision import Precise
 from stoqjax.sampling.log_z import visible_rows
 
 # Rows in any coding: an array, lists, a sparse matrix, a data frame or a `SampleSet`.
@@ -65,6 +66,8 @@ def n_visible_of(machine: Any) -> int:
             "this function cannot be traced; inside jit, vmap or grad, use mean_field, "
             "free_energy or stoqjax.exact"
         )
+    if isinstance(machine, Precise):
+        machine.check_precision()
     if np.ndim(machine.offset):
         raise InvalidInput("expected one machine, not a stack of them")
     for leaf in map(np.asarray, jax.tree.leaves(machine)):

@@ -141,6 +141,7 @@ def hidden_means(rbm: RBM, bits: Array) -> Array:
 def dense_arrays(machine: Machine) -> list[Array]:
     if not (rbm := as_rbm(machine)):
         raise InvalidInput(f"expected an RBM, not {type(machine).__name__}; see to_rbm and fit")
+    rbm.check_precision()
     weights = rbm.weights.toarray() if isinstance(rbm.weights, SparseWeights) else rbm.weights
     arrays = weights, rbm.visible_bias, rbm.hidden_bias, rbm.offset
     return [namespace(rbm).asarray(array, float) for array in arrays]

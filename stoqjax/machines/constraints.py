@@ -32,7 +32,7 @@ def safe_penalty(hbm: HBM, epsilon: float) -> float:
     margin = math.log(sum(len(nodes) for nodes, _ in hard) / epsilon)
     ranges = [_highest(tables) - tables.min(axis=1) for tables in hbm.tables]
     spans = list(zip(hbm.topology.factors, ranges, strict=True))
-    if _has_safe_values(hbm):
+    if has_safe_values(hbm):
         # A broken factor is mended by resetting its own nodes.
         pulls = np.full(hbm.n_nodes, math.log(2))
         for nodes, span in spans:
@@ -48,7 +48,7 @@ def safe_penalty(hbm: HBM, epsilon: float) -> float:
 
 def single_flips_connect(hbm: HBM) -> bool:
     """Whether flips of single nodes can be shown to join all allowed states."""
-    if _has_safe_values(hbm):
+    if has_safe_values(hbm):
         return True
     hard = constraints(hbm)
     involved = np.unique(np.concatenate([nodes.ravel() for nodes, _ in hard]))
@@ -65,7 +65,7 @@ def single_flips_connect(hbm: HBM) -> bool:
     return len(np.unique(classes[states])) == 1
 
 
-def _has_safe_values(hbm: HBM) -> bool:
+def has_safe_values(hbm: HBM) -> bool:
     """Whether each node has a value that breaks nothing, as 0 does for hard-core particles."""
     breaks = np.zeros((2, hbm.n_nodes), bool)
     for nodes, forbidden in constraints(hbm):

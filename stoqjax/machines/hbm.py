@@ -12,6 +12,7 @@ from jaxtyping import Float, Int, Shaped
 
 from stoqjax.arrays import Array, Scalar, is_bit, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.machines.precision import Precise
 from stoqjax.machines.topology import MAX_ARITY, NodeCounts, Topology, index_rows, positions_by_key
 from stoqjax.runtime.programs import Program
 from stoqjax.storage import storable
@@ -24,7 +25,7 @@ Energies = Float[jax.Array, "*rows"]
 
 @storable
 @struct.dataclass
-class HBM(NodeCounts):
+class HBM(NodeCounts, Precise):
     """A machine with weight `exp(-offset - sum of table entries)`; +inf forbids a state.
 
     `tables[g]` belongs to `topology.factors[g]`. A factor's first node is the most significant bit
@@ -82,6 +83,7 @@ class HBM(NodeCounts):
         n_hidden: int,
         groups: Iterable[Group],
         offset: Scalar = 0.0,
+        needs_x64: bool | None = None,
     ) -> "HBM":
         """Build, unchecked, from pairs of nodes and energies."""
         groups = [group for group in groups if len(group[0])]
@@ -95,7 +97,7 @@ class HBM(NodeCounts):
                 factors.append(np.concatenate([groups[i][0] for i in positions], dtype=np.int32))
                 stacked.append(tables)
         topology = Topology(int(n_visible), int(n_hidden), tuple(factors))
-        return cls(topology, tuple(stacked), xp.asarray(offset, dtype=float))
+        return cls(topology, tuple(stacked), xp.asarray(offset, dtype=float), needs_x64=needs_x64)
 
     @property
     def groups(self) -> list[Group]:
@@ -104,10 +106,11 @@ class HBM(NodeCounts):
 
     def energy(self, states: States) -> Energies:
         """The energy of bits, visible nodes first. Traced rows of anything else give NaN."""
-        factors = self.topology.factors
+        factors = self.to_hbm().topology.factors
         return _energy(factors, self.tables, self.offset, checked_states(states, self))
 
     def to_hbm(self) -> "HBM":
+        self.check_precision()
         return self
 
     def __repr__(self) -> str:
@@ -181,4 +184,4 @@ def square(machine: Machine) -> HBM:
         copied = is_hidden.any(axis=1)
         groups.append((nodes, tables * np.where(copied, 1.0, 2.0)[:, None]))
         groups.append(((nodes + hbm.n_hidden * is_hidden)[copied], tables[copied]))
-    return HBM.from_groups(hbm.n_visible, 2 * hbm.n_hidden, groups, 2 * hbm.offset)
+    return HBM.from_groups(hbm.n_visible, 2 * hbm.n_hidden, groups, 2 * hbm.offset, hbm.needs_x64)

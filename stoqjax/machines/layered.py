@@ -18,6 +18,7 @@ from stoqjax.errors import InvalidInput
 from stoqjax.machines.hbm import HBM, Energies, States, checked_states, unless_miscoded
 from stoqjax.machines.labels import checked_labels, in_node_order, with_hidden
 from stoqjax.machines.pairwise import BoltzmannMachine, finite_array
+from stoqjax.machines.precision import Precise
 from stoqjax.machines.sparse import SparseWeights, entries_of, weight_matrix
 from stoqjax.machines.topology import Topology, check_node_count
 from stoqjax.runtime.programs import Program, program
@@ -29,7 +30,7 @@ INITIAL_WEIGHT_SCALE = 0.01
 
 @storable
 @struct.dataclass
-class DBM:
+class DBM(Precise):
     """`E = offset - sum_l biases[l].x_l - sum_l x_l.weights[l].x_(l+1)`; layer 0 is visible."""
 
     weights: tuple[Float[Array, "lower upper"] | SparseWeights, ...]
@@ -120,7 +121,9 @@ class DBM:
             values.append(entries)
         topology = Topology(self.n_visible, self.n_hidden, (np.concatenate(edges),))
         biases, labels = xp.concatenate(self.biases), self.labels
-        return BoltzmannMachine(topology, labels, biases, xp.concatenate(values), self.offset)
+        return BoltzmannMachine(
+            topology, labels, biases, xp.concatenate(values), self.offset, needs_x64=self.needs_x64
+        )
 
     def to_hbm(self) -> HBM:
         return self.to_boltzmann_machine().to_hbm()
@@ -128,7 +131,7 @@ class DBM:
 
 @storable
 @struct.dataclass
-class RBM:
+class RBM(Precise):
     """`E = offset - a.x - x.W.h - b.h`, where W is `weights`."""
 
     weights: Float[Array, "visible hidden"] | SparseWeights
@@ -191,9 +194,8 @@ class RBM:
 
     def as_dbm(self) -> DBM:
         """The same machine as a DBM of two layers."""
-        return DBM(
-            (self.weights,), (self.visible_bias, self.hidden_bias), self.offset, self.visible_labels
-        )
+        weights, biases = (self.weights,), (self.visible_bias, self.hidden_bias)
+        return DBM(weights, biases, self.offset, self.visible_labels, needs_x64=self.needs_x64)
 
     def to_hbm(self) -> HBM:
         return self.as_dbm().to_hbm()

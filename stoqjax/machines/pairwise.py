@@ -12,12 +12,13 @@ from stoqjax.arrays import Array, is_traced, namespace, real_array, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.hbm import HBM, Energies, States
 from stoqjax.machines.labels import checked_labels, in_node_order, labels_of
+from stoqjax.machines.precision import Precise
 from stoqjax.machines.topology import NodeCounts, Topology, index_rows
 from stoqjax.storage import storable
 
 
 @struct.dataclass
-class _OnGraph(NodeCounts, ABC):
+class _OnGraph(NodeCounts, Precise, ABC):
     """`topology` holds the edges alone. `labels` names the nodes, or is None."""
 
     topology: Topology = struct.field(pytree_node=False)
@@ -46,7 +47,7 @@ class _OnGraph(NodeCounts, ABC):
             (nodes, xp.outer(on_nodes, np.array(unit))),
             (self.edges, xp.outer(on_edges, np.outer(unit, unit))),
         ]
-        return HBM.from_groups(self.n_visible, self.n_hidden, groups, offset)
+        return HBM.from_groups(self.n_visible, self.n_hidden, groups, offset, self.needs_x64)
 
 
 @storable

@@ -38,13 +38,17 @@ def to_spins(machine: BoltzmannMachine) -> Ising:
     biases, weights = machine.biases, machine.weights
     h = -biases / 2 - _at_nodes(machine, weights) / 4
     offset = machine.offset - biases.sum() / 2 - weights.sum() / 4
-    return Ising(machine.topology, machine.labels, h, -weights / 4, offset)
+    return Ising(
+        machine.topology, machine.labels, h, -weights / 4, offset, needs_x64=machine.needs_x64
+    )
 
 
 def to_bits(ising: Ising) -> BoltzmannMachine:
     biases = 2 * (_at_nodes(ising, ising.J) - ising.h)
     offset = ising.offset - ising.h.sum() + ising.J.sum()
-    return BoltzmannMachine(ising.topology, ising.labels, biases, -4 * ising.J, offset)
+    return BoltzmannMachine(
+        ising.topology, ising.labels, biases, -4 * ising.J, offset, needs_x64=ising.needs_x64
+    )
 
 
 def _at_nodes(machine: Ising | BoltzmannMachine, on_edges: Array) -> Array:

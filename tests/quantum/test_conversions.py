@@ -193,6 +193,7 @@ def test_summing_out_keeps_states_whose_local_probability_underflows():
 
 
 @pytest.mark.parametrize("target", ["dbm", "rbm", "ising"])
+@pytest.mark.filterwarnings("ignore:a table's energies differ")
 def test_the_error_counts_the_rounding_of_huge_energies(target):
     def machine(height, shift=0.0):
         second = np.array([0, 1, 3, 0]) + shift
@@ -370,3 +371,42 @@ def test_a_huge_penalty_is_refused_in_float32_and_right_in_float64(monkeypatch):
         found = np.asarray(sx.exact.probabilities(dbm))
     odds = np.exp(-sum(table[3] for _, table in factors))
     assert np.abs(found - np.array([1, 0, 0, odds]) / (1 + odds)).sum() / 2 <= error <= 1e-3
+
+
+@pytest.mark.parametrize("to", ["dbm", "rbm", "ising", "boltzmann"])
+def test_huge_weights_made_in_float64_are_refused_in_float32(to, tmp_path):
+    source = sx.HBM.from_factors(3, 0, [((0, 1, 2), [0, 0.3, 1e6, 0.1, 1e6, 0, 0.2, 0.5])])
+    with pytest.warns(UserWarning, match="JAX_ENABLE_X64"):
+        sx.convert(source, to)
+    with jax.enable_x64(True):
+        machine = sx.convert(source, to).machine
+        later = sx.to_hbm(machine), sx.square(machine), sx.to_ising(machine), sx.to_dbm(machine)
+        sx.save(tmp_path / "huge.stoq", machine)
+        found = sx.exact.probabilities(sx.load(tmp_path / "huge.stoq"))
+        np.testing.assert_allclose(found, sx.exact.probabilities(source), atol=1e-3)
+    key = jax.random.key(0)
+    for use in (
+        lambda m: sx.load(tmp_path / "huge.stoq"),
+        lambda m: m.energy(np.zeros(m.n_nodes)),
+        lambda m: sx.sample(key, m, 1, hidden=True),
+        lambda m: sx.run_chains(key, m, chains=1, sweeps=1),
+        lambda m: sx.estimate_log_z(key, m),
+        lambda m: sx.features(m, np.zeros(3)),
+        lambda m: jax.jit(sx.exact.log_z)(m),
+    ):
+        for each in (machine, *later):
+            with pytest.raises(sx.TooLarge, match="JAX_ENABLE_X64"):
+                use(each)
+
+
+def test_contradictions_in_a_wide_machine_are_refused():
+    rng, differ = np.random.default_rng(0), [np.inf, 0, 0, np.inf]
+    dense = [((i, j), rng.normal(0, 0.01, 4)) for i in range(40) for j in range(i)]
+
+    def with_ring(length):
+        ring = [((i, (i + 1) % length), differ) for i in range(length)]
+        return sx.HBM.from_factors(40, 0, dense + ring)
+
+    assert sx.to_dbm(with_ring(38)).n_visible == 40
+    with pytest.raises(sx.InvalidInput, match="contradict"):
+        sx.to_dbm(with_ring(39))

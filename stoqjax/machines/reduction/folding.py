@@ -37,4 +37,6 @@ def fold(machine: BoltzmannMachine, is_middle: np.ndarray) -> DBM:
         entries = places[lower[own]], places[upper[own]], np.asarray(machine.weights, float)[own]
         weights.append(SparseWeights.from_entries((sizes[layer], sizes[layer + 1]), *entries))
     biases = tuple(np.asarray(machine.biases, float)[layers == layer] for layer in range(3))
-    return DBM(tuple(weights), biases, np.asarray(machine.offset, float))
+    return DBM(
+        tuple(weights), biases, np.asarray(machine.offset, float), needs_x64=machine.needs_x64
+    )

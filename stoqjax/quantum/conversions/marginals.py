@@ -1,6 +1,7 @@
 """What conversions ask of contraction: hidden nodes summed out, and the weight of soft zeros."""
 
 import math
+import warnings
 
 import jax
 import numpy as np
@@ -11,6 +12,8 @@ from stoqjax.exact.queries import visible_table
 from stoqjax.machines import HBM
 from stoqjax.machines.constraints import constraints, safe_penalty, soften
 from stoqjax.machines.hbm import Group
+from stoqjax.machines.precision import is_x64
+from stoqjax.machines.satisfiability import check_satisfiable
 from stoqjax.machines.summing import sum_out, without_nodes
 from stoqjax.quantum.conversions.transfer import transfer_penalty
 
@@ -25,8 +28,8 @@ _FEW_NEIGHBOURS = 4
 _MODEST_PENALTY = 30.0
 # Makes the first penalty that is tried enough for most machines.
 _FIRST_MARGIN = 6.0
-# Rounding a penalty of this size to float32 moves a weight by about 1e-5.
-_MOST_FLOAT32_PENALTY = 200.0
+# Rounding an energy of this size to float32 moves a weight by about 1e-5.
+_MOST_FLOAT32_SPAN = 200.0
 
 
 def finite_machine(hbm: HBM, epsilon: float) -> tuple[HBM, float]:
@@ -48,25 +51,46 @@ def finite_machine(hbm: HBM, epsilon: float) -> tuple[HBM, float]:
                 return soft, excess
             # The forbidden weight falls at least as fast as exp(-penalty).
             penalty += min(excess + math.log(2 * excess / epsilon), 2 * penalty)
+    elif by_norms == math.inf:  # Finite norms prove that some state is allowed.
+        check_satisfiable(hbm)
     return soften(hbm, safe), epsilon
 
 
-def check_precision(hbm: HBM, soft: HBM, epsilon: float) -> None:
-    """Refuses a huge penalty in float32, where its weights would blur the allowed states."""
-    if jax.dtypes.canonicalize_dtype(float) == np.float64:
-        return
-    largest, rounding = 0.0, 0.0
-    for (nodes, given), tables in zip(hbm.groups, soft.tables, strict=True):
-        spans = np.ptp(np.asarray(tables)[np.isinf(given).any(axis=1)], axis=1)
-        largest = max(largest, spans.max(initial=0))
-        rounding += float(np.finfo(np.float32).eps) * nodes.shape[1] * spans.sum()
-    if largest > _MOST_FLOAT32_PENALTY and rounding > epsilon:
+def needs_x64(hbm: HBM, soft: HBM, epsilon: float) -> bool:
+    """Whether float32 would blur the likely states. In float32, that raises or warns instead."""
+    penalty = _blurring_span(soft, [np.isinf(given).any(axis=1) for given in hbm.tables], epsilon)
+    # A huge field is harmless: it becomes one weight, which cancels no other.
+    is_huge = [
+        (np.ptp(np.asarray(tables), axis=1) > _MOST_FLOAT32_SPAN) & (nodes.shape[1] > 1)
+        for nodes, tables in soft.groups
+    ]
+    span = penalty or _blurring_span(soft, is_huge, epsilon)
+    if is_x64() or not span:
+        return bool(span)
+    if penalty:
         raise TooLarge(
-            f"the least penalty that could be proved for forbidden states is {largest:,.0f}, and "
+            f"the least penalty that could be proved for forbidden states is {penalty:,.0f}, and "
             f"float32 cannot hold such weights to epsilon={epsilon:g}; set JAX_ENABLE_X64=1 to "
             "convert the machine and to use the result, use the machine as it is, or give it a "
             "penalty of your own with machines.soften"
         )
+    warnings.warn(
+        f"a table's energies differ by {span:.3g}, so sampling the converted machine in float32 "
+        f"may be off by more than epsilon={epsilon:g}; set JAX_ENABLE_X64=1, or write forbidden "
+        "states as inf",
+        stacklevel=2,
+    )
+    return False
+
+
+def _blurring_span(hbm: HBM, chosen: list[np.ndarray], epsilon: float) -> float:
+    """The widest span of the chosen tables, or 0 if float32 holds them well enough."""
+    largest, rounding = 0.0, 0.0
+    for (nodes, tables), rows in zip(hbm.groups, chosen, strict=True):
+        spans = np.ptp(np.asarray(tables)[rows], axis=1)
+        largest = max(largest, spans.max(initial=0))
+        rounding += float(np.finfo(np.float32).eps) * nodes.shape[1] * spans.sum()
+    return largest if largest > _MOST_FLOAT32_SPAN and rounding > epsilon else 0.0
 
 
 def _is_cheap(hbm: HBM, most_work: float) -> bool:

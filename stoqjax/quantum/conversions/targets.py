@@ -5,6 +5,7 @@ of `epsilon`, and the constant. They sit above `exact`, because contraction may 
 states' penalty.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from stoqjax.machines.reduction.expansion import METHODS, Expansion, expand
 from stoqjax.machines.reduction.folding import fold, middle_layer
 from stoqjax.machines.spins import to_bits, to_spins
 from stoqjax.machines.tables import on_host, without_constants
-from stoqjax.quantum.conversions.marginals import check_precision, finite_machine, restricted
+from stoqjax.quantum.conversions.marginals import finite_machine, needs_x64, restricted
 
 EPSILON = 1e-3
 
@@ -48,6 +49,8 @@ def convert(
     if isinstance(machine, _Pairwise) and not is_traced(machine):
         on_host(machine)  # Checks the weights, which some conversions only copy.
     converted, error = TARGETS[to](machine, epsilon, method)
+    if getattr(machine, "needs_x64", None):
+        converted = replace(converted, needs_x64=True)
     return Conversion(with_labels(converted, visible_labels(machine)), error)
 
 
@@ -92,9 +95,9 @@ def _as_edges(machine: Any) -> BoltzmannMachine | None:
 
 def _expand(hbm: HBM, epsilon: float, method: str | None, kept: np.ndarray) -> Expansion:
     finite, spent = finite_machine(hbm, epsilon / 10)
-    check_precision(hbm, finite, epsilon)
+    is_fine = needs_x64(hbm, finite, epsilon)
     expanded, error = expand(finite, epsilon - spent, method, kept)
-    return Expansion(expanded, spent + error)
+    return Expansion(replace(expanded, needs_x64=is_fine or None), spent + error)
 
 
 def _boltzmann(machine: Machine, epsilon: float, method: str | None) -> Expansion:
@@ -129,7 +132,9 @@ def _rbm(machine: Machine, epsilon: float, method: str | None) -> tuple[RBM, flo
     hbm = restricted(without_constants(on_host(machine)))
     edges, error = _expand(hbm, epsilon, method, np.arange(hbm.n_nodes) >= hbm.n_visible)
     dbm = fold(edges, np.arange(edges.n_nodes) >= hbm.n_visible)
-    return RBM(dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset), error
+    return RBM(
+        dbm.weights[0], dbm.biases[0], dbm.biases[1], dbm.offset, needs_x64=dbm.needs_x64
+    ), error
 
 
 TARGETS: dict[str, Any] = {
