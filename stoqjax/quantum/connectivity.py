@@ -48,7 +48,7 @@ def are_joined(rng: np.random.Generator, spaces: list[GroundSpaces], strings: _S
         for _ in range(n_sites if bias else 4 + turn):
             scores = scores if bias else rng.normal(size=n_sites)
             sweeps, visits = sweeps + 1, visits + len(strings) * len(blocks.sites)
-            if not _sweep(strings, scores, *blocks) and bias:
+            if not _sweep(strings, np.asarray(scores), *blocks) and bias:
                 break
         turn += 1
     return True
@@ -62,7 +62,7 @@ def dispersed(
     for number, string in enumerate(strings[n // 2 :]):
         bias = _BIASES[number % len(_BIASES)]
         for _ in range(4):
-            _sweep(string[None], bias + rng.normal(size=len(start)), *blocks)
+            _sweep(string[None], rng.normal(bias, size=len(start)), *blocks)
         # The ends of the class lie at the top of a slope, along the sites or against them.
         scores = bias * rng.permutation([1, 2]) @ np.linspace([0, 1], [1, 0], len(start)).T
         for _ in range(_FEWEST_SWEEPS if bias else 0):

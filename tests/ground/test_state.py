@@ -89,7 +89,8 @@ def test_the_estimate_sees_a_weak_bond():
 
 def test_time_steps_take_over_where_projectors_are_blind():
     singlet = np.array([0, 1, -1, 0]) / np.sqrt(2)
-    bond = np.outer(singlet, singlet) + np.diag([0, 0, 0, 5e-8])
+    # Beside entries that were rounded to float32, so small a splitting may be rounding too.
+    bond = np.float32(0.9 * np.outer(singlet, singlet)) + np.diag([0, 0, 0, 5e-8])
     found = sx.ground_state(sx.Hamiltonian.from_terms([((i, i + 1), bond) for i in range(3)]))
     assert found.step < np.inf
     assert found.error.value <= 1e-2

@@ -58,7 +58,8 @@ def finite_machine(hbm: HBM, epsilon: float) -> tuple[HBM, float]:
 
 def needs_x64(hbm: HBM, soft: HBM, epsilon: float) -> bool:
     """Whether float32 would blur the likely states. In float32, that raises or warns instead."""
-    penalty = _blurring_span(soft, [np.isinf(given).any(axis=1) for given in hbm.tables], epsilon)
+    is_hard = [np.asarray(np.isinf(given).any(axis=1)) for given in hbm.tables]
+    penalty = _blurring_span(soft, is_hard, epsilon)
     # A huge field is harmless: it becomes one weight, which cancels no other.
     is_huge = [
         (np.ptp(np.asarray(tables), axis=1) > _MOST_FLOAT32_SPAN) & (nodes.shape[1] > 1)
