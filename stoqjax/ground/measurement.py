@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from stoqjax.arrays import Key, positive_number, real_array, whole_number
-from stoqjax.errors import InvalidInput, NotConverged, NotSaved
+from stoqjax.errors import InvalidInput, NotConverged, NotSaved, TooLarge
 from stoqjax.ground.methods import METHODS, WORLD_LINES
 from stoqjax.ground.methods.protocol import Method, Problem, Shooting
 from stoqjax.ground.result import Choices, Measurement
@@ -21,6 +21,7 @@ from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.runtime.random import seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling import Samples
+from stoqjax.sampling.independent import MAX_SAMPLE_BYTES
 
 __all__ = ["MAX_UPDATES", "Choices", "Measurement", "measure", "shots"]
 
@@ -92,6 +93,11 @@ def shots(
     """
     n, limit = whole_number(n, "n", 1), positive_number(max_updates, "max_updates")
     problem = _problem(key, hamiltonian, None, beta, ones, method, start, None)
+    if n * problem.n_sites > MAX_SAMPLE_BYTES:
+        raise TooLarge(
+            f"{n:,} shots of {problem.n_sites:,} sites are past the limit of "
+            f"{MAX_SAMPLE_BYTES:.0e} bits; draw fewer at a time"
+        )
     shooting = [known for known in METHODS if isinstance(known, Shooting)]
     return _first_to_succeed(
         _ranked(shooting, problem.method, lambda known: known.forecast_shots(problem, n)),

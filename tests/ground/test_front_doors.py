@@ -46,6 +46,11 @@ def test_both_doors_refuse_the_same(hamiltonian, arguments, message):
         sx.shots(KEY, hamiltonian, 10, **arguments)
 
 
+def test_too_many_shots_are_refused():
+    with pytest.raises(sx.TooLarge, match="fewer at a time"):
+        sx.shots(KEY, CHAIN, 10**12)
+
+
 def test_walkers_have_no_temperature():
     with pytest.raises(sx.InvalidInput, match="guided=True leads"):
         sx.measure(KEY, CHAIN, beta=1.0, guided=True)
