@@ -29,6 +29,7 @@ METHODS = {
     "exact": "exact diagonalisation",
     "chains": "world-line sampler",
     "contraction": "tensor contraction",
+    "mps": "matrix product states",
 }
 
 

@@ -1,24 +1,27 @@
 """The truncated singular value decomposition, for NumPy and JAX arrays alike."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
 from stoqjax.arrays import Array, Scalar
 
+_Array = TypeVar("_Array", np.ndarray, jax.Array)
 
-class Split(NamedTuple):
+
+class Split(NamedTuple, Generic[_Array]):
     """`left * values @ right` is the matrix, but for the share `discarded` of its squared norm."""
 
-    left: Float[Array, "rows bond"]
-    values: Float[Array, " bond"]
-    right: Float[Array, "bond columns"]
+    left: _Array
+    values: _Array
+    right: _Array
     discarded: Scalar
 
 
-def split(matrix: Float[Array, "rows columns"], most: int, cutoff: Scalar = 0.0) -> Split:
+def split(matrix: _Array, most: int, cutoff: Scalar = 0.0) -> Split[_Array]:
     """Keep the `most` largest singular values, or fewer if that discards at most `cutoff`.
 
     A NumPy matrix gives only the vectors that are kept. A JAX one gives `min(most, rows, columns)`

@@ -2,6 +2,7 @@
 
 from stoqjax.ground.methods.contraction import Contraction
 from stoqjax.ground.methods.diagonalisation import Diagonalisation
+from stoqjax.ground.methods.matrix_products import MatrixProducts
 from stoqjax.ground.methods.protocol import Method
 from stoqjax.ground.methods.walkers import Walkers
 from stoqjax.ground.methods.world_lines import WorldLines
@@ -11,6 +12,7 @@ WORLD_LINES = WorldLines()
 METHODS: list[Method] = [
     Diagonalisation(),
     Contraction(),
+    MatrixProducts(),
     WORLD_LINES,
     Walkers(WORLD_LINES),
 ]

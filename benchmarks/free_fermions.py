@@ -1,0 +1,25 @@
+"""Open Ising chains in a transverse field, solved as free fermions."""
+
+import numpy as np
+from scipy import linalg
+
+
+def solve(couplings: np.ndarray, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The energies of the fermions, and the matrix whose minors are the correlations.
+
+    QR steps give the singular values of a bidiagonal matrix, however small, to full relative
+    precision, so the tiny gaps of disordered chains are resolved.
+    """
+    matrix = np.diag(fields) - np.diag(couplings, 1)
+    left, values, right = linalg.svd(matrix, lapack_driver="gesvd")
+    return 2 * values, left @ right
+
+
+def energy(couplings: np.ndarray, fields: np.ndarray) -> float:
+    return -solve(couplings, fields)[0].sum() / 2
+
+
+def zz(couplings: np.ndarray, fields: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """`<Z_i Z_j>` in the state that is even under flipping."""
+    green = -solve(couplings, fields)[1]
+    return np.array([linalg.det(green[i:j, i + 1 : j + 1]) for i, j in np.sort(pairs)])

@@ -1,0 +1,1 @@
+"""The density matrix renormalisation group, with two-site updates and conserved charges."""

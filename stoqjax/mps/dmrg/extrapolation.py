@@ -1,0 +1,72 @@
+"""Values and errors at zero discarded weight, from the two largest bonds that were tried."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+Values = Float[np.ndarray, " entries"]
+
+# Before a second bond is known: the energy lies two or three times truncation's cost too high.
+_LOSSES = 2.5
+# Less progress than this between two bonds is noise, and must not stretch the extrapolation.
+_WORST_RATIO = 0.8
+
+
+class Rung(NamedTuple):
+    """A state after its sweeps at one bond. The last sweep gave `discarded`, `loss` and `gap`.
+
+    `remainder` is what further sweeps might take off the energy.
+    """
+
+    bond: int
+    energy: float
+    discarded: float
+    loss: float
+    gap: float
+    remainder: float
+
+
+def remainder(energies: Sequence[float]) -> float:
+    """The rest of a geometric series of gains, which is taken to fall no faster than by thirds."""
+    gains = np.abs(np.diff(energies[-3:]))
+    ratio = np.clip(gains[-1] / (gains[0] + 1e-300) if len(gains) > 1 else 0.5, 1 / 3, 0.9)
+    return float(gains[-1] * ratio / (1 - ratio))
+
+
+def energy(rungs: Sequence[Rung]) -> tuple[float, float]:
+    """The energy is linear in the discarded weight. Half of the extrapolation counts as error."""
+    last = rungs[-1]
+    if len(rungs) < 2:
+        return last.energy - _LOSSES * last.loss, _LOSSES * last.loss + last.remainder
+    ratio = _ratio(rungs)
+    drop = max(rungs[-2].energy - last.energy, 0) * ratio / (1 - ratio)
+    return last.energy - drop, max(drop, 2 * last.loss) / 2 + last.remainder
+
+
+def reading(rungs: Sequence[Rung], before: Values, now: Values) -> tuple[Values, Values]:
+    """Other values are linear in the discarded weight too, or at worst in its square root.
+
+    The first gives the value and the second the error. An entry may stand still by chance, so it is
+    taken to have changed as much as the typical one at least.
+    """
+    ratio, change = _ratio(rungs), now - before
+    changes = np.maximum(np.abs(change), np.sqrt(np.mean(change**2)))
+    return now + change * ratio / (1 - ratio), changes * still_to_come(rungs)
+
+
+def still_to_come(rungs: Sequence[Rung]) -> float:
+    """The state's error over its last change, if it falls as the root of the discarded weight."""
+    root = max(math.sqrt(_ratio(rungs)), 1 / 3)
+    return root / (1 - root)
+
+
+def decay(rungs: Sequence[Rung]) -> float:
+    """The power of the bond with which the discarded weight falls."""
+    return math.log(max(_ratio(rungs), 1e-6)) / math.log(rungs[-2].bond / rungs[-1].bond)
+
+
+def _ratio(rungs: Sequence[Rung]) -> float:
+    return min(rungs[-1].discarded / (rungs[-2].discarded + 1e-300), _WORST_RATIO)

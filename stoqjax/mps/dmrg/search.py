@@ -1,0 +1,374 @@
+"""The search for a ground state: opposite starts and rival sectors, at ever larger bonds."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoqjax.errors import NotConverged, Unfinished
+from stoqjax.mps.dmrg import extrapolation, starts
+from stoqjax.mps.dmrg.extrapolation import Rung, Values
+from stoqjax.mps.dmrg.sweeps import Chain
+from stoqjax.mps.dmrg.trials import Trials
+from stoqjax.mps.model import Model
+from stoqjax.mps.states import MPS
+from stoqjax.mps.symmetries import NONE, ONES, PARITY
+from stoqjax.quantum.observables import ENERGY
+from stoqjax.quantum.scales import rough_energy
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.random import generator
+from stoqjax.runtime.runner import Runner
+
+# The name of the state's own error in the 2-norm, among those of the observables.
+STATE = "\0"
+
+_FIRST_BOND, _GROWTH = 8, (1.4, 2.0)
+_MOST_SWEEPS = 12
+# The floors of a product state's first sweeps, whose noise lets distant couplings be felt.
+_WARM_UP = (1e-4, 1e-6)
+_FINEST, _ROUNDING, _LEAST_DISTANCE = 1e-26, 1e-14, 1e-7
+# States this close lie in one valley, and a sector this many errors higher is out.
+_SAME_VALLEY, _MARGIN = 0.3, 3
+# From this bond on, errors must fall by so much over two bonds.
+_PATIENT_BOND, _PROGRESS = 48, 0.7
+_SAMPLES = 64
+
+
+class Reading(NamedTuple):
+    """Numbers to take from the state, and the error `allowed` for given values.
+
+    They are of about the size `spread`. It `is_neutral` if it joins no two sectors.
+    """
+
+    read: Callable[[MPS], Values]
+    allowed: Callable[[Values], float]
+    spread: float
+    is_neutral: bool = True
+
+
+class Goal(NamedTuple):
+    """The errors allowed in the energy, in the readings, and in the state in the 2-norm.
+
+    `identity` is whatever fixes those, for the checkpoint.
+    """
+
+    energy: Callable[[float], float]
+    readings: Mapping[str, Reading] = {}
+    distance: float = math.inf
+    identity: Any = None
+
+    @property
+    def needs_state(self) -> bool:
+        return bool(self.readings) or self.distance < math.inf
+
+
+class Found(NamedTuple):
+    """Values and errors by name, the energy's among them, and the error of the state."""
+
+    estimates: dict[str, tuple[Values, Values]]
+    distance: float
+    bond: int
+
+
+@dataclass
+class _Trial:
+    """One start, with its readings at the last two bonds and how far it moved between them."""
+
+    name: str
+    total: int
+    rungs: list[Rung] = field(default_factory=list)
+    readings: list[dict[str, Values]] = field(default_factory=list)
+    moved: float = math.inf
+
+    @property
+    def energy(self) -> float:
+        return self.rungs[-1].energy
+
+
+class Search:
+    """`run` raises `NotConverged` if it must, with the latest `Found` as its `.partial`."""
+
+    def __init__(self, model: Model, goal: Goal, runner: Runner) -> None:
+        self._model, self._goal, self._runner = model, goal, runner
+        self._store, self._names = Trials(model, runner, goal.identity), itertools.count()
+        self._bond = _FIRST_BOND * (2 if goal.needs_state or model.symmetry is ONES else 1)
+        self._trials: list[_Trial] = []
+        # The sectors that have had a disordered start, and an ordered one.
+        self._tried, self._opposed = set[int](), set[int]()
+        self._counts: np.ndarray | None = None
+        # How far from the best the starts were that are no longer followed.
+        self._settled: dict[str, Any] = {}
+        self._finest = min(goal.distance, 1e-2)
+        mean, depth = rough_energy(model.stoquastic)
+        self._guess, self._work = mean - depth, 0.0
+
+    def run(self) -> Found:
+        found, history = None, []
+        try:
+            while True:
+                self._climb()
+                shortfall, cause = math.inf, ""
+                if len(self._best.rungs) > 1:
+                    found, shortfall, cause = self._judge()
+                    if shortfall <= 1:
+                        return found
+                    history.append(shortfall)
+                is_stuck = len(history) > 2 and history[-1] >= _PROGRESS * history[-3]
+                if is_stuck and self._bond >= _PATIENT_BOND:
+                    raise NotConverged(f"with matrix products of bond {self._bond}, {cause}")
+                self._grow(shortfall)
+        except Unfinished as error:
+            error.partial = found
+            raise
+
+    def state(self) -> MPS:
+        return self._store.state(self._best.name)
+
+    @property
+    def _best(self) -> _Trial:
+        return min(self._trials, key=lambda trial: trial.energy)
+
+    @property
+    def _rounding(self) -> float:
+        mpo = self._model.operators[0]
+        return _ROUNDING * (mpo.scale * self._model.n_sites + abs(self._best.energy))
+
+    def _climb(self) -> None:
+        """Take every trial to the present bond, add those that the best calls for, and prune."""
+        for trial in self._trials:
+            if self._goal.distance < math.inf:
+                self._store.copy(trial.name, f"{trial.name} before")
+            self._relax(trial)
+        if not self._trials:
+            self._begin()
+        while self._add_rival():
+            self._prune_sectors()
+        self._prune_sectors()
+        if self._goal.needs_state:
+            for trial in self._comparable():
+                self._read(trial)
+        self._prune_twins()
+
+    def _begin(self) -> None:
+        model = self._model
+        if model.symmetry is not ONES or model.ones is not None:
+            return self._add_disordered(model.ones or 0)
+        if model.has_flip:
+            self._add_disordered(model.n_sites // 2)
+        else:
+            self._counts = self._scout()
+            self._add_disordered(round(self._counts[-1]))
+        # An attraction can make the energy concave in the count, which no neighbour would show.
+        bits = self._classical(None)
+        if (total := model.sector(int(bits.sum()))) not in self._tried:
+            self._tried.add(total)
+            own = bits if bits.sum() == total else 1 - bits
+            self._add(total, partial(starts.ordered, model.operators[0], total, own))
+
+    def _scout(self) -> np.ndarray:
+        """The mean counts of ones up to each cut, in a rough state that may have any number."""
+        model, store = self._model, self._store
+        store.put("scout", partial(starts.disordered, model.uncharged[0], 0))
+        for _ in range(4):
+            store.sweep("scout", model.uncharged, _FIRST_BOND, _WARM_UP[-1])
+        bits = store.ask(lambda: self._samples(store.chain("scout").dense(model.order.sites, NONE)))
+        store.drop("scout")
+        return np.append(0, bits.mean(axis=0).cumsum())
+
+    def _add_rival(self) -> bool:
+        model, total = self._model, self._best.total
+        nearby = [total + 1] if model.symmetry is PARITY else []
+        if model.symmetry is ONES and model.ones is None:
+            # Bound pairs can hide a lower sector behind a higher one.
+            reach = 1 if model.has_flip and total == model.n_sites // 2 else 2
+            nearby = [*range(max(total - reach, 0), min(total + reach, model.n_sites) + 1)]
+        for other in sorted(set(map(model.sector, nearby)) - self._tried):
+            self._add_disordered(other)
+            return True
+        if total in self._opposed:
+            return False
+        self._opposed.add(total)
+        bits = self._classical(total if model.symmetry is ONES else None)
+        self._add(total, partial(starts.ordered, model.operators[0], total, bits))
+        return True
+
+    def _classical(self, total: int | None) -> np.ndarray:
+        model, store, name = self._model, self._store, self._best.name
+
+        def search() -> np.ndarray:
+            state = store.chain(name).dense(model.order.sites, model.symmetry)
+            return starts.classical(model.operators[0], self._samples(state), total)
+
+        return store.ask(search)
+
+    def _samples(self, state: MPS) -> np.ndarray:
+        """They only steer the starts, so their seed is fixed and no result depends on a key."""
+        return state.sample(generator(np.zeros(2, np.uint32)), _SAMPLES)[:, self._model.order.sites]
+
+    def _add_disordered(self, total: int) -> None:
+        self._tried.add(total)
+        self._add(total, partial(starts.disordered, self._model.operators[0], total, self._counts))
+
+    def _add(self, total: int, start: Callable[[], Chain]) -> None:
+        trial = _Trial(str(next(self._names)), total)
+        self._store.put(trial.name, start)
+        self._relax(trial)
+        self._trials.append(trial)
+
+    def _relax(self, trial: _Trial) -> None:
+        """Sweep until truncation, or the goal, matters more than what further sweeps would do."""
+        model, goal, is_careful = self._model, self._goal, self._goal.needs_state
+        energies = [trial.energy] if trial.rungs else []
+        # The first sweep at a larger bond discards nothing, so it cannot tell its own precision.
+        floors = (1e-3 * trial.rungs[-1].discarded / model.n_sites,) if trial.rungs else _WARM_UP
+        for number in range(_MOST_SWEEPS):
+            allowed = goal.energy(self._guess)
+            floor = 1e-3 * allowed / (model.operators[0].scale * model.n_sites)
+            floor = max([_FINEST if is_careful else floor, _FINEST, *floors[number : number + 1]])
+            self._runner.reserve(self._work, f"matrix products of bond {self._bond}")
+            sweep = self._store.sweep(trial.name, model.operators, self._bond, floor)
+            energies.append(sweep.energy)
+            self._guess, self._work = sweep.energy, sweep.work
+            if number < len(floors):
+                continue
+            remainder = extrapolation.remainder(energies)
+            is_calm = sweep.moved <= 3 * sweep.discarded + (0.1 * self._finest) ** 2
+            if remainder <= max(sweep.loss, 0.2 * allowed) and (is_calm or not is_careful):
+                break
+        parts = sweep.energy, sweep.discarded, sweep.loss, sweep.gap, remainder
+        trial.rungs.append(Rung(self._bond, *parts))
+
+    def _read(self, trial: _Trial) -> None:
+        store, readings = self._store, self._goal.readings
+        values = store.ask(
+            lambda: {n: r.read(store.state(trial.name)) for n, r in readings.items()}
+        )
+        trial.readings = [*trial.readings[-1:], values]
+        for name, reading in readings.items():
+            self._finest = min(self._finest, reading.allowed(values[name]) / reading.spread)
+        if self._goal.distance < math.inf and len(trial.rungs) > 1:
+            trial.moved = self._distance(trial.name, f"{trial.name} before")
+
+    def _distance(self, first: str, second: str) -> float:
+        return self._store.ask(lambda: self._store.state(first).distance(self._store.state(second)))
+
+    def _comparable(self) -> list[_Trial]:
+        """A parity has only two sectors, so where both are ground states they need only agree."""
+        total, is_parity = self._best.total, self._model.symmetry is PARITY
+        return [trial for trial in self._trials if trial.total == total or is_parity]
+
+    def _unclear(self, rival: _Trial) -> float:
+        """The doubt in a rival sector's energy, over its height above the best state."""
+        value, error = extrapolation.energy(rival.rungs)
+        doubt = _MARGIN * (error + self._rounding)
+        return doubt / max(value - self._best.energy, doubt / 100)
+
+    def _prune_sectors(self) -> None:
+        total = self._best.total
+        self._drop([t for t in self._trials if t.total != total and self._unclear(t) < 1])
+
+    def _prune_twins(self) -> None:
+        """Follow no further a start that has come to agree with the best, but remember how well."""
+        best = self._best
+        for rival in [t for t in self._trials if t.total == best.total and t is not best]:
+            apart, allowed = self._apart(rival), self._allowed()
+            is_alike = all(np.max(apart[name]) <= allowed[name] / 2 for name in self._goal.readings)
+            if is_alike and apart[STATE] <= min(self._goal.distance / 2, _SAME_VALLEY):
+                self._settled = {n: np.maximum(self._settled.get(n, 0), apart[n]) for n in apart}
+                self._drop([rival])
+
+    def _drop(self, trials: list[_Trial]) -> None:
+        for trial in trials:
+            self._store.drop(trial.name, f"{trial.name} before")
+        self._trials = [trial for trial in self._trials if all(trial is not t for t in trials)]
+
+    def _apart(self, rival: _Trial) -> dict[str, Any]:
+        best = self._best
+        apart: dict[str, Any] = {STATE: self._distance(best.name, rival.name)}
+        for name, reading in self._goal.readings.items():
+            apart[name] = np.abs(best.readings[-1][name] - rival.readings[-1][name])
+            apart[name] += reading.spread * (rival.total != best.total and not reading.is_neutral)
+        return apart
+
+    def _allowed(self) -> dict[str, float]:
+        best, goal = self._best, self._goal
+        readings = {n: r.allowed(best.readings[-1][n]) for n, r in goal.readings.items()}
+        return {ENERGY: goal.energy(best.energy), STATE: goal.distance, **readings}
+
+    def _judge(self) -> tuple[Found, float, str]:
+        """The estimates, the largest ratio of an error to what is allowed, and its cause."""
+        best, readings, rungs = self._best, self._goal.readings, self._best.rungs
+        rivals = [trial for trial in self._trials if trial is not best]
+        energy, error = extrapolation.energy(rungs)
+        values = {ENERGY: np.array([energy])}
+        distance = best.moved * extrapolation.still_to_come(rungs) + _LEAST_DISTANCE
+        own: dict[str, Any] = {ENERGY: np.array([error + self._rounding]), STATE: distance}
+        for name, reading in readings.items():
+            pair = best.readings[0][name], best.readings[-1][name]
+            values[name], own[name] = extrapolation.reading(rungs, *pair)
+            own[name] += reading.spread * rungs[-1].discarded
+        blur = min(_ROUNDING / (min(t.rungs[-1].gap for t in self._comparable()) + 1e-300), 1)
+        spreads = {STATE: 1.0} | {name: reading.spread for name, reading in readings.items()}
+        sources = [
+            ("the error of truncation no longer falls; ask for less accuracy", own),
+            (_UNRESOLVED, {name: (blur + _ROUNDING) * size for name, size in spreads.items()}),
+            (_DISAGREEMENT, self._settled),
+        ]
+        for rival in rivals:
+            other, doubt = extrapolation.energy(rival.rungs)
+            is_twin = rival.total == best.total
+            excess = abs(other - energy) if is_twin else max(energy - other + doubt, 0)
+            sources.append((_DISAGREEMENT if is_twin else _SECTORS, {ENERGY: excess}))
+            if self._goal.needs_state and (is_twin or self._model.symmetry is PARITY):
+                sources.append((_DISAGREEMENT if is_twin else _SECTORS, self._apart(rival)))
+        allowed, errors, worst = self._allowed(), dict(own), (0.0, "")
+        for cause, parts in sources:
+            for name, part in parts.items():
+                errors[name] = np.maximum(errors[name], part)
+                if allowed[name] < math.inf:
+                    ratio = float(np.max(part)) / max(allowed[name], 1e-300)
+                    worst = max(
+                        worst, (ratio, f"for {'the state' if name == STATE else name}, {cause}")
+                    )
+        if self._goal.needs_state and self._model.symmetry is ONES:
+            for rival in (trial for trial in rivals if trial.total != best.total):
+                worst = max(worst, (1 + self._unclear(rival), _SECTORS))
+                errors |= {name: np.maximum(errors[name], size) for name, size in spreads.items()}
+        if len(best.readings) == 1:  # Its sector has only just become the lowest.
+            worst = math.inf, _SECTORS
+        estimates = {name: (value, errors[name]) for name, value in values.items()}
+        return Found(estimates, float(errors[STATE]), self._bond), *worst
+
+    def _grow(self, shortfall: float) -> None:
+        """Choose the next bond, and refuse now if even a hopeful forecast is past the budget."""
+        model, rungs, growth = self._model, self._best.rungs, _GROWTH[1]
+        if len(rungs) > 1:
+            power = max(extrapolation.decay(rungs), 1)
+            growth = float(np.clip((2 * shortfall) ** (1 / power), *_GROWTH))
+            excess = extrapolation.energy(rungs)[1] / self._allowed()[ENERGY]
+            if self._bond >= _PATIENT_BOND and excess > 1:
+                needed = excess ** (0.5 / power)
+                purpose = f"matrix products of bond {needed * self._bond:.0f}"
+                self._runner.reserve(2 * self._work * needed**2, purpose)
+        self._bond, self._work = round(self._bond * growth), self._work * growth**2
+        channels = sum(len(tensor) + 2 for tensor in model.operators[0].tensors)
+        if 8 * channels * self._bond**2 > hardware().memory:
+            raise NotConverged(
+                f"matrix products of bond {self._bond} would not fit in memory; ask for less "
+                "accuracy"
+            )
+
+
+_DISAGREEMENT = (
+    "the ordered and the disordered start disagree, as they do between degenerate or metastable "
+    "states; give beta, or a field that favours one state"
+)
+_UNRESOLVED = "the gap is lost in rounding; give beta, or a field that favours one state"
+_SECTORS = (
+    "sectors of different charge lie too close to tell which is lowest; give ones, beta, or a "
+    "field that favours one"
+)

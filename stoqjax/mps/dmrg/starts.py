@@ -1,0 +1,102 @@
+"""States to start from: |+>, and a lowest state of the diagonal terms, within a sector."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from stoqjax.mps.dmrg.sweeps import Chain
+from stoqjax.mps.operators import COUPLINGS, IDENTITY, MPO, OWN
+from stoqjax.mps.symmetries import FLIP, ONES
+
+# How far the count of ones up to a cut may stray from its mean.
+_STRAY = 2
+_BEAM = 64
+# Far above rounding, and far below any coupling that sweeps could feel.
+_TIE = 1e-9
+# The amplitude of the other bit in an ordered start, which then overlaps every ground state.
+_TILT = 0.05
+
+
+def disordered(mpo: MPO, total: int, counts: Float[np.ndarray, " cuts"] | None = None) -> Chain:
+    """|+> within a sector. `counts` are the mean numbers of ones among the first k sites."""
+    amplitudes = np.ones((len(mpo.tensors), 2))
+    if mpo.symmetry is FLIP and total:
+        amplitudes[:, 1] = 0.5
+    return _projected(mpo, amplitudes, total, counts)
+
+
+def ordered(mpo: MPO, total: int, bits: Int[np.ndarray, " places"]) -> Chain:
+    """These bits, a little blurred, within a sector: with `FLIP` they join their opposite."""
+    amplitudes = np.where(bits[:, None] == np.arange(2), 1, _TILT)
+    return _projected(mpo, amplitudes, total, np.append(0, bits.cumsum()))
+
+
+def _projected(mpo: MPO, amplitudes: np.ndarray, total: int, counts: np.ndarray | None) -> Chain:
+    """A product state's part in a sector has one state for each charge of a bond."""
+    symmetry, n_sites = mpo.symmetry, len(amplitudes)
+    charges, tensors, norms = list[tuple[int, ...]]([(0,)]), [], {0: 1.0}
+    for cut, pair in enumerate(amplitudes @ symmetry.basis, 1):
+        allowed: Sequence[int] = range(symmetry.modulus)
+        if symmetry is ONES:
+            allowed = _window(cut, n_sites, total, counts)
+        elif cut == n_sites:
+            allowed = [total]
+        elif not total and mpo.flips_apart(cut):
+            allowed = [0]
+        parts = [[pair[b] * norms.get(symmetry.reduced(q - b), 0) for b in (0, 1)] for q in allowed]
+        sizes = np.linalg.norm(parts, axis=1)
+        (kept,) = np.nonzero(sizes > 1e-12 * sizes.max())
+        charges.append(tuple(allowed[index] for index in kept.tolist()))
+        tensors.append((np.array(parts)[kept] / sizes[kept, None])[:, :, None])
+        norms = dict(zip(charges[-1], sizes[kept] / sizes.max(), strict=True))
+    return Chain(charges, tensors, False)
+
+
+def _window(cut: int, n_sites: int, total: int, counts: np.ndarray | None) -> range:
+    if counts is None or abs(total - counts[-1]) > _STRAY:
+        mean = total * cut / n_sites
+    else:
+        mean = counts[cut]
+    least, most = max(total - (n_sites - cut), 0), min(total, cut)
+    middle = min(max(int(mean + 0.5), least), most)
+    return range(max(middle - _STRAY, least), min(middle + _STRAY, most) + 1)
+
+
+def classical(
+    mpo: MPO, unlike: Int[np.ndarray, "samples places"], total: int | None = None
+) -> Int[np.ndarray, " places"]:
+    """Bits of low diagonal energy, by a beam search along the operator's channels.
+
+    Ties go to the bits that least resemble `unlike`, so a second crystal is found if there is one.
+    With `total` they have so many ones, spread about like those of `unlike`.
+    """
+    n_sites, basis, spins = len(mpo.tensors), mpo.symmetry.basis, 1.0 - 2 * unlike
+    fields = _TIE * spins.mean(axis=0)
+    bonds = _TIE * np.append(0, (spins[:, 1:] * spins[:, :-1]).mean(axis=0))
+    counts = np.append(0, unlike.mean(axis=0).cumsum())
+    beam, last, ones, trail = np.eye(2)[[IDENTITY]], np.zeros(1), np.zeros(1, int), []
+    for place, tensor in enumerate(mpo.tensors):
+        parents, bits = np.tile(np.arange(len(beam)), 2), np.repeat([0, 1], len(beam))
+        diagonal = (basis @ tensor @ basis.T).diagonal(0, 2, 3)
+        beam, spin = np.concatenate(beam @ diagonal.transpose(2, 0, 1)), 1.0 - 2 * bits
+        beam[:, OWN] += spin * (fields[place] + bonds[place] * last[parents])
+        ones = ones[parents] + bits * (total is not None)
+        # Of the beginnings that the rest cannot tell apart, only the lowest goes on.
+        marks = beam[:, COUPLINGS] @ np.sqrt(np.arange(2, beam.shape[1])) + np.pi * (
+            ones + bits / 2
+        )
+        order = np.argsort(beam[:, OWN], kind="stable")
+        order = order[np.sort(np.unique(marks[order].round(11), return_index=True)[1])]
+        if total is None:
+            order = order[:_BEAM]
+        else:
+            window = _window(place + 1, n_sites, total, counts)
+            order = np.concatenate([order[ones[order] == count][:_BEAM] for count in window])
+        beam, last, ones = beam[order], spin[order], ones[order]
+        trail.append((parents[order], bits[order]))
+    found, row = [], int(beam[:, OWN].argmin())
+    for parents, bits in reversed(trail):
+        found.append(bits[row])
+        row = parents[row]
+    return np.array(found[::-1])

@@ -1,0 +1,78 @@
+"""A Hamiltonian laid out along a line: its order of sites, its strings and its symmetries."""
+
+from functools import cached_property
+
+import numpy as np
+
+from stoqjax.mps.operators import MPO, compress
+from stoqjax.mps.ordering import find_order
+from stoqjax.mps.states import MPS
+from stoqjax.mps.strings import LADDER, PAULI, Letters, String, expand
+from stoqjax.mps.symmetries import FLIP, NONE, ONES, PARITY, Symmetry, is_irreducible
+from stoqjax.quantum import Hamiltonian
+
+_EVEN = 1e-7
+
+
+class Model:
+    """Each part is made when it is first needed, so that a forecast pays for little."""
+
+    def __init__(self, stoquastic: Hamiltonian, ones: int | None = None) -> None:
+        self.stoquastic, self.ones, self.n_sites = stoquastic, ones, stoquastic.n_sites
+        self.order = find_order(stoquastic)
+
+    @cached_property
+    def paulis(self) -> dict[String, float]:
+        return self._strings(PAULI)
+
+    @cached_property
+    def _ladders(self) -> dict[String, float]:
+        return self._strings(LADDER)
+
+    @cached_property
+    def has_flip(self) -> bool:
+        """Whether flipping every site keeps the Hamiltonian, and the number of ones if fixed."""
+        is_balanced = self.ones is None or 2 * self.ones == self.n_sites
+        return is_balanced and not any(map(FLIP.shift, self.paulis))
+
+    @cached_property
+    def symmetry(self) -> Symmetry:
+        """The one that splits the tensors."""
+        moves = any(letter > 1 for string in self.paulis for _, letter in string)
+        if self.ones is None and (not moves or any(map(PARITY.shift, self.paulis))):
+            return FLIP if self.has_flip else NONE
+        return PARITY if any(map(ONES.shift, self._ladders)) else ONES
+
+    @cached_property
+    def is_irreducible(self) -> bool:
+        return is_irreducible(self.stoquastic, self.symmetry)
+
+    @cached_property
+    def operators(self) -> tuple[MPO, MPO]:
+        """The Hamiltonian and its mirror image."""
+        strings = self._ladders if self.symmetry is ONES else self.paulis
+        return (mpo := compress(strings, self.n_sites, self.symmetry)), mpo.mirrored()
+
+    @cached_property
+    def uncharged(self) -> tuple[MPO, MPO]:
+        """The same, for states that have no definite charge."""
+        return (mpo := compress(self.paulis, self.n_sites, NONE)), mpo.mirrored()
+
+    def sector(self, total: int) -> int:
+        """Two sectors that flipping exchanges go by the lower charge."""
+        twin = self.n_sites - total if self.has_flip and self.symmetry is not FLIP else total
+        return min(self.symmetry.reduced(total), self.symmetry.reduced(twin))
+
+    def even(self, state: MPS) -> MPS:
+        """The part that flipping leaves as it is, where the charge does not see to that."""
+        if not self.has_flip or self.symmetry is FLIP or state.distance(state.flipped()) < _EVEN:
+            return state
+        return state.plus(state.flipped()).truncated(2 * state.bond, _EVEN**2 / self.n_sites)
+
+    def _strings(self, letters: Letters) -> dict[String, float]:
+        places = self.order.places
+        batches = [
+            (np.zeros(len(batch.sites), int), places[batch.sites], np.asarray(batch.matrices))
+            for batch in self.stoquastic.batches()
+        ]
+        return {string: value for (_, string), value in expand(batches, letters).items()}

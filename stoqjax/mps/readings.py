@@ -1,0 +1,62 @@
+"""Observables that a matrix product state gives by contraction, without samples."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from stoqjax.mps import expectations
+from stoqjax.mps.dmrg.search import Reading
+from stoqjax.mps.model import Model
+from stoqjax.mps.states import MPS
+from stoqjax.mps.strings import PAULI, expand
+from stoqjax.mps.symmetries import PARITY
+from stoqjax.quantum.observables import Operators, Order, Tolerance
+
+# Without a tolerance, the error allowed as a share of the value or of the spread.
+_DEFAULT_SHARE = 0.005
+
+# How to read it, its spread, and whether it is neutral.
+_Parts = tuple[Callable[[MPS], np.ndarray], float, bool]
+
+
+def of(observable: Operators | Order, model: Model, tolerance: Tolerance | None) -> Reading:
+    if isinstance(observable, Order):
+        read, spread, is_neutral = _order(observable, model)
+    else:
+        read, spread, is_neutral = _operators(observable, model)
+    spread = spread or 1.0
+
+    def allowed(values: np.ndarray) -> float:
+        if tolerance is None:
+            return _DEFAULT_SHARE * max(np.abs(values).max(), spread)
+        return tolerance.at(values)
+
+    return Reading(read, allowed, spread, is_neutral)
+
+
+def _order(order: Order, model: Model) -> _Parts:
+    weights = order.pattern / model.n_sites
+
+    def read(state: MPS) -> np.ndarray:
+        return np.array([expectations.moment(state, weights, order.power)])
+
+    return read, float(np.linalg.norm(weights)) ** order.power, True
+
+
+def _operators(array: Operators, model: Model) -> _Parts:
+    places, size = model.order.places, math.prod(array.shape)
+    terms = expand([(p.entries, places[p.sites], p.matrices) for p in array.summands], PAULI)
+    entries = np.array([entry for entry, _ in terms], int)
+    strings, coefficients = [string for _, string in terms], np.array(list(terms.values()))
+    last = model.n_sites - 1
+
+    def read(state: MPS) -> np.ndarray:
+        own = strings
+        if state.sites[0] != model.order.sites[0]:
+            own = [tuple((last - place, letter) for place, letter in s[::-1]) for s in strings]
+        means = expectations.string_means(state, own)
+        return np.bincount(entries, coefficients * [means[string] for string in own], size)
+
+    squares = np.bincount(entries, coefficients**2 * [bool(string) for string in strings], size)
+    return read, math.sqrt(squares.max()), not any(map(PARITY.shift, strings))
