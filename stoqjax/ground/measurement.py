@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from stoqjax.arrays import Key, positive_number, real_array, whole_number
-from stoqjax.errors import InvalidInput, NotConverged, NotSaved, TooLarge
+from stoqjax.errors import InvalidInput, NotConverged, NotSaved
 from stoqjax.ground.methods import METHODS, WORLD_LINES
 from stoqjax.ground.methods.protocol import Method, Problem, Shooting
 from stoqjax.ground.result import Choices, Measurement
@@ -21,7 +21,7 @@ from stoqjax.quantum.signs import stoquastic_form
 from stoqjax.runtime.random import seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling import Samples
-from stoqjax.sampling.independent import MAX_SAMPLE_BYTES
+from stoqjax.sampling.race import check_sample_size
 
 __all__ = ["MAX_UPDATES", "Choices", "Measurement", "measure", "shots"]
 
@@ -93,11 +93,7 @@ def shots(
     """
     n, limit = whole_number(n, "n", 1), positive_number(max_updates, "max_updates")
     problem = _problem(key, hamiltonian, None, beta, ones, method, start, None)
-    if n * problem.n_sites > MAX_SAMPLE_BYTES:
-        raise TooLarge(
-            f"{n:,} shots of {problem.n_sites:,} sites are past the limit of "
-            f"{MAX_SAMPLE_BYTES:.0e} bits; draw fewer at a time"
-        )
+    check_sample_size(n, problem.n_sites)
     shooting = [known for known in METHODS if isinstance(known, Shooting)]
     return _first_to_succeed(
         _ranked(shooting, problem.method, lambda known: known.forecast_shots(problem, n)),
