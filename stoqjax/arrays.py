@@ -164,7 +164,7 @@ class Static:
         return type(other) is type(self) and other._digest == self._digest
 
 
-def segment_sum(values: Array, segments: np.ndarray, count: int) -> Array:
+def segment_sum(values: Array, segments: Array, count: int) -> Array:
     """Add the rows of `values` that share an entry of `segments`."""
     if is_traced(values):
         return jax.ops.segment_sum(values, segments, count)

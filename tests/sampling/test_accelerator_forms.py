@@ -4,14 +4,13 @@ import jax
 import networkx as nx
 import numpy as np
 import pytest
-from scipy import sparse, stats
+from scipy import stats
 from scipy.special import expit, logsumexp
 
 import stoqjax as sx
 from stoqjax.runtime.hardware import VARIABLE
 from stoqjax.runtime.random import Stream
 from stoqjax.sampling import plan_kernel
-from stoqjax.sampling.kernels import union_find
 from stoqjax.sampling.kernels.draws import thresholds
 from stoqjax.sampling.kernels.fixed_point import repeatable_sums
 from tests.sampling.models import hypergraph_with_hubs, random_ising
@@ -124,22 +123,6 @@ def test_thresholds_are_logistic_far_into_both_tails(monkeypatch):
         monkeypatch.setattr(Stream, "words", lambda *_, w=(0 * low + lowest, low): w)
         noise = sign * np.array(thresholds(Stream.from_key(KEY, 1), 0, len(low)), float)
         np.testing.assert_allclose(expit(-noise), (low + 1.0) * 2.0**-64, rtol=1e-5)
-
-
-@pytest.mark.parametrize("rounds", [1, union_find._ROUNDS])
-def test_labels_are_the_lowest_slots_of_the_components(rounds, monkeypatch):
-    monkeypatch.setattr(union_find, "_ROUNDS", rounds)
-    rng, slots = np.random.default_rng(0), 3000
-    snake = rng.permutation(slots)
-    edges = np.r_[np.stack([snake[1:], snake[:-1]], 1), rng.integers(slots, size=(slots, 2))]
-    bonds = rng.random((len(edges), 4)) < [0, 0.25, 0.4, 1]
-    bonds[slots - 1 :, 3] = False
-    roots = jax.jit(lambda *ends: union_find.label(*ends, bonds, slots))(*edges.T)
-    for chain, tied in enumerate(bonds.T):
-        graph = sparse.coo_array((tied[tied], tuple(edges[tied].T)), (slots, slots))
-        component = sparse.csgraph.connected_components(graph, directed=False)[1]
-        lowest = np.unique(component, return_index=True)[1][component]
-        np.testing.assert_array_equal(roots[:, chain], 4 * lowest + chain)
 
 
 def test_sums_are_accurate_and_the_same_in_any_order():

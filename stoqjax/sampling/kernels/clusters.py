@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Float, Int8
+from jaxtyping import Float, Int, Int8
 
 from stoqjax.arrays import Array, bit_table, is_traced, namespace
 from stoqjax.machines.finite import FORBIDDEN
@@ -22,7 +22,6 @@ from stoqjax.runtime.ops import (
     column,
     get_rows,
     look_up,
-    pad_rows,
     put_rows,
     take,
     unfused,
@@ -39,7 +38,7 @@ _PAIRINGS = ((2, (1, 3)), (1, (2, 3)), (3, (1, 2)))
 # Fields and asymmetries below this are rounding.
 _NEGLIGIBLE = 1e-12
 
-_Scratch = tuple[Array, ...]
+_Drawn = tuple[jax.Array, jax.Array | None]
 
 
 @struct.dataclass
@@ -49,115 +48,71 @@ class Bonds:
     tiles: Tiles
     lopsided: bool = struct.field(pytree_node=False)
 
+    def draw(self, stream: Stream, bits: Array, beta: Array) -> tuple[Array, Array | None, Array]:
+        """Which edges are tied; and log-odds of a flip from lopsided factors, with their slots."""
+        if not hardware().is_cpu:
+            tile = self.tiles[0]
+            return *_draw_ties(stream, 0, tile, bits, beta, self.lopsided), tile[0][0]
+
+        # A CPU goes tile by tile, and may add floats as it goes, since its order is fixed.
+        def draw_tile(index: Array, tile: tuple[Array, ...], drawn: _Drawn) -> _Drawn:
+            tile, (ties, odds) = unfused(tile), drawn
+            tied, log_odds = _draw_ties(stream, index, tile, bits, beta, self.lopsided)
+            if odds is not None:
+                odds = odds.at[tile[0][0]].add(log_odds)
+            return put_rows(ties, index * len(tied), tied), odds
+
+        ties = jnp.zeros((self.tiles.arrays[-1].size, bits.shape[1]), bool)
+        odds = jnp.zeros(bits.shape) if self.lopsided else None
+        return *self.tiles.fold(draw_tile, (ties, odds)), np.arange(len(bits), dtype=np.int32)
+
 
 @struct.dataclass
 class Clusters:
-    """`fields` holds each slot's log-odds. Without fields, every cluster flips on a fair coin."""
+    """A tile of `slots` holds their log-odds, and their ranks: the numbers that edges give them.
+
+    Without fields, every cluster flips on a fair coin.
+    """
 
     bonds: tuple[Bonds, ...]
-    fields: Tiles
+    slots: Tiles
     n_clamped: int = struct.field(pytree_node=False)
     biased: bool = struct.field(pytree_node=False)
 
-    def scratch(self, slots: int, chains: int) -> tuple[jax.ShapeDtypeStruct, ...] | None:
-        """A CPU's forest, log-odds of flipping each slot or cluster, and bonds left undone."""
-        if not hardware().is_cpu:
-            return None
-        n_edges = max((bonds.tiles.arrays[-1].size for bonds in self.bonds), default=0)
-        return (
-            jax.ShapeDtypeStruct((slots, chains), np.int32),
-            jax.ShapeDtypeStruct((slots if self.biased else 0, chains), jnp.result_type(float)),
-            jax.ShapeDtypeStruct((n_edges // union_find.WORD, chains), np.uint32),
-        )
+    @property
+    def capacity(self) -> int:
+        return self.slots.arrays[0].size
 
     def move(
-        self,
-        stream: Stream,
-        bits: Int8[Array, "slots chains"],
-        beta: Float[Array, "1 chains"],
-        scratch: _Scratch | None,
-    ) -> tuple[Int8[Array, "slots chains"], _Scratch | None]:
-        if scratch is None:
-            return self._move_at_once(stream, bits, beta), None
-        return self._move_by_tiles(stream, bits, beta, scratch)
-
-    def _move_at_once(self, stream: Stream, bits: Array, beta: Array) -> Array:
-        """An accelerator's form, in which each array is a single tile."""
-        (slots, chains), edges = bits.shape, []
-        own = union_find.own_indices(column(0, slots), chains)
-        fields = pad_rows(self.fields.arrays[0], slots)
-        odds, owners = (
-            [beta * fields[:, None] * (1 - 2 * bits).astype(float)],
-            [jnp.arange(slots, dtype=np.int32)],
-        )
+        self, stream: Stream, bits: Int8[Array, "slots chains"], beta: Float[Array, "1 chains"]
+    ) -> Int8[Array, "slots chains"]:
+        (fields, ranks), rows = map(jnp.ravel, self.slots.arrays), bits[: self.capacity]
+        terms, owners = [beta * fields[:, None] * (1 - 2 * rows).astype(float)], [ranks]
+        edges: list[tuple[Array, ...]] = [(ranks[:0], ranks[:0], rows[:0] != 0)]
         for group, bonds in enumerate(self.bonds):
-            tile = bonds.tiles[0]
-            tied, log_odds = _draw_ties(stream.fork(group), 0, tile, bits, beta, bonds.lopsided)
-            edges.append((*tile[-2:], tied))
+            tied, log_odds, slots = bonds.draw(stream.fork(group), rows, beta)
+            edges.append((*map(jnp.ravel, bonds.tiles.arrays[-2:]), tied))
             if log_odds is not None:
-                odds, owners = [*odds, log_odds], [*owners, tile[0][0]]
-        roots = own
-        if edges:
-            lower, upper, tied = map(jnp.concatenate, zip(*edges, strict=True))
-            roots = union_find.label(lower, upper, tied, slots)
-        if not self.biased:
-            return bits ^ self._flips(stream, roots, None)
-        terms = jnp.clip(jnp.concatenate(odds), -FORBIDDEN, FORBIDDEN)
-        sums = repeatable_sums(terms, take(roots, jnp.concatenate(owners)), bits.size, len(terms))
-        return bits ^ self._flips(stream, roots, sums)
-
-    def _flips(self, stream: Stream, roots: Array, odds: Array | None) -> Array:
-        """Clamped slots come first, so one of them is the root of any cluster that holds some."""
-        slots = (roots.astype(jnp.uint32) // roots.shape[1]).astype(jnp.int32)
-        flips = stream.coins(slots) if odds is None else stream.bernoulli(take(odds, roots), slots)
-        return jnp.where(slots < self.n_clamped, 0, flips) if self.n_clamped else flips
-
-    def _move_by_tiles(
-        self, stream: Stream, bits: Array, beta: Array, scratch: _Scratch
-    ) -> tuple[Array, _Scratch]:
-        width, chains = self.fields.arrays.shape[1], bits.shape[1]
-
-        def reset(index: Array, fields: Array, scratch: _Scratch) -> _Scratch:
-            parents, odds = scratch
-            start = index * width
-            slots = column(start, width)
-            if self.biased:
-                signs = (1 - 2 * get_rows(bits, start, width)).astype(float)
-                odds = put_rows(odds, start, beta * fields[:, None] * signs)
-            return put_rows(parents, start, union_find.own_indices(slots, chains)), odds
-
-        def flatten(parents: Array) -> Array:
-            return self.fields.fold(
-                lambda i, _, p: union_find.flatten(p, i * width, width), parents
-            )
-
-        (parents, odds), words = self.fields.fold(reset, scratch[:2]), scratch[2].ravel()
-        for group, bonds in enumerate(self.bonds):
-            tying = stream.fork(group)
-            parents, odds, words = _tie(bonds, tying, bits, beta, (parents, odds, words))
-            slots, *_, lower, upper = bonds.tiles.arrays
-            if slots.shape[1] == 4:  # Loops are long and thin, so their trees are deep.
-                parents = flatten(parents)
-            n_words = bonds.tiles.count * (lower.shape[1] * chains // union_find.WORD)
-            parents = union_find.unite(parents, lower.ravel(), upper.ravel(), words, n_words)
-        parents = flatten(parents)
-
-        def gather_odds(index: Array, _: Array, flat: jax.Array) -> jax.Array:
-            start = index * width
-            roots = get_rows(parents, start, width)
-            local = get_rows(flat, start * chains, width * chains).reshape(width, chains)
-            is_root = roots == union_find.own_indices(column(start, width), chains)
-            return flat.at[roots].add(jnp.where(is_root, 0, local), mode="promise_in_bounds")
-
+                terms, owners = [*terms, log_odds], [*owners, take(ranks, slots)]
+        lower, upper, tied = map(jnp.concatenate, zip(*edges, strict=True))
+        roots, sums = union_find.label(lower, upper, tied, self.capacity), None
         if self.biased:
-            odds = self.fields.fold(gather_odds, jnp.ravel(odds)).reshape(odds.shape)
+            odds = jnp.clip(jnp.concatenate(terms), -FORBIDDEN, FORBIDDEN)
+            clusters = take(roots, jnp.concatenate(owners))
+            sums = repeatable_sums(odds, clusters, roots.size, len(odds))
 
-        def flip(index: Array, _: Array, bits: Array) -> Array:
-            roots = get_rows(parents, index * width, width)
-            flips = self._flips(stream, roots, odds.reshape(-1) if self.biased else None)
+        def flip(index: Array, tile: tuple[Array, Array], bits: Array) -> Array:
+            width = len(tile[1])
+            flips = self._flips(stream, take(roots, tile[1]), sums)
             return put_rows(bits, index * width, get_rows(bits, index * width, width) ^ flips)
 
-        return self.fields.fold(flip, bits), (parents, odds, words.reshape(scratch[2].shape))
+        return self.slots.fold(flip, bits)
+
+    def _flips(self, stream: Stream, roots: Array, odds: Array | None) -> Array:
+        """Clamped slots rank first, so one of them is the root of any cluster that holds some."""
+        ranks = (roots.astype(jnp.uint32) // roots.shape[1]).astype(jnp.int32)
+        flips = stream.coins(ranks) if odds is None else stream.bernoulli(take(odds, roots), ranks)
+        return jnp.where(ranks < self.n_clamped, 0, flips) if self.n_clamped else flips
 
 
 @jax.default_matmul_precision("highest")
@@ -166,7 +121,7 @@ def bind_clusters(
 ) -> Clusters:
     """Split `finite_tables` into fields and the rest. `width` fixes the size of a CPU's tiles."""
     xp = namespace(tables)
-    fields, bonds = np.zeros(plan.n_slots), []
+    fields, ranks, bonds = np.zeros(plan.n_slots), _ranks(plan), []
     for nodes, energies in zip(factors, tables, strict=True):
         slots, arity = plan.slots[nodes], nodes.shape[1]
         spins = 2.0 * bit_table(arity) - 1
@@ -180,17 +135,17 @@ def bind_clusters(
             lopsided = (
                 is_traced(energies) or np.abs(energies - energies[:, ::-1]).max() > _NEGLIGIBLE
             )
-            # In this order, most unions attach a node that is still alone.
-            order = np.argsort(slots.max(axis=1), kind="stable")
+            order = np.argsort(ranks[slots].max(axis=1), kind="stable")
             arrays = slots, working_precision(energies), working_precision(energies.max(axis=1))
             tiles = tuple(cut(array[order], _width(len(slots), width)) for array in arrays)
-            ends = np.sort(tiles[0][:, _edges(arity)], axis=2).swapaxes(1, 2)
+            ends = np.sort(ranks[tiles[0]][:, _edges(arity)], axis=2).swapaxes(1, 2)
             lower, upper = ends.reshape(len(ends), 2, -1).swapaxes(0, 1)
             bonds.append(Bonds(Tiles.of((*tiles, lower, upper)), bool(lopsided)))
     biased = is_traced(fields) or np.abs(fields).max(initial=0) > _NEGLIGIBLE
+    width = _width(plan.n_slots, width)
     return Clusters(
         tuple(bonds),
-        Tiles.of(cut(working_precision(fields), _width(plan.n_slots, width))),
+        Tiles.of((cut(working_precision(fields), width), cut(ranks, width))),
         plan.n_clamped,
         bool(biased) or any(group.lopsided for group in bonds),
     )
@@ -200,16 +155,18 @@ def _width(count: int, chosen: int | None) -> int:
     return (chosen or tile_width(count)) if hardware().is_cpu else max(count, 1)
 
 
-def _tie(bonds: Bonds, stream: Stream, bits: Array, beta: Array, scratch: _Scratch) -> _Scratch:
-    def tie_tile(index: Array, tile: tuple[Array, ...], scratch: _Scratch) -> _Scratch:
-        slots, *_, lower, upper = tile = unfused(tile)
-        parents, odds, words = scratch
-        tied, log_odds = _draw_ties(stream, index, tile, bits, beta, bonds.lopsided)
-        parents, undone = union_find.hook(parents, lower, upper, tied)
-        odds = odds if log_odds is None else jnp.asarray(odds).at[slots[0]].add(log_odds)
-        return parents, odds, put_rows(words, index * len(undone), undone)
+def _ranks(plan: SweepPlan) -> Int[np.ndarray, " slots"]:
+    """Clamped slots, and then the nodes in their own order.
 
-    return bonds.tiles.fold(tie_tile, scratch)
+    That order tends to follow the edges, where slots go colour by colour. On a square lattice it
+    leaves a third as many unions of two trees.
+    """
+    keys = np.full(plan.n_slots, len(plan.slots))
+    keys[plan.slots] = np.arange(len(plan.slots))
+    keys[: plan.n_clamped] = -1
+    ranks = np.empty(plan.n_slots, np.int32)
+    ranks[np.argsort(keys, kind="stable")] = np.arange(plan.n_slots)
+    return ranks
 
 
 def _draw_ties(

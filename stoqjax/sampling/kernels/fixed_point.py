@@ -20,7 +20,7 @@ def repeatable_sums(
     Values are cut into whole numbers on the scale of their segment's largest, and those are added.
     """
     if hardware().is_cpu or not is_traced(values):
-        return segment_sum(values.ravel(), np.asarray(segments).ravel(), count)
+        return segment_sum(values.ravel(), segments.ravel(), count)
     if not most:
         most = int(np.bincount(segments.ravel()).max(initial=1))
     scales = (

@@ -45,7 +45,7 @@ class Sweep:
     def capacity(self) -> int:
         """The number of rows in the state."""
         swept = self.n_clamped + sum(tape.capacity for tape in self.tapes)
-        return max(swept, self.clusters.fields.arrays.size if self.clusters else 1)
+        return max(swept, self.clusters.capacity if self.clusters else 1)
 
     def for_one_chain(self) -> "Sweep":
         """Quicker on a CPU, but only in programs whose options keep XLA from dropping barriers."""
@@ -55,35 +55,33 @@ class Sweep:
     def init(self, bits: Int8[Array, "slots chains"]) -> Slots:
         slots, chains = max(self.capacity, len(bits)), bits.shape[1]
         messages = [tape.scratch(chains) for tape in self.tapes]
-        forest = self.clusters and self.clusters.scratch(slots, chains)
         padded = bits if len(bits) == slots else pad_rows(bits, slots)
-        return Slots(padded, Scratch.shaped((messages, forest)))
+        return Slots(padded, Scratch.shaped(messages))
 
     def step(self, stream: Stream, state: Slots, beta: Betas) -> tuple[Slots, Info]:
-        bits, (messages, forest) = state.bits, state.scratch.read()
+        bits, messages = state.bits, list(state.scratch.read())
         if len(bits) > MAX_SLOTS or bits.size > MAX_SHARE_BITS:
             raise TooLarge(
                 f"{bits.shape[1]:,} chains of {len(bits):,} slots are past the limits of "
                 f"{MAX_SLOTS:,} slots and {MAX_SHARE_BITS:,} bits on one core or device; run fewer "
                 "chains at a time"
             )
-        messages = list(messages)
         for index, tape in enumerate(self.tapes):
             bits, messages[index] = tape.sweep(stream, bits, beta[None], messages[index])
         if clusters := self.clusters:
 
-            def move(carry: Any) -> Any:
-                return clusters.move(stream.fork(0), carry[0], beta[None], carry[1])
+            def move(bits: Array) -> Array:
+                return clusters.move(stream.fork(0), bits, beta[None])
 
             if self.cluster_period is None:
-                bits, forest = move((bits, forest))
+                bits = move(bits)
             else:
                 is_due = stream.step % jnp.uint32(self.cluster_period) == 0
                 if hardware().is_cpu:
-                    bits, forest = once_if(is_due, move, (bits, forest))
+                    bits = once_if(is_due, move, bits)
                 else:
-                    bits, forest = lax.cond(is_due, move, lambda same: same, (bits, forest))
-        return Slots(bits, state.scratch.written((messages, forest))), {}
+                    bits = lax.cond(is_due, move, lambda same: same, bits)
+        return Slots(bits, state.scratch.written(messages)), {}
 
     def bits(self, state: Slots) -> Int8[Array, "slots chains"]:
         return state.bits
