@@ -78,17 +78,20 @@ class FreeFermions:
     """The chain `-sum J_i Z_i Z_i+1 - sum h_i X_i`; a ring if there are as many J as h.
 
     On a ring, the fields must be positive, which puts the ground state in the even sector.
+    An open chain may have an inverse temperature `beta`.
     """
 
-    def __init__(self, fields, couplings):
+    def __init__(self, fields, couplings, beta=None):
         n = len(fields)
+        assert beta is None or len(couplings) < n
         matrix = np.diag(np.asarray(fields, float))
         matrix[np.arange(1, n), np.arange(n - 1)] = couplings[: n - 1]
         if len(couplings) == n:
             matrix[0, n - 1] = (-1) ** (n + 1) * couplings[-1]
         left, values, right = np.linalg.svd(matrix)
-        self.energy = -values.sum()
-        self._green = left @ right
+        polarisations = np.ones(n) if beta is None else np.tanh(beta * values)
+        self.energy = -values @ polarisations
+        self._green = left * polarisations @ right
 
     def x(self, site):
         return self._green[site, site]

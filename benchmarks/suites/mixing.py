@@ -8,6 +8,7 @@ from benchmarks.mixing import hard_model, rates
 from benchmarks.runs import Run
 
 TORUS, GLASS = "critical torus 128x128", "spin glass 6x6x6"
+CLUSTERS = "clusters in CPU seconds, critical torus 128x128"
 PEERS = "benchmarks.peers.tempering"
 
 
@@ -29,6 +30,41 @@ def sample(name: str, side: int, n: int) -> dict[str, float | str]:
     seconds, chains = time.perf_counter() - start, samples.diagnostics.chains
     bits = samples.visible.reshape(-1, chains, machine.n_nodes).swapaxes(0, 1)
     return rates(name, side, bits, seconds) | {"setting": str(samples.diagnostics)}
+
+
+def warm_sample(side: int, n: int) -> dict[str, float | str]:
+    """CPU seconds of a second default call, with its search for a sampler and its warm-up."""
+    import jax
+
+    import stoqjax as sx
+
+    machine = _machine("torus", side)
+    sx.sample(jax.random.key(0), machine, 1)
+    start = time.process_time()
+    samples = sx.sample(jax.random.key(1), machine, n)
+    seconds, chains = time.process_time() - start, samples.diagnostics.chains
+    bits = samples.visible.reshape(-1, chains, machine.n_nodes).swapaxes(0, 1)
+    return rates("torus", side, bits, seconds) | {"setting": str(samples.diagnostics)}
+
+
+def cluster_kernel(side: int, chains: int, draws: int, stride: int) -> dict[str, float]:
+    """CPU seconds of chains that are told their kernel and are in equilibrium, like the peer's."""
+    import jax
+
+    import stoqjax as sx
+
+    machine = _machine("torus", side)
+    options = {
+        "chains": chains,
+        "kernel": sx.sampling.plan_kernel(machine, "cluster").bind(machine),
+    }
+    keys = list(jax.random.split(jax.random.key(0), 1 + draws))
+    states = [sx.run_chains(keys[0], machine, sweeps=200, **options)]
+    start = time.process_time()
+    for key in keys[1:]:
+        states.append(sx.run_chains(key, machine, sweeps=stride, start=states[-1], **options))
+    seconds = time.process_time() - start
+    return rates("torus", side, np.stack(states[1:], axis=1), seconds)
 
 
 def log_z(name: str) -> dict[str, float | str]:
@@ -55,6 +91,20 @@ RUNS = [
         for peer in ("thrml", "hamon")
     ),
     Run(TORUS, "Ocean", f"{PEERS}:ocean", {"side": 128, "seconds": 20}),
+    Run(CLUSTERS, "stoqjax sample", f"{__name__}:warm_sample", {"side": 128, "n": 4096}),
+    Run(
+        CLUSTERS,
+        "stoqjax run_chains",
+        f"{__name__}:cluster_kernel",
+        {"side": 128, "chains": 16, "draws": 512, "stride": 5},
+    ),
+    Run(
+        CLUSTERS,
+        "peapods",
+        "benchmarks.peers.peapods_clusters:critical_torus",
+        {"side": 128, "chains": 16, "draws": 1024, "stride": 3},
+        {"RAYON_NUM_THREADS": "1"},
+    ),
     Run(GLASS, "stoqjax", f"{__name__}:sample", {"name": "glass", "side": 6, "n": 32768}),
     *(
         Run(GLASS, f"hamon from beta {hottest}", f"{PEERS}:hamon_tempering", arguments)
