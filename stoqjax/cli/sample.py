@@ -34,7 +34,9 @@ from stoqjax.sampling.kernels.planning import KERNELS
 @VARTYPE
 @click.option("--hidden", is_flag=True, help="Also give the hidden nodes, after the visible.")
 @SEED
-@click.option("--method", type=click.Choice(["exact", "chains"]), help="Default: the cheaper.")
+@click.option(
+    "--method", type=click.Choice(["exact", "boundary", "chains"]), help="Default: the cheapest."
+)
 @click.option("--kernel", type=click.Choice(KERNELS), help="Default: whichever mixes first.")
 @click.option("--tempering/--no-tempering", default=None, help="Default: when it is needed.")
 @click.option("--max-updates", type=float, help="A limit on all work on chains.")

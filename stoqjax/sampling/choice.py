@@ -1,5 +1,6 @@
 """Contraction or chains: which is cheaper, by a model of their costs and never by the clock."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -8,9 +9,10 @@ from stoqjax.errors import InvalidInput
 from stoqjax.exact.plan import MAX_MEMORY, MAX_SEARCHED_NODES, MAX_WORK
 from stoqjax.exact.queries import Clamp
 from stoqjax.machines import HBM
+from stoqjax.runtime.hardware import hardware
 from stoqjax.sampling.kernels.choosing import KernelChoice, check_choice
 
-METHODS = (None, "exact", "chains")
+METHODS = (None, "exact", "boundary", "chains")
 
 # The cost of chains is a lower bound until they converge, so contraction may be this much dearer.
 _PREFERENCE = 3.0
@@ -30,28 +32,43 @@ def method_with(kernel: KernelChoice | None, method: str | None) -> str | None:
     if kernel is None:
         return method
     check_choice(kernel)
-    if method == "exact":
-        raise InvalidInput("kernels belong to chains, not to method='exact'")
+    if method in ("exact", "boundary"):
+        raise InvalidInput(f"kernels belong to chains, not to method={method!r}")
     return method or "chains"
 
 
 class Contraction:
-    """The exact way to an answer, whose `work` follows from the cost of one log Z."""
+    """The ways to an answer without chains.
+
+    The exact one's `work` follows from the cost of one log Z. `truncated(work)` carries on a
+    boundary contraction until it has taken so much work in all, and says whether it is done.
+    """
 
     def __init__(
-        self, hbm: HBM, clamp: Clamp, method: str | None, work: Callable[[exact.Cost], float]
+        self,
+        hbm: HBM,
+        clamp: Clamp,
+        method: str | None,
+        work: Callable[[exact.Cost], float],
+        truncated: Callable[[float], bool] = lambda _: False,
     ) -> None:
         check_method(method)
         self.hbm, self.clamp, self.method, self.work = hbm, clamp, method, work
+        self._truncated = truncated
 
     def beats(self, chain_cost: float) -> bool:
         """Ask again as the chains' cost grows: planning is only done once it can pay."""
+        if self.method == "boundary":
+            return self._truncated(math.inf)
         if self.method:
             return self.method == "exact"
         allowed = _PREFERENCE * chain_cost - _PLANNING_PER_NODE * self.hbm.n_nodes
         if allowed < _PLANNING_PER_FACTOR * self.hbm.topology.n_factors:
             return False
-        if self._fits(self._quick, allowed) and self._quick.memory < MAX_MEMORY / 8:
+        is_ready = self._fits(self._quick, allowed) and self._quick.memory < MAX_MEMORY / 8
+        # An exact answer is worth as much more work as it is against chains, and any brief one.
+        rival = self.work(self._quick) / _PREFERENCE if is_ready else chain_cost
+        if (rival >= hardware().compile_cost and self._truncated(rival)) or is_ready:
             return True
         hopeful = self._quick.width <= _WIDEST and self.hbm.n_nodes <= MAX_SEARCHED_NODES
         worth_planning = self._fits(self._quick, allowed) or (hopeful and allowed > _SEARCH)

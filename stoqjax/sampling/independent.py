@@ -18,6 +18,7 @@ from stoqjax.machines import Machine, without_units
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.random import Seed, fork, generator, seed_of
 from stoqjax.runtime.runner import Runner
+from stoqjax.sampling.boundary.rejection import Rejection
 from stoqjax.sampling.chains import run_chains
 from stoqjax.sampling.choice import Contraction, method_with
 from stoqjax.sampling.dobrushin import sufficient_sweeps
@@ -53,9 +54,10 @@ def sample(
 ) -> Samples:
     """`n` nearly independent samples, given `clamp={node: bit}`; or `NotConverged`.
 
-    `method` ("exact" or "chains"), `kernel` and `tempering` fix what is otherwise chosen; either
-    of the last two implies chains. `max_updates` limits all work on chains; by default only the
-    search for chains that mix is limited. A call that is stopped resumes from `checkpoint`.
+    `method` ("exact", "boundary" or "chains"), `kernel` and `tempering` fix what is otherwise
+    chosen; either of the last two implies chains. `max_updates` limits all work but an exact
+    contraction; by default only the search for a way to draw is limited. A call that is stopped
+    resumes from `checkpoint`.
 
     >>> import jax, stoqjax as sx
     >>> sample(jax.random.key(0), sx.Ising.from_arrays([0, 0], [(0, 1)], -1), 5).visible.shape
@@ -68,11 +70,16 @@ def sample(
     n_visible = target.hbm.n_visible
     n_shown = target.n_nodes if hidden else n_visible
     check_sample_size(n, n_shown)
-    if tempering and method == "exact":
-        raise InvalidInput("tempering belongs to chains, not to method='exact'")
+    if tempering and method in ("exact", "boundary"):
+        raise InvalidInput(f"tempering belongs to chains, not to method={method!r}")
     method = method_with(kernel, method or ("chains" if tempering else None))
-    contraction = Contraction(target.hbm, target.clamp, method, lambda cost: cost.sampling_work(n))
     limit = math.inf if max_updates is None else positive_number(max_updates, "max_updates")
+    rejection = Rejection(target, fork(seed, 2), n, n_shown, limit)
+    contraction = Contraction(
+        target.hbm, target.clamp, method, lambda cost: cost.sampling_work(n), rejection.finishes
+    )
+    if method == "boundary" and not contraction.beats(math.inf):
+        raise rejection.ladder.failure(None)
 
     def result(bits: Array, diagnostics: Diagnostics) -> Samples:
         bits = np.asarray(bits)
@@ -100,6 +107,8 @@ def sample(
             except Unfinished as error:
                 partial = race.best and result(*race.best)
                 raise type(error)(_explained(error, race.best, n), partial) from None
+    if rejection.bits is not None:
+        return result(rejection.bits, Diagnostics("boundary", float(n), updates=rejection.spent))
     bits = exact.sample(key, target.hbm, n, clamp=target.clamp, hidden=hidden)
     return result(bits, Diagnostics("exact", float(n)))
 

@@ -2,6 +2,8 @@
 
 import math
 import os
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -17,6 +19,7 @@ from stoqjax.runtime.random import Seed, fork, seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.ais.annealer import Annealer
 from stoqjax.sampling.ais.bounds import AnnealedLogZ
+from stoqjax.sampling.boundary.ladder import Ladder
 from stoqjax.sampling.choice import Contraction, method_with
 from stoqjax.sampling.kernels.choosing import KernelChoice
 from stoqjax.sampling.targets import Target
@@ -25,6 +28,7 @@ from stoqjax.stats import Estimate
 # The default limit on the work: this many sweeps of one chain, within these numbers of updates.
 _SWEEPS, _UPDATES = 1e8, (1e11, 2e12)
 _ROWS_AT_ONCE = 4096
+_WORK = attrgetter("work")
 
 
 def estimate_log_z(
@@ -42,10 +46,10 @@ def estimate_log_z(
 ) -> Estimate:
     """log Z over the states that agree with `clamp`, with an error of at most `atol`.
 
-    It is exact where that is cheaper, unless `method` is "chains". If `max_updates` do not reach
-    `atol`, it raises `NotConverged`. A call that is stopped resumes from `checkpoint`. Rows of
-    `data` that the machine was trained on tell annealing where to start and which modes to check.
-    A `kernel` fixes the move, and implies annealing.
+    `method` is "exact", "boundary" or "chains", and by default the cheapest. If `max_updates` do
+    not reach `atol`, it raises `NotConverged`. A call that is stopped resumes from `checkpoint`.
+    Rows of `data` that the machine was trained on tell annealing where to start and which modes to
+    check. A `kernel` fixes the move, and implies annealing.
     """
     seed, target, atol = seed_of(key), Target.of(machine, clamp), _tolerance(atol)
     rows = None if data is None else _some_rows(data, target)
@@ -69,7 +73,7 @@ def anneal_log_z(
     """`estimate_log_z` with `method="chains"`, and with the `.forward` and `.reverse` estimates."""
     seed, target, atol = seed_of(key), Target.of(machine, clamp), _tolerance(atol)
     rows = None if data is None else _some_rows(data, target)
-    contraction = _contraction(target, method_with(kernel, "chains"))
+    contraction = Contraction(target.hbm, target.clamp, method_with(kernel, "chains"), _WORK)
     with Runner(_limit(target, max_updates), progress, "log Z", checkpoint) as runner:
         annealer = Annealer(target, seed, runner, rows, kernel)
         estimate: Any = annealer.estimate(atol, contraction)
@@ -128,10 +132,6 @@ def _some_rows(data: Array, target: Target) -> np.ndarray:
     return rows
 
 
-def _contraction(target: Target, method: str | None) -> Contraction:
-    return Contraction(target.hbm, target.clamp, method, lambda cost: cost.work)
-
-
 def _tolerance(atol: float) -> float:
     """Kept to where its square neither overflows nor vanishes."""
     return min(max(positive_number(atol, "atol"), 1e-50), 1e50)
@@ -152,9 +152,15 @@ def _log_z(
     rows: np.ndarray | None = None,
     kernel: KernelChoice | None = None,
 ) -> Estimate:
-    contraction = _contraction(target, method)
+    ladder = Ladder(target, fork(seed, 1 << 16), runner.limit - runner.spent)
+    truncated = partial(ladder.reaches, atol)
+    contraction = Contraction(target.hbm, target.clamp, method, _WORK, truncated)
+    if method == "boundary" and not contraction.beats(math.inf):
+        raise ladder.failure(ladder.estimate)
     if estimate := Annealer(target, seed, runner, rows, kernel).estimate(atol, contraction):
         return estimate
+    if ladder.estimate and ladder.estimate.error <= atol:
+        return ladder.estimate
     with jax.enable_x64(True):
         return Estimate(float(exact.log_z(target.hbm, clamp=target.clamp)), 0.0)
 

@@ -13,9 +13,10 @@ from stoqjax.storage import storable
 class Diagnostics:
     """How samples were drawn, and how well.
 
-    `method` is "exact" or "chains". `r_hat` and `ess`, the effective number among these samples,
-    are those of the worst quantity watched. `stride` counts the sweeps between two draws of a
-    chain, and `updates` the work of the whole call. Without tempering, the last three are empty.
+    `method` is "exact", "boundary" or "chains". `r_hat` and `ess`, the effective number among these
+    samples, are those of the worst quantity watched. `stride` counts the sweeps between two draws
+    of a chain, and `updates` the work of the whole call. Without tempering, the last three are
+    empty.
     """
 
     method: str = struct.field(pytree_node=False)
@@ -37,6 +38,8 @@ class Diagnostics:
     def __str__(self) -> str:
         if self.method == "exact":
             return "exact and independent"
+        if self.method == "boundary":
+            return "independent, from a boundary state and corrected by their exact weights"
         ladder = f" tempered on {len(self.betas)} rungs" if self.tempered else ""
         return (
             f"{self.chains} chains of the {self.kernel} kernel{ladder}, stride {self.stride}; "

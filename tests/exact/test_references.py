@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
 import stoqjax as sx
+from benchmarks.suites.boundary import kaufman
 from stoqjax import exact, io
 from tests.oracles import all_bits
 
@@ -30,17 +31,6 @@ def test_uai_competition(reference_data, name):
             log_z = transform(exact.log_z)(machine)
         assert log_z.dtype == np.float32
         assert_allclose(float(log_z) / np.log(10), published, rtol=5e-6)
-
-
-def kaufman(side, coupling):
-    """log Z of the square Ising torus, from Kaufman's four products."""
-    angles = np.pi * np.arange(2 * side) / side
-    gamma = np.arccosh(
-        np.maximum(np.cosh(2 * coupling) / np.tanh(2 * coupling) - np.cos(angles), 1)
-    )
-    gamma[0] = 2 * coupling + np.log(np.tanh(coupling))
-    products = [np.prod(2 * f(side * gamma[i::2] / 2)) for f in (np.cosh, np.sinh) for i in (0, 1)]
-    return side**2 / 2 * np.log(2 * np.sinh(2 * coupling)) + np.log(sum(products) / 2)
 
 
 @pytest.mark.parametrize("side", range(2, 9))

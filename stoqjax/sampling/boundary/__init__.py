@@ -1,0 +1,1 @@
+"""log Z and samples from truncated contraction, with the checks that make them safe."""
