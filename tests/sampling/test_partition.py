@@ -116,7 +116,7 @@ def test_annealing_matches_enumeration(machine, clamp):
 
 
 def test_kaufman_s_critical_torus():
-    assert_covers(sx.estimate_log_z(KEY, torus(32)), 952.648079548543)
+    assert_covers(sx.estimate_log_z(KEY, torus(32), method="chains"), 952.648079548543)
 
 
 def test_an_rbm_with_large_weights():
