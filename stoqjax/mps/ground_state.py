@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stoqjax.errors import NotConverged
-from stoqjax.mps.dmrg.search import Goal, Search
+from stoqjax.mps.dmrg.goals import Goal
+from stoqjax.mps.dmrg.search import Search
 from stoqjax.mps.dmrg.sweeps import update_work
 from stoqjax.mps.model import Model
 from stoqjax.mps.states import MPS
@@ -65,5 +66,5 @@ def search_work(model: Model, rtol: float, needs_state: bool) -> float:
     if model.symmetry is NONE:
         sectors, share = 1, 1
     bond = min(max(bond, 16), 2 ** min(model.n_sites / 2 - 1, 20))
-    last, first = (update_work(channels, sectors, 2 * share * size) for size in (bond, 8))
+    last, first = (update_work(channels, np.full(sectors, 2 * share * size)) for size in (bond, 8))
     return model.n_sites * (4 * last + 7 * first) * (1.5 if needs_state else 1)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from stoqjax.mps import expectations
-from stoqjax.mps.dmrg.search import Reading
+from stoqjax.mps.dmrg.goals import Reading
 from stoqjax.mps.model import Model
 from stoqjax.mps.states import MPS
 from stoqjax.mps.strings import PAULI, expand

@@ -12,7 +12,8 @@ from stoqjax.errors import InvalidInput, NotConverged, Unfinished
 from stoqjax.ground.methods.protocol import Problem, Tolerances
 from stoqjax.ground.result import Measurement
 from stoqjax.mps import readings
-from stoqjax.mps.dmrg.search import Found, Goal, Reading, Search
+from stoqjax.mps.dmrg.goals import Found, Goal, Reading
+from stoqjax.mps.dmrg.search import Search
 from stoqjax.mps.ground_state import ground_mps, search_work, state_work
 from stoqjax.mps.model import Model
 from stoqjax.mps.states import MPS

@@ -16,7 +16,7 @@ _WORST_RATIO = 0.8
 
 
 class Rung(NamedTuple):
-    """A state after its sweeps at one bond. The last sweep gave `discarded`, `loss` and `gap`.
+    """A state after its sweeps at one bond. The last sweep gave `discarded` and `loss`.
 
     `remainder` is what further sweeps might take off the energy.
     """
@@ -25,7 +25,6 @@ class Rung(NamedTuple):
     energy: float
     discarded: float
     loss: float
-    gap: float
     remainder: float
 
 
@@ -37,13 +36,13 @@ def remainder(energies: Sequence[float]) -> float:
 
 
 def energy(rungs: Sequence[Rung]) -> tuple[float, float]:
-    """The energy is linear in the discarded weight. Half of the extrapolation counts as error."""
+    """The energy is linear in the discarded weight. Its error is a third of the extrapolation."""
     last = rungs[-1]
     if len(rungs) < 2:
         return last.energy - _LOSSES * last.loss, _LOSSES * last.loss + last.remainder
     ratio = _ratio(rungs)
     drop = max(rungs[-2].energy - last.energy, 0) * ratio / (1 - ratio)
-    return last.energy - drop, max(drop, 2 * last.loss) / 2 + last.remainder
+    return last.energy - drop, max(drop, 2 * last.loss) / 3 + last.remainder
 
 
 def reading(rungs: Sequence[Rung], before: Values, now: Values) -> tuple[Values, Values]:

@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from stoqjax.errors import NotConverged, Unfinished
 from stoqjax.mps.dmrg import extrapolation, starts
+from stoqjax.mps.dmrg.chains import Chain
 from stoqjax.mps.dmrg.extrapolation import Rung, Values
-from stoqjax.mps.dmrg.sweeps import Chain
+from stoqjax.mps.dmrg.goals import Found, Goal
+from stoqjax.mps.dmrg.sweeps import Sweep, Sweeper
 from stoqjax.mps.dmrg.trials import Trials
 from stoqjax.mps.model import Model
-from stoqjax.mps.states import MPS
+from stoqjax.mps.states import MPS, Tensor
 from stoqjax.mps.symmetries import NONE, ONES, PARITY
 from stoqjax.quantum.observables import ENERGY
 from stoqjax.quantum.scales import rough_energy
@@ -27,51 +30,15 @@ from stoqjax.runtime.runner import Runner
 STATE = "\0"
 
 _FIRST_BOND, _GROWTH = 8, (1.4, 2.0)
-_MOST_SWEEPS = 12
+_MOST_SWEEPS, _SCOUTING = 12, 4
 # The floors of a product state's first sweeps, whose noise lets distant couplings be felt.
 _WARM_UP = (1e-4, 1e-6)
 _FINEST, _ROUNDING, _LEAST_DISTANCE = 1e-26, 1e-14, 1e-7
 # States this close lie in one valley, and a sector this many errors higher is out.
-_SAME_VALLEY, _MARGIN = 0.3, 3
+_SAME_VALLEY, _MARGIN, _UNCANCELLED = 0.3, 3, 0.25
 # From this bond on, errors must fall by so much over two bonds.
 _PATIENT_BOND, _PROGRESS = 48, 0.7
 _SAMPLES = 64
-
-
-class Reading(NamedTuple):
-    """Numbers to take from the state, and the error `allowed` for given values.
-
-    They are of about the size `spread`. It `is_neutral` if it joins no two sectors.
-    """
-
-    read: Callable[[MPS], Values]
-    allowed: Callable[[Values], float]
-    spread: float
-    is_neutral: bool = True
-
-
-class Goal(NamedTuple):
-    """The errors allowed in the energy, in the readings, and in the state in the 2-norm.
-
-    `identity` is whatever fixes those, for the checkpoint.
-    """
-
-    energy: Callable[[float], float]
-    readings: Mapping[str, Reading] = {}
-    distance: float = math.inf
-    identity: Any = None
-
-    @property
-    def needs_state(self) -> bool:
-        return bool(self.readings) or self.distance < math.inf
-
-
-class Found(NamedTuple):
-    """Values and errors by name, the energy's among them, and the error of the state."""
-
-    estimates: dict[str, tuple[Values, Values]]
-    distance: float
-    bond: int
 
 
 @dataclass
@@ -102,6 +69,9 @@ class Search:
         self._counts: np.ndarray | None = None
         # How far from the best the starts were that are no longer followed.
         self._settled: dict[str, Any] = {}
+        # The least gap seen in each sector. Rounding may move a start across it, and then hide it.
+        self._gaps: dict[int, float] = defaultdict(lambda: math.inf)
+        self._penalty: list[Tensor] | None = None
         self._finest = min(goal.distance, 1e-2)
         mean, depth = rough_energy(model.stoquastic)
         self._guess, self._work = mean - depth, 0.0
@@ -127,6 +97,9 @@ class Search:
 
     def state(self) -> MPS:
         return self._store.state(self._best.name)
+
+    def chain(self) -> Chain:
+        return self._store.chain(self._best.name)
 
     @property
     def _best(self) -> _Trial:
@@ -173,8 +146,8 @@ class Search:
         """The mean counts of ones up to each cut, in a rough state that may have any number."""
         model, store = self._model, self._store
         store.put("scout", partial(starts.disordered, model.uncharged[0], 0))
-        for _ in range(4):
-            store.sweep("scout", model.uncharged, _FIRST_BOND, _WARM_UP[-1])
+        sweeper = partial(Sweeper, model.uncharged, bond=_FIRST_BOND, penalty=None)
+        store.relax("scout", sweeper, lambda done: _WARM_UP[-1] * (len(done) < _SCOUTING))
         bits = store.ask(lambda: self._samples(store.chain("scout").dense(model.order.sites, NONE)))
         store.drop("scout")
         return np.append(0, bits.mean(axis=0).cumsum())
@@ -220,27 +193,35 @@ class Search:
         self._trials.append(trial)
 
     def _relax(self, trial: _Trial) -> None:
-        """Sweep until truncation, or the goal, matters more than what further sweeps would do."""
-        model, goal, is_careful = self._model, self._goal, self._goal.needs_state
-        energies = [trial.energy] if trial.rungs else []
+        sweeper = partial(Sweeper, self._model.operators, bond=self._bond, penalty=self._penalty)
+        sweeps = self._store.relax(trial.name, sweeper, partial(self._next_floor, trial))
+        last, remainder = sweeps[-1], _remainder(trial, sweeps)
+        self._guess, self._work = last.energy, last.work
+        parts = last.energy, last.discarded, last.loss, remainder
+        self._gaps[trial.total] = min(self._gaps[trial.total], *(sweep.gap for sweep in sweeps))
+        trial.rungs.append(Rung(self._bond, *parts))
+
+    def _next_floor(self, trial: _Trial, done: list[Sweep]) -> float | None:
+        """None, once truncation or the goal matters more than what further sweeps would do."""
+        model, is_careful = self._model, self._goal.needs_state
+        allowed = self._goal.energy(done[-1].energy if done else self._guess)
         # The first sweep at a larger bond discards nothing, so it cannot tell its own precision.
         floors = (1e-3 * trial.rungs[-1].discarded / model.n_sites,) if trial.rungs else _WARM_UP
-        for number in range(_MOST_SWEEPS):
-            allowed = goal.energy(self._guess)
-            floor = 1e-3 * allowed / (model.operators[0].scale * model.n_sites)
-            floor = max([_FINEST if is_careful else floor, _FINEST, *floors[number : number + 1]])
-            self._runner.reserve(self._work, f"matrix products of bond {self._bond}")
-            sweep = self._store.sweep(trial.name, model.operators, self._bond, floor)
-            energies.append(sweep.energy)
-            self._guess, self._work = sweep.energy, sweep.work
-            if number < len(floors):
-                continue
-            remainder = extrapolation.remainder(energies)
-            is_calm = sweep.moved <= 3 * sweep.discarded + (0.1 * self._finest) ** 2
-            if remainder <= max(sweep.loss, 0.2 * allowed) and (is_calm or not is_careful):
-                break
-        parts = sweep.energy, sweep.discarded, sweep.loss, sweep.gap, remainder
-        trial.rungs.append(Rung(self._bond, *parts))
+        if len(done) > 1 and not is_careful and self._trials and not trial.rungs:
+            best = self._best
+            if trial.total == best.total and 0 <= done[-1].energy - best.energy <= allowed / 2:
+                return None
+        if len(done) > len(floors):
+            last = done[-1]
+            is_calm = last.moved <= 3 * last.discarded + (0.1 * self._finest) ** 2 or not is_careful
+            is_low = _remainder(trial, done) <= max(last.loss, 0.2 * allowed)
+            if (is_low and is_calm) or len(done) == _MOST_SWEEPS:
+                return None
+        work = done[-1].work if done else self._work
+        self._runner.reserve(work, f"matrix products of bond {self._bond}")
+        floor = 1e-3 * allowed / (model.operators[0].scale * model.n_sites)
+        is_fine = is_careful or self._penalty
+        return max(_FINEST, 0 if is_fine else floor, *floors[len(done) : len(done) + 1])
 
     def _read(self, trial: _Trial) -> None:
         store, readings = self._store, self._goal.readings
@@ -262,10 +243,14 @@ class Search:
         return [trial for trial in self._trials if trial.total == total or is_parity]
 
     def _unclear(self, rival: _Trial) -> float:
-        """The doubt in a rival sector's energy, over its height above the best state."""
-        value, error = extrapolation.energy(rival.rungs)
-        doubt = _MARGIN * (error + self._rounding)
-        return doubt / max(value - self._best.energy, doubt / 100)
+        """The doubt in a rival sector's height above the best state, over that height.
+
+        At one bond the two are truncated alike, so most of their errors cancel.
+        """
+        (value, error), (best, own) = (extrapolation.energy(t.rungs) for t in (rival, self._best))
+        shared = min(error, own) * (1 - _UNCANCELLED)
+        doubt = _MARGIN * (error - shared + rival.rungs[-1].remainder + self._rounding)
+        return doubt / max(value - best, doubt / 100)
 
     def _prune_sectors(self) -> None:
         total = self._best.total
@@ -275,11 +260,18 @@ class Search:
         """Follow no further a start that has come to agree with the best, but remember how well."""
         best = self._best
         for rival in [t for t in self._trials if t.total == best.total and t is not best]:
-            apart, allowed = self._apart(rival), self._allowed()
+            allowed, excess = self._allowed(), rival.energy - best.energy
+            if not self._goal.needs_state and excess <= allowed[ENERGY] / 2:
+                self._settle(rival, {ENERGY: excess})
+                continue
+            apart = self._apart(rival)
             is_alike = all(np.max(apart[name]) <= allowed[name] / 2 for name in self._goal.readings)
             if is_alike and apart[STATE] <= min(self._goal.distance / 2, _SAME_VALLEY):
-                self._settled = {n: np.maximum(self._settled.get(n, 0), apart[n]) for n in apart}
-                self._drop([rival])
+                self._settle(rival, apart)
+
+    def _settle(self, rival: _Trial, apart: dict[str, Any]) -> None:
+        self._settled |= {n: np.maximum(self._settled.get(n, 0), apart[n]) for n in apart}
+        self._drop([rival])
 
     def _drop(self, trials: list[_Trial]) -> None:
         for trial in trials:
@@ -311,7 +303,7 @@ class Search:
             pair = best.readings[0][name], best.readings[-1][name]
             values[name], own[name] = extrapolation.reading(rungs, *pair)
             own[name] += reading.spread * rungs[-1].discarded
-        blur = min(_ROUNDING / (min(t.rungs[-1].gap for t in self._comparable()) + 1e-300), 1)
+        blur = min(_ROUNDING / (self._gaps[best.total] + 1e-300), 1)
         spreads = {STATE: 1.0} | {name: reading.spread for name, reading in readings.items()}
         sources = [
             ("the error of truncation no longer falls; ask for less accuracy", own),
@@ -361,6 +353,11 @@ class Search:
                 f"matrix products of bond {self._bond} would not fit in memory; ask for less "
                 "accuracy"
             )
+
+
+def _remainder(trial: _Trial, sweeps: list[Sweep]) -> float:
+    energies = [rung.energy for rung in trial.rungs[-1:]] + [sweep.energy for sweep in sweeps]
+    return extrapolation.remainder(energies) if len(energies) > 1 else math.inf
 
 
 _DISAGREEMENT = (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from stoqjax.mps.dmrg.sweeps import Chain
+from stoqjax.mps.dmrg.chains import Chain
 from stoqjax.mps.operators import COUPLINGS, IDENTITY, MPO, OWN
 from stoqjax.mps.symmetries import FLIP, ONES
 

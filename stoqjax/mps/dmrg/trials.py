@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from stoqjax.mps.dmrg.sweeps import Chain, Sweep, sweep
+from stoqjax.mps.dmrg.chains import Chain
+from stoqjax.mps.dmrg.sweeps import Sweep, Sweeper
 from stoqjax.mps.model import Model
-from stoqjax.mps.operators import MPO
 from stoqjax.mps.states import MPS
 from stoqjax.runtime.runner import Runner
 
@@ -19,7 +19,7 @@ class Trials:
         self._model, self._runner, self._chains = model, runner, dict[str, Chain]()
         self._log = runner.log(model.stoquastic.terms, model.ones, identity)
         self._states: dict[str, tuple[Chain, MPS]] = {}
-        self._report: tuple[float, ...] = ()
+        self._sweeps: list[tuple[float, ...]] = []
 
     def put(self, name: str, make: Callable[[], Chain]) -> None:
         self._change(("put", name), lambda: self._chains | {name: make()})
@@ -31,15 +31,29 @@ class Trials:
         self._change(names, lambda: {n: c for n, c in self._chains.items() if n not in names})
         self._states = {name: pair for name, pair in self._states.items() if name not in names}
 
-    def sweep(self, name: str, operators: tuple[MPO, MPO], bond: int, floor: float) -> Sweep:
-        def swept() -> dict[str, Chain]:
-            chain, self._report = sweep(operators, self._chains[name], bond, floor)
-            return self._chains | {name: chain}
+    def relax(
+        self,
+        name: str,
+        sweeper: Callable[[Chain], Sweeper],
+        next_floor: Callable[[list[Sweep]], float | None],
+    ) -> list[Sweep]:
+        """Sweep for as long as `next_floor` of the sweeps so far gives a floor."""
+        runner, spent = self._runner, self._runner.spent
 
-        self._change((name, bond, floor), swept)
-        report = Sweep(*self.ask(lambda: tuple(self._report)))
-        self._runner.spend(report.work)
-        return report
+        def relaxed() -> dict[str, Chain]:
+            working, sweeps = sweeper(self._chains[name]), list[Sweep]()
+            while floor := next_floor(sweeps):
+                sweeps.append(working.sweep(floor))
+                runner.spend(sweeps[-1].work)
+                if runner.checkpoint:
+                    runner.checkpoint.attend(may_save=False)
+            self._sweeps = [tuple(sweep) for sweep in sweeps]
+            return self._chains | {name: working.chain()}
+
+        self._change(("relax", name), relaxed)
+        sweeps = [Sweep(*figures) for figures in self.ask(lambda: self._sweeps)]
+        runner.spend(spent + sum(int(sweep.work) for sweep in sweeps) - runner.spent)
+        return sweeps
 
     def ask(self, question: Callable[[], _Value]) -> _Value:
         """The answer, which may use `state`, and must be something that can be saved."""
@@ -59,10 +73,10 @@ class Trials:
     def _change(self, request: tuple, make: Callable[[], dict[str, Chain]]) -> None:
         def do() -> tuple:
             self._chains = make()
-            return {name: tuple(chain) for name, chain in self._chains.items()}, tuple(self._report)
+            return {name: tuple(chain) for name, chain in self._chains.items()}, self._sweeps
 
         def restore(saved: tuple) -> None:
             self._chains = {name: Chain(*parts) for name, parts in saved[0].items()}
-            self._report = saved[1]
+            self._sweeps = saved[1]
 
         self._log.work(request, do, restore)
