@@ -20,11 +20,11 @@ def test_walkers_wait_once_in_many_jumps():
     def leg():
         sizes.append(first_size(local, 36))
         guide, spins = Amplitude(np.zeros(36), np.zeros((36, 36))), np.ones((36, *sizes), np.int8)
-        Population(local, guide, spins, SEED, Runner()).advance(0.1)
+        Population(local, guide, spins, SEED, Runner()).advance(0.1, 1)
 
     counts = h100.count(leg)
     # One turn of the open loop is 16 jumps.
     assert counts.open_loops == 1
-    assert 16 < counts.launches <= 16 * 14
+    assert 16 < counts.launches <= 16 * 10 + 30
     assert counts.memory <= 40 * 36 * sizes[0]
     assert not counts.uses(FLOAT_SCATTER)

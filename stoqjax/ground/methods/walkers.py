@@ -1,14 +1,16 @@
 """Green's-function Monte Carlo with a fitted guide, as a method of `measure`."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from stoqjax.errors import Unfinished
 from stoqjax.ground.methods.protocol import Method, Problem, Tolerances
 from stoqjax.ground.result import Choices, Measurement
-from stoqjax.qmc.projection.projection import Projected, Projection
+from stoqjax.qmc.projection.projection import MAX_SITES, Projected, Projection
 from stoqjax.quantum.observables import DEFAULT_RTOL, ENERGY, Tolerance
+from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.runner import Runner
 from stoqjax.stats import Estimate
 
@@ -25,22 +27,22 @@ class Walkers:
         self.others = others
 
     def forecast(self, problem: Problem, tolerances: Tolerances) -> float:
-        if problem.beta is not None or problem.ones is not None:
+        if problem.guided:
+            return 1.0  # Asked for, they have no rival.
+        if problem.guided is not None or problem.beta is not None or problem.n_sites > MAX_SITES:
             return math.inf
-        if problem.guided is not None:
-            return 1.0 if problem.guided else math.inf  # Asked for, they have no rival.
-        walkers = problem.once(_projection, tolerances[ENERGY])
-        has_rival = self.others.forecast(problem, tolerances) < math.inf
-        return walkers.expected_updates() if _suit(problem, walkers, has_rival) else math.inf
+        work = problem.once(_projection, tolerances[ENERGY]).forecast()
+        if len(problem.observables.shapes) > 1:
+            work += self.others.forecast(problem, _loosened(tolerances))
+        return work
 
     def run(self, runner: Runner, problem: Problem, tolerances: Tolerances) -> Measurement:
-        walkers = problem.once(_projection, tolerance := tolerances[ENERGY])
+        walkers = problem.once(_projection, tolerances[ENERGY])
         rest = nothing = Measurement({}, "chains", {}, 0)
         try:
             found = walkers.run(runner)
             if len(problem.observables.shapes) > 1:
-                loose = Tolerance(max(DEFAULT_RTOL, tolerance.rtol), tolerance.atol)
-                rest = self.others.run(runner, problem, {**tolerances, ENERGY: loose})
+                rest = self.others.run(runner, problem, _loosened(tolerances))
         except Unfinished as error:
             if walkers.latest and _agree(walkers.latest, error.partial or nothing):
                 error.partial = _joined(walkers.latest, error.partial or nothing, runner)
@@ -51,20 +53,13 @@ class Walkers:
 
 
 def _projection(problem: Problem, tolerance: Tolerance) -> Projection:
-    return Projection(problem.stoquastic, tolerance, problem.start, problem.seed)
+    return Projection(problem.stoquastic, tolerance, problem.start, problem.ones, problem.seed)
 
 
-def _suit(problem: Problem, walkers: Projection, has_rival: bool) -> bool:
-    if not walkers.is_possible:
-        return False
-    is_loose = max(problem.relative(walkers.tolerance), walkers.tolerance.rtol) >= DEFAULT_RTOL
-    is_energy_alone, landscape = len(problem.observables.shapes) == 1, walkers.landscape
-    if not has_rival:
-        return is_energy_alone
-    # Loose tolerances come soon enough from world lines that other observables need anyway, and
-    # whose cluster moves are the safer way through disorder and frustration.
-    is_plain = landscape.is_tame and not (landscape.is_connected and landscape.is_disordered)
-    return not landscape.is_rugged and (not is_loose or (is_energy_alone and is_plain))
+def _loosened(tolerances: Tolerances) -> Tolerances:
+    """For the other method, whose energy is only a check."""
+    rtol, atol = tolerances[ENERGY]
+    return {**tolerances, ENERGY: Tolerance(max(DEFAULT_RTOL, rtol), atol)}
 
 
 def _agree(found: Projected, rest: Measurement) -> bool:
@@ -75,11 +70,13 @@ def _agree(found: Projected, rest: Measurement) -> bool:
 
 
 def _joined(found: Projected, rest: Measurement, runner: Runner) -> Measurement:
-    choice = Choices(0.0, found.time, found.r_hat, found.ess, found.noise, 0.0, found.bias)
-    return Measurement(
-        rest.estimates | {ENERGY: Estimate(found.value, found.error)},
-        rest.method,
-        rest.choices | {ENERGY: choice},
-        runner.spent,
-        found.guide,
+    choice = Choices(0.0, found.time, found.r_hat, found.ess, found.noise, 0.0, found.systematic)
+    return replace(
+        rest,
+        estimates=rest.estimates | {ENERGY: Estimate(found.value, found.error)},
+        choices=rest.choices | {ENERGY: choice},
+        updates=runner.spent,
+        guide=found.guide,
+        moves=(*rest.moves, "guided walkers"),
+        device=rest.device or hardware().device.platform,
     )

@@ -4,17 +4,20 @@ A few matrices made from the Hamiltonian's own couplings give the long range, as
 theory. A weight for each site and bond adapts to boundaries and disorder.
 """
 
-from collections.abc import Callable
 from itertools import combinations
 
+import jax
 import numpy as np
+from jaxtyping import Float
 
 from stoqjax import graphs
 from stoqjax.arrays import Array, unique_rows
 from stoqjax.machines import HBM, RBM, BoltzmannMachine, Ising, Machine, SparseWeights, to_hbm
 from stoqjax.machines.spins import quadratic_part, to_bits
 from stoqjax.qmc.projection.landscape import Landscape, flip_cost
-from stoqjax.quantum.local_energy import Amplitude, Rates
+from stoqjax.quantum.local_energy import Amplitude, LocalEnergy, Terms
+from stoqjax.runtime.ops import working_precision
+from stoqjax.runtime.programs import Program
 from stoqjax.variational.ansatz import spin_form
 
 # Resolvents have their poles this far above the top of the spectrum: long, middle and short range.
@@ -28,7 +31,8 @@ _RARE, _LEAST_RATE = 4.0, 1e-18
 
 # Of a least-squares problem: slopes (weights, rows) and targets.
 Rows = tuple[np.ndarray, np.ndarray]
-RatesAt = Callable[[np.ndarray], Rates]
+
+_ratios = Program(Amplitude.ratios)
 
 
 def amplitude_of(machine: Machine) -> Amplitude | None:
@@ -72,7 +76,7 @@ def _symmetric(n_sites: int, edges: np.ndarray, values: Array) -> np.ndarray:
 class Family:
     """The guides that a Hamiltonian can have. Flip-symmetric ones have no biases."""
 
-    def __init__(self, landscape: Landscape, is_flip_symmetric: bool, keeps_count: bool) -> None:
+    def __init__(self, landscape: Landscape, is_flip_symmetric: bool) -> None:
         local, classical = landscape.local, landscape.classical
         n_sites, self.flipped = classical.n_nodes, [terms.flipped for terms in local.moves]
         fields, couplings = dense_couplings(classical)
@@ -86,8 +90,8 @@ class Family:
         first_order = -couplings * np.minimum.outer(response, response)
         self.mean_field = Amplitude(-fields * response * (not is_flip_symmetric), first_order)
 
-        # In an easy plane, a guide that orders along Z costs little variance but hides the truth.
-        ordering = 0 * first_order if keeps_count and landscape.is_easy_plane else first_order
+        # With hopping, a guide that orders along Z costs little variance but can hide the truth.
+        ordering = first_order * (not landscape.keeps_count)
         spreads = [_long_ranges(matrix) for matrix in (ordering, hopping) if matrix.any()]
         self.matrices = [_scaled(m - np.diag(np.diag(m))) for found in spreads for m in found]
         self.vectors = np.zeros((0, n_sites))
@@ -98,25 +102,23 @@ class Family:
 
         entries = np.concatenate([terms.tables.max(axis=0) for terms in local.moves])
         self.entries = np.maximum(entries.astype(float), _LEAST_RATE)
-        self.is_always_open = np.concatenate([t.tables.min(axis=0) > 0 for t in local.moves])
-        self.costs = landscape.scales.swing + 2 * landscape.scales.rate
         self.moves = graphs.incidence([np.transpose(s) for s in self.flipped], n_sites).astype(
             np.float32
         )
-        self.keeps_count = keeps_count
+        self.local, self.keeps_count = local, landscape.keeps_count
         supports = [np.transpose(terms.sites) for terms in local.diagonal + local.moves]
         self.edges = unique_rows(np.sort(graphs.clique_edges(supports), axis=1))[0]
         self.sites = np.arange(0 if is_flip_symmetric else n_sites)
         self.n_local = len(self.edges) + len(self.sites)
         self.n_local *= self.n_local <= _MOST_LOCAL_WEIGHTS
 
-    def improved(self, guide: Amplitude, samples: tuple, rates_at: RatesAt) -> Amplitude:
-        """One Gauss-Newton step, from states and the rates that `guide` gave them."""
-        (spins, _, rates), rows = samples, self._rows(*samples)
+    def improved(self, guide: Amplitude, spins: Float[np.ndarray, "sites states"]) -> Amplitude:
+        """One Gauss-Newton step, from states that `guide` led to."""
+        rates, rows = self._rows(guide, spins)
         # No guide can even out the energies of different conserved sectors.
         sectors = spins.sum(axis=0) * self.keeps_count
         seen = _centred(rows[0], sectors), _centred(rows[1], sectors)
-        step = _regress(seen, self._unseen(spins, rates, rows, rates_at), self.n_local)
+        step = _regress(seen, self._unseen(guide, spins, rates, rows), self.n_local)
         if not step.any():
             return guide
         counts = np.cumsum([len(self.matrices), len(self.vectors), len(self.edges)])
@@ -136,16 +138,7 @@ class Family:
         moved = guide.biases + share * biases, np.asarray(guide.pairs) + share * pairs
         return Amplitude(*moved, guide.weights, guide.unit_biases)
 
-    def starved_energy(self, rates: np.ndarray) -> float:
-        """How far rates (moves, states) fall below half the least that perturbation theory gives.
-
-        Walkers could make up for that only by events too rare to be seen.
-        """
-        least = self.entries**2 / np.maximum(self.moves @ self.costs, _LEAST_RATE) / 2
-        is_open = (rates > 0) | self.is_always_open[:, None]
-        return float((is_open * np.maximum(least[:, None] - rates, 0)).sum(axis=0).mean())
-
-    def _unseen(self, spins: np.ndarray, rates: np.ndarray, seen: Rows, rates_at: RatesAt) -> Rows:
+    def _unseen(self, guide: Amplitude, spins: np.ndarray, rates: np.ndarray, seen: Rows) -> Rows:
         """Rows for the states that rare moves lead to, weighted by how often they would be found.
 
         However rare such a state is, it adds the move's squared matrix element times the squared
@@ -159,12 +152,13 @@ class Family:
         moves, states = np.divmod(picks, count)
         weights = rates[moves, states] / squares[moves, 0] * np.sqrt(totals[-1] / count)
         reached = spins[:, states] * (1 - 2 * self.moves[moves].toarray().T)
-        rows = self._rows(reached, *map(np.asarray, rates_at(reached)))
+        rows = self._rows(guide, reached)[1]
         slopes, targets = (weights * (a - b[..., states]) for a, b in zip(rows, seen, strict=True))
         return slopes, targets
 
-    def _rows(self, spins: np.ndarray, diagonal: np.ndarray, rates: np.ndarray) -> Rows:
-        """The derivative of each local energy by each weight, the local ones last, and minus it."""
+    def _rows(self, guide: Amplitude, spins: np.ndarray) -> tuple[np.ndarray, Rows]:
+        """The rates; each local energy's slope by each weight, the local ones last; minus it."""
+        diagonal, rates = _rates(self.local, guide, spins)
         spins, moves, (first, second) = spins.astype(np.float32), self.moves, self.edges.T
         leaving = moves.T @ rates
         # A move that flips both ends of a bond leaves its product alone.
@@ -180,7 +174,27 @@ class Family:
         if self.n_local:
             slopes += [2 * products * (leaving[first] + leaving[second]) - kept]
             slopes += [on_sites[self.sites]]
-        return np.concatenate(slopes), rates.sum(axis=0, dtype=float) - diagonal
+        return rates, (np.concatenate(slopes), rates.sum(axis=0, dtype=float) - diagonal)
+
+
+def _rates(
+    local: LocalEnergy, guide: Amplitude, spins: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`LocalEnergy.rates` in NumPy, since compiling takes longer unless there are hidden units."""
+
+    def entries(terms: Terms) -> np.ndarray:
+        states = np.zeros((1, 1), np.int16)
+        for sites in terms.sites:
+            states = 2 * states + (spins[sites] > 0)
+        return np.take_along_axis(np.transpose(terms.tables), states, axis=1)
+
+    arguments = *jax.tree.map(working_precision, (guide, spins)), [t.flipped for t in local.moves]
+    if guide.weights is None:
+        ratios = np.exp(np.concatenate(Amplitude.log_ratios(*arguments)))
+    else:
+        ratios = np.concatenate(_ratios(*arguments))
+    diagonal = sum((entries(t).sum(axis=0, dtype=float) for t in local.diagonal), 0.0 * spins[0])
+    return diagonal, np.concatenate([entries(terms) for terms in local.moves]) * ratios
 
 
 def _scaled(weights: Array) -> np.ndarray:

@@ -1,127 +1,107 @@
-"""What could trap walkers: conserved sectors, and rival basins of the diagonal energy.
-
-A fitted guide favours the basin that its walkers are in, so it can hide a better one. Only tame
-models are safe from that in every phase.
-"""
+"""Opposite starts for walkers, from the basins of the diagonal energy and the conserved sectors."""
 
 from functools import cached_property
 
 import numpy as np
+from jaxtyping import Float, Int8
 
 from stoqjax import graphs
-from stoqjax.machines import HBM
 from stoqjax.machines.spins import quadratic_part
-from stoqjax.quantum.local_energy import LocalEnergy
-from stoqjax.quantum.scales import Scales
+from stoqjax.quantum import Hamiltonian
+from stoqjax.quantum.local_energy import scaled
+from stoqjax.quantum.scales import Scales, flips_freely, site_scales
 from stoqjax.sampling.energies import energies
 from stoqjax.sampling.starts import dispersed_starts
 from stoqjax.sampling.targets import Target
+from stoqjax.variational.sectors import keeps_count
 
-# Bonds and uneven fields up to this share of a site's rate; the Heisenberg model has a half.
-_WEAK = 0.6
-# A site is stiff if flipping it can cost this many times its rate, as in a Rydberg blockade.
-_STIFF = 20
-# Spins are ordered if a pattern has a susceptibility above this number plus this share of them.
-_ORDER = 3.0, 0.05
+States = Int8[np.ndarray, "sites states"]
 
 
 class Landscape:
-    """`scales` are in the units of `local` and `classical`. `ones` fixes the conserved count.
+    """The user's energy is `constant + unit * local`. All else is in that unit.
 
-    It `is_connected` if each site can flip alone in every state.
+    `ones` fixes the number of ones, where that is conserved.
     """
 
-    def __init__(
-        self, local: LocalEnergy, classical: HBM, scales: Scales, is_connected: bool
-    ) -> None:
-        self.local, self.classical, self.scales = local, classical, scales
-        self.is_connected = is_connected
-        self.ones: int | None = None
-        self.ising = quadratic_part(classical.topology, classical.groups, 0.0)
-        self.is_pairwise = all(len(terms.sites) <= 2 for terms in local.diagonal)
-
-    @property
-    def needs_search(self) -> bool:
-        return not self.is_connected and self.ones is None
+    def __init__(self, stoquastic: Hamiltonian, ones: int | None) -> None:
+        self.local, self.constant, self.unit, self.classical = scaled(stoquastic)
+        self.scales = Scales(*(part / self.unit for part in site_scales(stoquastic)))
+        self.n_sites, self.ones = stoquastic.n_sites, ones
+        self.is_connected, self.keeps_count = flips_freely(stoquastic), keeps_count(stoquastic)
+        self.ising = quadratic_part(self.classical.topology, self.classical.groups, 0.0)
+        self.is_pairwise = all(len(terms.sites) <= 2 for terms in self.local.diagonal)
 
     @cached_property
-    def is_easy_plane(self) -> bool:
-        """Whether hopping makes an unfrustrated XXZ magnet with anisotropies from 0 to 1.
+    def n_free(self) -> int:
+        """About how many conserved numbers are not fixed: one for each group of sites in which
+        none flips alone, and at least one unless every site always can."""
+        moves = self.local.moves
+        edges = graphs.clique_edges([np.transpose(terms.flipped) for terms in moves])
+        groups = graphs.components(self.n_sites, edges)
+        loose = [groups[terms.sites[0]] for terms in moves if terms.n_flipped == 1]
+        felt = groups[(self.scales.frequency > 0) | (self.ones is not None)]
+        count = len(np.setdiff1d(felt, np.concatenate([[-1], *loose])))
+        return max(count, not self.is_connected) - (self.ones is not None)
 
-        Without a field, its ground state is half filled.
+    @property
+    def disorder(self) -> float:
+        """The typical factor between two bonds, times that between two rates. It slows walkers."""
+        sizes = (part[part > 0] for part in (np.abs(self.ising.J), self.scales.rate))
+        return float(np.exp(sum(np.log(part).std() for part in sizes if len(part))))
+
+    @cached_property
+    def only_basin(self) -> Int8[np.ndarray, " sites"] | None:
+        """The state that satisfies all fields and bonds of a transverse-field Ising model.
+
+        A change of signs makes such a model a ferromagnet, which has no rival basin in any phase.
         """
-        ising = self.ising
-        if not self.is_tame or self.n_conserved > 1 or np.any(ising.J < 0):
-            return False
-        hops: dict[tuple, float] = {}
-        for terms in self.local.moves:
-            hops |= dict(zip(map(tuple, terms.flipped.T), terms.tables.max(axis=0), strict=True))
-        rates = np.array([hops.get(tuple(edge), 0) for edge in ising.edges])
-        is_pairs = all(terms.n_flipped == 2 for terms in self.local.moves)
-        return is_pairs and bool(self.scales.rate.all() and np.all(0.50001 * rates >= ising.J))
+        is_ising = self.is_pairwise and all(len(terms.sites) == 1 for terms in self.local.moves)
+        return self._satisfying(with_fields=True) if is_ising and self.is_connected else None
 
-    def in_sector(self, rng: np.random.Generator, spins: np.ndarray) -> np.ndarray:
+    def ordered(self, rng: np.random.Generator, count: int) -> States:
+        """At the bottom of as many basins as can be found."""
+        if self.only_basin is not None:
+            return np.repeat(self.only_basin[:, None], count, axis=1)
+        spins = 2 * dispersed_starts(rng, Target.of(self.classical, None), 2 * count)[:, 1::2] - 1
+        if (aligned := self._satisfying(with_fields=False)) is not None:
+            spins[:, -count // 4 :] = aligned[:, None] * rng.choice([-1, 1], (1, count // 4))
+        return self._in_sector(rng, spins)
+
+    def random(self, rng: np.random.Generator, count: int) -> States:
+        return self._in_sector(rng, rng.choice(np.array([-1, 1], np.int8), (self.n_sites, count)))
+
+    def loosened(
+        self,
+        rng: np.random.Generator,
+        count: int,
+        profile: Float[np.ndarray, " sites"],
+        time: float,
+    ) -> States:
+        """The only basin's state, with all turned at random that `time` cannot hold in place.
+
+        These are Swendsen-Wang clusters at that inverse temperature, with each bond weakened by the
+        mean spins in `profile`. Wholly random states would also hold domain walls of high energy,
+        which exact evolution removes at once but a finite population keeps.
+        """
+        size, sites = self.n_sites + 1, np.arange(self.n_sites)
+        edges = np.concatenate([self.ising.edges, np.stack([sites, 0 * sites + size - 1], axis=1)])
+        bonds = np.append(self.ising.J, self.ising.h) * np.append(profile, 1)[edges].prod(axis=1)
+        states, held = np.nonzero(rng.exponential(size=(count, len(edges))) < 2 * time * abs(bonds))
+        clusters = graphs.components(count * size, edges[held] + size * states[:, None])
+        signs = (
+            rng.choice(np.array([-1, 1], np.int8), count * size)[clusters].reshape(count, size).T
+        )
+        return self.ordered(rng, count) * signs[:-1] * signs[-1]
+
+    def _in_sector(self, rng: np.random.Generator, spins: States) -> States:
         """The states, with as few random flips as give them the fixed count."""
         if self.ones is None:
             return spins
         ranks = (rng.random(spins.shape) - spins).argsort(axis=0).argsort(axis=0)
         return np.where(ranks < self.ones, 1, -1).astype(np.int8)
 
-    @cached_property
-    def n_conserved(self) -> int:
-        """About how many numbers are conserved: one a group of sites in which none flips alone."""
-        moves, n_sites = self.local.moves, self.classical.n_nodes
-        groups = graphs.components(
-            n_sites, graphs.clique_edges([np.transpose(t.flipped) for t in moves])
-        )
-        loose = [groups[terms.sites[0]] for terms in moves if terms.n_flipped == 1]
-        felt = groups[self.scales.frequency > 0]
-        return max(1, len(np.setdiff1d(felt, np.concatenate([[-1], *loose]))))
-
-    @cached_property
-    def is_tame(self) -> bool:
-        """Whether fields and bonds can all be satisfied, or are too weak to freeze anything."""
-        if not self.is_pairwise or any(len(t.sites) > t.n_flipped for t in self.local.moves):
-            return False
-        h, edges, couplings = self.ising.h, self.ising.edges, np.abs(self.ising.J)
-        bonds = np.bincount(edges.ravel(), np.repeat(couplings, 2), len(h))
-        is_weak = np.all(bonds + np.abs(h - np.median(h)) <= _WEAK * self.scales.rate)
-        return self._satisfying(with_fields=not is_weak) is not None
-
-    @cached_property
-    def has_one_basin(self) -> bool:
-        return self.is_connected and self.is_tame and self._satisfying(True) is not None
-
-    @property
-    def is_rugged(self) -> bool:
-        """Whether rival basins may lie behind barriers that walkers seldom cross."""
-        is_stiff = np.any(self.scales.swing > _STIFF * self.scales.rate)
-        return not self.is_pairwise or bool(is_stiff and not self.is_tame)
-
-    @property
-    def is_disordered(self) -> bool:
-        """Whether bonds or rates differ enough to make rare, slow clusters."""
-        sizes = np.abs(self.ising.J), self.scales.rate
-        return any(len(part) and part.max() > 2 * part.min() for part in sizes)
-
-    def is_frozen(self, spins: np.ndarray) -> bool:
-        """Whether walkers of a model that is not tame have settled on a pattern."""
-        if self.is_tame:
-            return False
-        pattern = spins - spins.mean()
-        susceptibility = np.linalg.eigvalsh(pattern @ pattern.T)[-1] / spins.shape[1]
-        return bool(susceptibility > _ORDER[0] + _ORDER[1] * len(spins))
-
-    def ordered_spins(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Spins (sites, count) at the bottom of as many basins as can be found."""
-        if self.has_one_basin:
-            return np.repeat(np.asarray(self._satisfying(True))[:, None], count, axis=1)
-        spins = 2 * dispersed_starts(rng, Target.of(self.classical, None), 2 * count)[:, 1::2] - 1
-        if (aligned := self._satisfying(with_fields=False)) is not None:
-            spins[:, -count // 4 :] = aligned[:, None] * rng.choice([-1, 1], (1, count // 4))
-        return spins
-
-    def pinning(self, spins: np.ndarray) -> np.ndarray:
+    def pinning(self, spins: States) -> Float[np.ndarray, " sites"]:
         """The biases of the product state that suits the lowest of these states."""
         best = spins[:, [energies(self.classical, (spins > 0).astype(np.int8)).argmin()]]
         nearby = (best > 0) ^ np.eye(len(best), len(best) + 1, dtype=bool)
@@ -130,7 +110,7 @@ class Landscape:
 
     def _satisfying(self, with_fields: bool) -> np.ndarray | None:
         """A two-colouring. Fields are bonds to one more spin, and aligning bonds get a midpoint."""
-        ising, extra = self.ising, self.classical.n_nodes
+        ising, extra = self.ising, self.n_sites
         felt = np.abs(ising.h) > 1e-12 * np.abs(ising.J).max(initial=0)
         sites = np.flatnonzero(felt & with_fields)
         edges = np.concatenate([ising.edges, np.stack([sites, 0 * sites + extra], axis=1)])

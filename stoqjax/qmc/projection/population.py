@@ -1,39 +1,37 @@
-"""A population of walkers: each leg moves them all, then copies the heavy and drops the light."""
+"""Islands of walkers that share a guide: fitting it, and moving them through imaginary time."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from stoqjax.errors import NotConverged
-from stoqjax.qmc.projection.walkers import Arrival, Leg, walk
-from stoqjax.quantum.local_energy import Amplitude, LocalEnergy, Rates
+from stoqjax.qmc.projection.guides import Family
+from stoqjax.qmc.projection.landscape import States
+from stoqjax.qmc.projection.walkers import N_ISLANDS, Islands, Leg, Sums
+from stoqjax.quantum.local_energy import Amplitude, LocalEnergy
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.ops import working_precision
-from stoqjax.runtime.random import Seed, fork, generator
-from stoqjax.runtime.runner import Runner
+from stoqjax.runtime.programs import KERNEL_OPTIONS, Options
+from stoqjax.runtime.random import Seed, fork
+from stoqjax.runtime.runner import Run, Runner
 from stoqjax.runtime.sharding import Spread
 
-LEAST_WALKERS = 256
-_INSTANT = 1e-30
-# A walker's spin needs this many bytes, with its working memory.
+LEAST_WALKERS = 32 * N_ISLANDS
+_WALKERS_PER_CORE = 128
+# With its working memory.
 _BYTES_PER_SPIN = 118
-
-
-class Report(NamedTuple):
-    """Of one leg: the energy that the growth of the weights implies, and two rates a walker.
-
-    `noise` is the variance of the log-weights per unit of time. `order` holds each site's mean
-    overlap with the first walker's first state, and its covariance with the total overlap.
-    `samples` holds the spins, their diagonal energies and the rates of their moves, in training.
-    """
-
-    energy: float
-    noise: float
-    jump_rate: float
-    order: np.ndarray
-    samples: tuple[np.ndarray, ...]
+_FITTING_LEG, _FITTING_ROUNDS, _FITTING_SAMPLES = 2.5, 12, (512, 4096)
+# The most that a leg may gather.
+_LEG_VARIANCE, _LEG_JUMPS, _LEG_MUTATIONS = 0.5, 2000, 0.25
+# These halve the time of compiling, and the legs run as fast.
+_CPU_OPTIONS: Options = {
+    **KERNEL_OPTIONS,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_backend_optimization_level": 1,
+}
 
 
 def first_size(local: LocalEnergy, n_sites: int) -> int:
@@ -42,100 +40,108 @@ def first_size(local: LocalEnergy, n_sites: int) -> int:
     return hardware().chains(LEAST_WALKERS, n_sites + n_moves)
 
 
-def jump_cost(local: LocalEnergy, n_sites: int, n_units: int) -> float:
+def unguided_rate(local: LocalEnergy) -> float:
+    return sum(float(terms.tables.mean(axis=0).sum()) for terms in local.moves)
+
+
+def jump_cost(local: LocalEnergy, n_sites: int, guide: Amplitude | None) -> float:
     """The node updates that take as long as one jump."""
     n_moves = sum(terms.sites.shape[1] for terms in local.moves)
     looked_up = sum(terms.sites.size for terms in local.moves + local.diagonal)
-    return (n_moves + looked_up / 5) / 2 + n_sites**2 / 500 + n_moves * n_units / 20
+    n_units = 0 if guide is None or guide.weights is None else len(guide.weights)
+    return n_moves + looked_up / 5 + n_sites**2 / 100 + n_moves * n_units / 5
 
 
 class Population:
-    """Of its `size` walkers, only those that a CPU would run are `billed`.
+    """Of its `size` walkers, only those that a CPU would need are `billed`.
 
-    Sizes are multiples of the first, so that one program serves them all.
+    The latest stretch of time leaves its mean `energy`, a walker's `jump_rate`, the `noise` (the
+    variance of a log-weight per unit of time), and the `profile` of mean spins on the first half of
+    the islands. Walkers stay on the device within a stretch.
     """
 
     def __init__(
-        self, local: LocalEnergy, guide: Amplitude, spins: np.ndarray, seed: Seed, runner: Runner
+        self, local: LocalEnergy, guide: Amplitude, spins: States, seed: Seed, runner: Runner
     ) -> None:
-        self.local, self.guide, self.spins = jax.device_put(local), guide, spins
-        self.seed, self.runner, self.size, self._origin = seed, runner, spins.shape[1], spins[:, :1]
-        self._least, self.billed = self.size, LEAST_WALKERS
-        self.cost = jump_cost(local, len(spins), 0 if guide.weights is None else len(guide.weights))
-        self._reference, self._replay = 0.0, runner.log(seed, local, guide, spins).replay
+        self.local, self.guide, self.seed, self.runner = jax.device_put(local), guide, seed, runner
+        self.spins, self.size, self.billed = spins, spins.shape[1], LEAST_WALKERS
+        self.energy, self.noise, self.jump_rate = 0.0, 0.0, unguided_rate(local)
+        self.profile, self._stretches = np.ones(len(spins)), 0
+        self._cost = jump_cost(local, len(spins), guide)
 
-    def resize(self, wanted: float) -> None:
-        self.billed = LEAST_WALKERS * max(1, math.ceil(wanted / LEAST_WALKERS))
-        if self.billed > max(LEAST_WALKERS, self._most):
+    def work(self, time: float) -> float:
+        return self.billed * (self.jump_rate * time + 1) * self._cost
+
+    def grow(self, needed: float) -> None:
+        """To a power of two, so that few programs are compiled."""
+        self.billed = max(self.billed, 1 << math.ceil(math.log2(max(needed, 1))))
+        if self.billed > max(self.size, hardware().memory / _BYTES_PER_SPIN / len(self.spins)):
             raise NotConverged(f"{self.billed:.1e} walkers would not fit in memory; loosen rtol")
-        self.size = self._least * math.ceil(self.billed / self._least)
+        self.size = max(self.size, self.billed)
 
-    def double(self) -> None:
-        spare = 2 * self.size
-        self.resize(2 * self.billed)
-        if spare <= self._most:
-            self.size = max(self.size, spare)
+    def fit(self, family: Family, ahead: float) -> None:
+        """Improve the guide until the noise stops falling. The work `ahead` is for the bar."""
+        n_samples, best = np.clip(4 * family.n_local, *_FITTING_SAMPLES), (math.inf, self.guide)
+        for turn in range(_FITTING_ROUNDS):
+            # Early steps are large, and need few samples.
+            n_legs = 1 if turn < 2 else max(round(n_samples / self.size), 1)
+            self.runner.reserve(self.work(n_legs * _FITTING_LEG), "fitting a guide")
+            self.runner.announce(self.work(n_legs * _FITTING_LEG) + ahead)
+            stretch = self._stretch(_FITTING_LEG, n_legs, 1, mildness=1.0)
+            samples = np.hstack([_flat(run.read().spins) for run, _ in stretch])
+            is_done = turn > 3 and self.noise > 0.9 * best[0]
+            if turn > 1 and self.noise <= best[0]:
+                best = self.noise, self.guide
+            if is_done:
+                break
+            self.guide = family.improved(self.guide, samples[:, : _FITTING_SAMPLES[1]])
+        self.noise, self.guide = best
 
-    @property
-    def _most(self) -> float:
-        return hardware().memory / _BYTES_PER_SPIN / len(self.spins)
+    def advance(
+        self, time: float, n_batches: int, mutation: float = 0.0
+    ) -> Float[np.ndarray, "batches islands"]:
+        """The energies that the growth of the weights implies, in batches of this `time` each.
 
-    def advance(self, time: float, *, training: bool = False, mutation: float = 0.0) -> Report:
-        """With `training`, selection is mild and samples are kept.
-
-        `mutation` is the rate at which a walker has a site flipped, to try other conserved sectors.
+        `mutation` is the rate at which a walker has a site flipped.
         """
-        result, spins = self._replay(
-            (time, self.size),
-            lambda leg: self._move(fork(self.seed, leg), time, training, mutation),
+        paces = self.noise / _LEG_VARIANCE, self.jump_rate / _LEG_JUMPS, mutation / _LEG_MUTATIONS
+        n_legs = max(math.ceil(time * max(paces)), 1)
+        stretch = self._stretch(time / n_legs, n_batches, n_legs, mutation=mutation)
+        return np.array([energies for _, energies in stretch])
+
+    def _stretch(
+        self, time: float, n_batches: int, n_legs: int, mildness: float = 0, mutation: float = 0
+    ) -> Iterator[tuple[Run, Float[np.ndarray, " islands"]]]:
+        """The run and its energies after each batch of `n_legs` legs."""
+        numbers = np.array([time, self.energy, mildness, mutation * time])
+        guide, numbers = jax.tree.map(working_precision, (self.guide, numbers))
+        # Walker number w is on island w % N_ISLANDS, so further walkers are copies from their own.
+        spins = self.spins[:, np.arange(self.size) % self.spins.shape[1]]
+        state = Islands(spins.reshape(len(spins), -1, N_ISLANDS), np.zeros((4, N_ISLANDS)))
+        per_core = max(N_ISLANDS * _WALKERS_PER_CORE // self.size, 1)
+        self._stretches += 1
+        run = self.runner.start(
+            Leg(self.local, guide, *numbers),
+            jax.tree.map(working_precision, state),
+            fork(self.seed, self._stretches),
+            Sums(),
+            cost=self.work(time) * self.size / self.billed,
+            billed=self.work(time),
+            spread=Spread(N_ISLANDS, widest=per_core if hardware().is_cpu else None),
+            cpu_options=_CPU_OPTIONS,
         )
-        report = Report(*result)
-        self.spins = self.spins if spins is None else spins
-        self._reference = float(np.float32(report.energy))  # As the program will see it.
-        self.runner.spend(int(self.updates(report, time)))
-        return report
+        records, profile = [], np.zeros(len(spins))
+        for _ in range(n_batches):
+            sums = run.observe(n_legs)
+            growth, variance, jumps, time_left = sums.record.astype(float) / (n_legs * time)
+            if time_left.any() or not np.isfinite(growth).all():
+                raise NotConverged("the guide gives some moves enormous rates; give guided=False")
+            records.append((energies := float(numbers[1]) - growth, variance, jumps))
+            profile += sums.spins[..., : N_ISLANDS // 2].mean(axis=(1, 2)) / (n_legs * n_batches)
+            yield run, energies
+        self.energy, self.noise, self.jump_rate = np.mean(records, axis=(0, 2)).tolist()
+        self.spins, self.profile = _flat(run.finish().spins), profile
 
-    def updates(self, report: Report, time: float) -> float:
-        return self.billed * (report.jump_rate * time + 1) * self.cost
 
-    def rates(self, spins: np.ndarray) -> Rates:
-        """Of any states, from a leg too short for a jump, which needs no program of its own."""
-        return self._walk(spins, self.seed, _INSTANT).rates
-
-    def _walk(self, starts: np.ndarray, seed: Seed, time: float) -> Arrival:
-        # Two halves keep two cores busy.
-        spread = Spread(starts.shape[1], widest=self._least // (2 if hardware().is_cpu else 1))
-        guide, length, reference = jax.tree.map(
-            working_precision, (self.guide, np.float64(time), np.float64(self._reference))
-        )
-        leg = Leg(self.local, guide, seed, length, reference)
-        shares = spread.numbers(), spread.scatter(working_precision(starts))
-        return spread.gather(spread.map(walk, leg, *shares))
-
-    def _move(
-        self, seed: Seed, time: float, training: bool, mutation: float
-    ) -> tuple[tuple, np.ndarray]:
-        rng = generator(seed)
-        arrival = self._walk(self.spins[:, np.arange(self.size) % self.spins.shape[1]], seed, time)
-        logs, spins = arrival.log_weights.astype(float), np.asarray(arrival.spins, np.int8)
-        if arrival.time_left.any() or not np.isfinite(logs).all():
-            raise NotConverged("the guide gives some moves enormous rates; use a smoother start")
-
-        strength = 1 / max(1.0, logs.std()) if training else 1.0
-        weights = np.exp(strength * (logs - logs.max()))
-        growth = logs.max() + np.log(weights.mean()) / strength
-        overlaps = spins * self._origin
-        totals = overlaps.sum(axis=0)
-        report = Report(
-            self._reference - float(growth) / time,
-            float(logs.var()) / time,
-            float(arrival.jumps.mean()) / time,
-            np.stack([overlaps.mean(axis=1), overlaps @ (totals - totals.mean()) / self.size]),
-            (spins, *map(np.asarray, arrival.rates)) if training else (),
-        )
-        # One uniform number places all the copies, which adds the least noise.
-        places = (rng.random() + np.arange(self.size)) / self.size * weights.sum()
-        spins = spins[:, np.searchsorted(np.cumsum(weights)[:-1], places)]
-        mutants = np.flatnonzero(rng.random(self.size) < mutation * time)
-        spins[rng.integers(len(spins), size=len(mutants)), mutants] *= -1
-        return tuple(report), spins
+def _flat(spins: Float[np.ndarray, "sites walkers islands"]) -> States:
+    return spins.reshape(len(spins), -1).astype(np.int8)
