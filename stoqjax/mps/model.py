@@ -48,6 +48,11 @@ class Model:
         return is_irreducible(self.stoquastic, self.symmetry)
 
     @cached_property
+    def is_local(self) -> bool:
+        """Whether every term lies within some two-site update."""
+        return all(string[-1][0] - string[0][0] < 2 for string in self.paulis if string)
+
+    @cached_property
     def operators(self) -> tuple[MPO, MPO]:
         """The Hamiltonian and its mirror image."""
         strings = self._ladders if self.symmetry is ONES else self.paulis

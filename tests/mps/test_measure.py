@@ -87,7 +87,7 @@ def test_tiny_gaps_with_default_settings(chain, ends):
     truth = free_fermions.zz(*chain(), pairs)
     assert truth[0] == pytest.approx(ends, abs=1e-3)
     assert_covers(found["zz"], truth, atol=1e-3)
-    assert_covers(found["z"], 0, atol=1e-9)
+    assert abs(found["z"].value) < 1e-12
 
 
 @pytest.mark.parametrize("rtol", [1e-4, 1e-8])

@@ -36,8 +36,7 @@ class Report(NamedTuple):
     """Of an update. Energies count from the lowest levels of the two enlarged blocks.
 
     `ranks` says which of the new states to keep, and `weights` what dropping them costs. `moved` is
-    the squared change of the state, and `gap` about the least cost of a rearrangement that only
-    this cut holds in place.
+    the squared change of the state.
     """
 
     ranks: Float[Array, "sectors size"]
@@ -45,7 +44,6 @@ class Report(NamedTuple):
     before: Scalar
     after: Scalar
     moved: Scalar
-    gap: Scalar
 
 
 def _joined(operators: Operators, site: Site, parents: Lookup) -> Operators:
@@ -132,8 +130,8 @@ def _davidson(
     kets: Lookup,
     penalty: Matrices | None,
     precision: Scalar,
-) -> tuple[Matrices, Scalar, Scalar, Scalar, Scalar]:
-    """The lowest state, its energy before and after, its squared change, and a gap.
+) -> tuple[Matrices, Scalar, Scalar, Scalar]:
+    """The lowest state, its energy before and after, and its squared change.
 
     In the blocks' eigenbases the diagonal is nearly the whole Hamiltonian wherever the cut is weak.
     So dividing by it finds, in a step or two, rearrangements whose energies are far too small for
@@ -141,10 +139,7 @@ def _davidson(
     """
     xp, shape, real = namespace(guess), guess.shape, (left.real, right.real)
     own = left.levels[:, :, None] + right.levels[:, None]
-    stays = (kets.places == np.arange(len(guess))[None]).astype(float)[:, :, None]
-    ends = left.couplings.diagonal(0, 2, 3) * stays, right.couplings.diagonal(0, 2, 3)
-    diagonal = own + ends[0].transpose(1, 2, 0) @ ends[1].transpose(1, 0, 2)
-    diagonal = xp.where(real[0][:, :, None] * real[1][:, None] > 0, diagonal, xp.inf).ravel()
+    diagonal = _diagonal(left, right, kets).ravel()
 
     def apply(vector: Array) -> Array:
         state = vector.reshape(shape)
@@ -156,11 +151,14 @@ def _davidson(
     basis = guess.reshape(1, -1) / xp.sqrt(xp.vdot(guess, guess))
     images = apply(basis)
     before = xp.vdot(basis, images)
-    images = images - before * basis
-    mix, drop, unused = xp.ones(1), 0.0, xp.zeros(1)
+    # A slight pull towards the guess keeps rounding from moving it between degenerate states.
+    images = images - (before + _RESOLUTION) * basis
+    mix, drop, unused = xp.ones(1), -_RESOLUTION, xp.zeros(1)
     for step in range(_MOST_STEPS if xp is np else _CARD_STEPS):
         residual = mix @ images - drop * (mix @ basis)
-        new = residual / (abs(diagonal - (before + drop)) + _RESOLUTION)
+        # Gaps below the residual are left for later steps, when the rest no longer blurs them.
+        blur = xp.sqrt(residual @ residual) + _RESOLUTION
+        new = residual / (abs(diagonal - (before + drop)) + blur)
         new = new - (basis @ new) @ basis
         size = new @ new
         if xp is np and size < (precision if step else 1e-30):
@@ -176,9 +174,38 @@ def _davidson(
         unused = xp.concatenate([unused, 1 - is_new[None]])
         levels, vectors = xp.linalg.eigh(basis @ images.T + xp.diag(unused))
         mix, drop = vectors[:, 0], levels[0]
-    second = xp.partition(diagonal, 1)[1]
-    energy = before + drop
-    return (mix @ basis).reshape(shape), before, energy, mix[1:] @ mix[1:], abs(second - energy)
+    after = before + drop + _RESOLUTION * mix[0] ** 2
+    return (mix @ basis).reshape(shape), before, after, mix[1:] @ mix[1:]
+
+
+def _diagonal(left: Enlarged, right: Enlarged, kets: Lookup) -> Matrices:
+    """The energies of the products of the two blocks' eigenstates, infinite in the padding."""
+    stays = (kets.places == np.arange(len(left.real))[None]).astype(float)[:, :, None]
+    ends = left.couplings.diagonal(0, 2, 3) * stays, right.couplings.diagonal(0, 2, 3)
+    coupled = ends[0].transpose(1, 2, 0) @ ends[1].transpose(1, 0, 2)
+    energies = left.levels[:, :, None] + right.levels[:, None] + coupled
+    is_real = left.real[:, :, None] * right.real[:, None] > 0
+    return namespace(energies).where(is_real, energies, np.inf)
+
+
+@VectorProgram
+def gaps(
+    state: Matrices, left: Enlarged, right: Enlarged, kets: Lookup, energy: Scalar
+) -> tuple[Scalar, Scalar]:
+    """Two estimates of the least cost of a rearrangement that only this cut holds in place.
+
+    They are the height of the second product of eigenstates above `energy`, and its splitting from
+    the first. The latter also sees a weak link that is spread over many sites.
+    """
+    xp, diagonal = namespace(state), _diagonal(left, right, kets)
+    if diagonal.size < 2:
+        return np.inf, np.inf
+    lowest = xp.argpartition(diagonal.ravel(), 1)[:2]
+    first, second = diagonal.ravel()[lowest]
+    (bra, ket), rows, columns = xp.unravel_index(lowest, diagonal.shape)
+    products = left.couplings[:, bra, *rows] * right.couplings[:, bra, *columns]
+    between = xp.where(kets.places[:, bra] == ket, products, 0).sum()
+    return abs(second - energy), xp.hypot(second - first, 2 * between)
 
 
 @VectorProgram

@@ -19,7 +19,7 @@ from stoqjax.mps.dmrg.sweeps import Sweep, Sweeper
 from stoqjax.mps.dmrg.trials import Trials
 from stoqjax.mps.model import Model
 from stoqjax.mps.states import MPS, Tensor
-from stoqjax.mps.symmetries import NONE, ONES, PARITY
+from stoqjax.mps.symmetries import FLIP, NONE, ONES, PARITY
 from stoqjax.quantum.observables import ENERGY
 from stoqjax.quantum.scales import rough_energy
 from stoqjax.runtime.hardware import hardware
@@ -69,7 +69,7 @@ class Search:
         self._counts: np.ndarray | None = None
         # How far from the best the starts were that are no longer followed.
         self._settled: dict[str, Any] = {}
-        # The least gap seen in each sector. Rounding may move a start across it, and then hide it.
+        # The least gap in each sector. It may show from one start only.
         self._gaps: dict[int, float] = defaultdict(lambda: math.inf)
         self._penalty: list[Tensor] | None = None
         self._finest = min(goal.distance, 1e-2)
@@ -88,7 +88,7 @@ class Search:
                         return found
                     history.append(shortfall)
                 is_stuck = len(history) > 2 and history[-1] >= _PROGRESS * history[-3]
-                if is_stuck and self._bond >= _PATIENT_BOND:
+                if (is_stuck and self._bond >= _PATIENT_BOND) or cause.endswith(_UNRESOLVED):
                     raise NotConverged(f"with matrix products of bond {self._bond}, {cause}")
                 self._grow(shortfall)
         except Unfinished as error:
@@ -140,13 +140,13 @@ class Search:
         if (total := model.sector(int(bits.sum()))) not in self._tried:
             self._tried.add(total)
             own = bits if bits.sum() == total else 1 - bits
-            self._add(total, partial(starts.ordered, model.operators[0], total, own))
+            self._add(total, partial(starts.ordered, model, total, own))
 
     def _scout(self) -> np.ndarray:
         """The mean counts of ones up to each cut, in a rough state that may have any number."""
         model, store = self._model, self._store
         store.put("scout", partial(starts.disordered, model.uncharged[0], 0))
-        sweeper = partial(Sweeper, model.uncharged, bond=_FIRST_BOND, penalty=None)
+        sweeper = partial(Sweeper, model.uncharged, bond=_FIRST_BOND)
         store.relax("scout", sweeper, lambda done: _WARM_UP[-1] * (len(done) < _SCOUTING))
         bits = store.ask(lambda: self._samples(store.chain("scout").dense(model.order.sites, NONE)))
         store.drop("scout")
@@ -165,8 +165,8 @@ class Search:
         if total in self._opposed:
             return False
         self._opposed.add(total)
-        bits = self._classical(total if model.symmetry is ONES else None)
-        self._add(total, partial(starts.ordered, model.operators[0], total, bits))
+        bits = self._classical(None if model.symmetry is FLIP or model.symmetry is NONE else total)
+        self._add(total, partial(starts.ordered, model, total, bits))
         return True
 
     def _classical(self, total: int | None) -> np.ndarray:
@@ -193,27 +193,33 @@ class Search:
         self._trials.append(trial)
 
     def _relax(self, trial: _Trial) -> None:
-        sweeper = partial(Sweeper, self._model.operators, bond=self._bond, penalty=self._penalty)
+        def sweeper(chain: Chain) -> Sweeper:
+            operators, seeks_gap = self._model.operators, self._goal.needs_state
+            return Sweeper(operators, chain, self._bond, self._penalty, seeks_gap)
+
         sweeps = self._store.relax(trial.name, sweeper, partial(self._next_floor, trial))
         last, remainder = sweeps[-1], _remainder(trial, sweeps)
         self._guess, self._work = last.energy, last.work
         parts = last.energy, last.discarded, last.loss, remainder
-        self._gaps[trial.total] = min(self._gaps[trial.total], *(sweep.gap for sweep in sweeps))
+        self._gaps[trial.total] = min(self._gaps[trial.total], last.gap)
         trial.rungs.append(Rung(self._bond, *parts))
 
     def _next_floor(self, trial: _Trial, done: list[Sweep]) -> float | None:
         """None, once truncation or the goal matters more than what further sweeps would do."""
         model, is_careful = self._model, self._goal.needs_state
         allowed = self._goal.energy(done[-1].energy if done else self._guess)
-        # The first sweep at a larger bond discards nothing, so it cannot tell its own precision.
-        floors = (1e-3 * trial.rungs[-1].discarded / model.n_sites,) if trial.rungs else _WARM_UP
+        floors: tuple[float, ...] = (0, 0) if is_careful and model.is_local else _WARM_UP
+        if trial.rungs:  # The first sweep at a larger bond discards nothing that could set a floor.
+            floors = (1e-3 * trial.rungs[-1].discarded / model.n_sites,)
         if len(done) > 1 and not is_careful and self._trials and not trial.rungs:
             best = self._best
             if trial.total == best.total and 0 <= done[-1].energy - best.energy <= allowed / 2:
                 return None
         if len(done) > len(floors):
             last = done[-1]
-            is_calm = last.moved <= 3 * last.discarded + (0.1 * self._finest) ** 2 or not is_careful
+            is_calm = last.moved <= 3 * last.discarded + (0.1 * self._finest) ** 2
+            # A falling gap is a low state that is only now being built up.
+            is_calm = not is_careful or (is_calm and last.gap > done[-2].gap / 2)
             is_low = _remainder(trial, done) <= max(last.loss, 0.2 * allowed)
             if (is_low and is_calm) or len(done) == _MOST_SWEEPS:
                 return None

@@ -1,11 +1,10 @@
 """States to start from: |+>, and a lowest state of the diagonal terms, within a sector."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from jaxtyping import Float, Int
 
 from stoqjax.mps.dmrg.chains import Chain
+from stoqjax.mps.model import Model
 from stoqjax.mps.operators import COUPLINGS, IDENTITY, MPO, OWN
 from stoqjax.mps.symmetries import FLIP, ONES
 
@@ -14,7 +13,7 @@ _STRAY = 2
 _BEAM = 64
 # Far above rounding, and far below any coupling that sweeps could feel.
 _TIE = 1e-9
-# The amplitude of the other bit in an ordered start, which then overlaps every ground state.
+# The amplitude of the other bit in an ordered start, where it might else miss the ground state.
 _TILT = 0.05
 
 
@@ -26,24 +25,18 @@ def disordered(mpo: MPO, total: int, counts: Float[np.ndarray, " cuts"] | None =
     return _projected(mpo, amplitudes, total, counts)
 
 
-def ordered(mpo: MPO, total: int, bits: Int[np.ndarray, " places"]) -> Chain:
-    """These bits, a little blurred, within a sector: with `FLIP` they join their opposite."""
-    amplitudes = np.where(bits[:, None] == np.arange(2), 1, _TILT)
-    return _projected(mpo, amplitudes, total, np.append(0, bits.cumsum()))
+def ordered(model: Model, total: int, bits: Int[np.ndarray, " places"]) -> Chain:
+    """These bits within a sector: with `FLIP` they join their opposite."""
+    amplitudes = np.where(bits[:, None] == np.arange(2), 1, 0 if model.is_irreducible else _TILT)
+    return _projected(model.operators[0], amplitudes, total, np.append(0, bits.cumsum()))
 
 
 def _projected(mpo: MPO, amplitudes: np.ndarray, total: int, counts: np.ndarray | None) -> Chain:
     """A product state's part in a sector has one state for each charge of a bond."""
-    symmetry, n_sites = mpo.symmetry, len(amplitudes)
+    symmetry = mpo.symmetry
     charges, tensors, norms = list[tuple[int, ...]]([(0,)]), [], {0: 1.0}
     for cut, pair in enumerate(amplitudes @ symmetry.basis, 1):
-        allowed: Sequence[int] = range(symmetry.modulus)
-        if symmetry is ONES:
-            allowed = _window(cut, n_sites, total, counts)
-        elif cut == n_sites:
-            allowed = [total]
-        elif not total and mpo.flips_apart(cut):
-            allowed = [0]
+        allowed = _allowed(mpo, cut, total, counts)
         parts = [[pair[b] * norms.get(symmetry.reduced(q - b), 0) for b in (0, 1)] for q in allowed]
         sizes = np.linalg.norm(parts, axis=1)
         (kept,) = np.nonzero(sizes > 1e-12 * sizes.max())
@@ -53,7 +46,12 @@ def _projected(mpo: MPO, amplitudes: np.ndarray, total: int, counts: np.ndarray 
     return Chain(charges, tensors, False)
 
 
-def _window(cut: int, n_sites: int, total: int, counts: np.ndarray | None) -> range:
+def _allowed(mpo: MPO, cut: int, total: int, counts: np.ndarray | None) -> range:
+    """The charges that a start may have up to a cut."""
+    if cut == (n_sites := len(mpo.tensors)):
+        return range(total, total + 1)
+    if mpo.symmetry is not ONES:
+        return range(1 if not total and mpo.flips_apart(cut) else mpo.symmetry.modulus)
     if counts is None or abs(total - counts[-1]) > _STRAY:
         mean = total * cut / n_sites
     else:
@@ -69,9 +67,9 @@ def classical(
     """Bits of low diagonal energy, by a beam search along the operator's channels.
 
     Ties go to the bits that least resemble `unlike`, so a second crystal is found if there is one.
-    With `total` they have so many ones, spread about like those of `unlike`.
+    With `total` they have that charge, and their ones are spread about like those of `unlike`.
     """
-    n_sites, basis, spins = len(mpo.tensors), mpo.symmetry.basis, 1.0 - 2 * unlike
+    basis, spins = mpo.symmetry.basis, 1.0 - 2 * unlike
     fields = _TIE * spins.mean(axis=0)
     bonds = _TIE * np.append(0, (spins[:, 1:] * spins[:, :-1]).mean(axis=0))
     counts = np.append(0, unlike.mean(axis=0).cumsum())
@@ -82,6 +80,7 @@ def classical(
         beam, spin = np.concatenate(beam @ diagonal.transpose(2, 0, 1)), 1.0 - 2 * bits
         beam[:, OWN] += spin * (fields[place] + bonds[place] * last[parents])
         ones = ones[parents] + bits * (total is not None)
+        ones = ones % mpo.symmetry.modulus if mpo.symmetry.modulus else ones
         # Of the beginnings that the rest cannot tell apart, only the lowest goes on.
         marks = beam[:, COUPLINGS] @ np.sqrt(np.arange(2, beam.shape[1])) + np.pi * (
             ones + bits / 2
@@ -91,7 +90,7 @@ def classical(
         if total is None:
             order = order[:_BEAM]
         else:
-            window = _window(place + 1, n_sites, total, counts)
+            window = _allowed(mpo, place + 1, total, counts)
             order = np.concatenate([order[ones[order] == count][:_BEAM] for count in window])
         beam, last, ones = beam[order], spin[order], ones[order]
         trail.append((parents[order], bits[order]))

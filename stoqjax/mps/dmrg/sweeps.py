@@ -14,6 +14,7 @@ from stoqjax.mps.dmrg.frames import Frame
 from stoqjax.mps.dmrg.sectors import Charges, Lookup
 from stoqjax.mps.operators import MPO
 from stoqjax.mps.states import Tensor
+from stoqjax.mps.symmetries import ONES, PARITY
 from stoqjax.runtime.hardware import hardware
 
 # The least weights that a density matrix, and singular values, can tell from rounding.
@@ -26,7 +27,7 @@ class Sweep(NamedTuple):
     """The energy after a sweep, and sums over its cuts.
 
     `loss` is the energy that truncation cost, and `moved` the squared change of the state. `gap` is
-    the least that any cut saw. `work` is in node updates.
+    the least that any cut saw, in units of the largest coupling. `work` is in node updates.
     """
 
     energy: float
@@ -55,7 +56,12 @@ class _Block:
 def update_work(channels: float, sizes: Float[np.ndarray, " sectors"]) -> float:
     """Node updates that take as long as a two-site update whose sectors have these sizes."""
     padding = len(sizes) * sizes.max() ** 2 * (30 + 10 * channels)
-    return 2.2e5 + 1e4 * len(sizes) + padding + float(np.sum(sizes**2 * (100 + sizes * (0.3 + 0.15 * channels))))
+    return (
+        2.2e5
+        + 1e4 * len(sizes)
+        + padding
+        + float(np.sum(sizes**2 * (100 + sizes * (0.3 + 0.15 * channels))))
+    )
 
 
 class Sweeper:
@@ -66,8 +72,14 @@ class Sweeper:
     """
 
     def __init__(
-        self, operators: tuple[MPO, MPO], chain: Chain, bond: int, penalty: list[Tensor] | None
+        self,
+        operators: tuple[MPO, MPO],
+        chain: Chain,
+        bond: int,
+        penalty: list[Tensor] | None = None,
+        seeks_gap: bool = False,
     ) -> None:
+        self._seeks = seeks_gap
         self._operators, self._bond, self._total = operators, bond, chain.total
         self._is_mirrored, self._last = chain.is_mirrored, chain.tensors[-1]
         self._penalties = [penalty, [tensor.T for tensor in penalty[::-1]]] if penalty else []
@@ -126,7 +138,10 @@ class Sweeper:
             vectors, centre, report = blocks.update(
                 guess, first, second, kets, penalty, precision, is_fine
             )
-            report, *shifts = frame.fetched((report, first.shift, second.shift))
+            gaps = blocks.gaps(guess, first, second, kets, report.after) if self._seeks else (1, 1)
+            report, gaps, *shifts = frame.fetched((report, gaps, first.shift, second.shift))
+            # A flip that the charge leaves out has levels of its own, which are no concern here.
+            gap = gaps[0] if mpo.symmetry is ONES or mpo.symmetry is PARITY else min(gaps)
             is_kept = _largest(report.ranks, self._bond, _FINE if is_fine else _COARSE)
             dropped, sizes = float(report.weights[~is_kept].sum()), is_kept.sum(axis=1)
             kept = tuple(charge for charge, size in zip(charges, sizes, strict=False) if size)
@@ -137,13 +152,13 @@ class Sweeper:
             new.append(self._block(left, cut, kept, tensor, operators, shifts[0]))
             shift = left.shift + right.shift + sum(shifts)
             work = update_work(len(mpo.tensors[cut]), 2.0 * sizes)
-            figures = shift + report.before, shift + report.after, dropped, report.moved, report.gap
+            figures = shift + report.before, shift + report.after, dropped, report.moved, gap
             rows.append((*figures, work))
 
         self._blocks, self._last = new, self._last_tensor(np.asarray(centre), new[-1].charges)
-        before, after, discarded, moved, gaps, works = np.array(rows).T
+        before, after, discarded, moved, least, works = np.array(rows).T
         energy, loss = mpo.constant + mpo.scale * after[-1], np.sum(before[1:] - after[:-1])
-        sums = energy, discarded.sum(), mpo.scale * abs(loss), moved.sum(), gaps.min(), works.sum()
+        sums = energy, discarded.sum(), mpo.scale * abs(loss), moved.sum(), least.min(), works.sum()
         return Sweep(*map(float, sums))
 
     def _joining(
