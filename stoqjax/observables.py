@@ -1,6 +1,7 @@
 """Observables in forms that the methods of `measure` can read, and so estimate with less noise."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,9 +9,9 @@ from numpy.typing import ArrayLike
 from stoqjax.arrays import real_array, whole_number
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.topology import MAX_NODES
-from stoqjax.quantum.observables import Operators, Order, Summands
+from stoqjax.quantum.observables import Gap, Operators, Order, Renyi, Summands
 
-__all__ = ["correlation", "order"]
+__all__ = ["correlation", "gap", "order", "renyi"]
 
 _PAULIS = dict(
     zip(
@@ -61,6 +62,32 @@ def correlation(paulis: str, pairs: ArrayLike) -> Operators:
         Summands(same, sites[same, :1], np.tile(together, (len(same), 1, 1))),
     )
     return Operators(shape, tuple(part for part in parts if len(part.entries)))
+
+
+def renyi(sites: ArrayLike) -> Renyi:
+    """The second Renyi entropy of these sites: `-log tr rho**2`, with `rho` their density matrix.
+
+    >>> renyi(range(3)).sites
+    (0, 1, 2)
+    """
+    try:
+        listed = np.asarray(sites)
+    except ValueError:
+        listed = np.zeros(0)
+    if listed.dtype == object and not listed.ndim and isinstance(listed.item(), Iterable):
+        listed = np.asarray(list(listed.item()))  # A set, or an iterator.
+    is_whole = listed.size and listed.ndim <= 1 and listed.dtype.kind in "iu"
+    if not is_whole or listed.min() < 0 or len(np.unique(listed)) < listed.size:
+        raise InvalidInput("sites must hold one site or more, as distinct whole numbers from 0")
+    return Renyi(tuple(np.unique(listed).tolist()))
+
+
+def gap() -> Gap:
+    """The second lowest level less the lowest, among the states with `ones` if that is given.
+
+    Every symmetry sector counts, and a degenerate ground state gives 0.
+    """
+    return Gap()
 
 
 def _pair_matrices(paulis: str) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 from stoqjax.arrays import Key, positive_number, real_array, whole_number
 from stoqjax.errors import InvalidInput, NotConverged, NotSaved
 from stoqjax.ground.methods import METHODS, WORLD_LINES
-from stoqjax.ground.methods.protocol import Method, Problem, Shooting
+from stoqjax.ground.methods.protocol import Knowing, Method, Problem, Shooting
 from stoqjax.ground.result import Choices, Measurement
 from stoqjax.machines import Machine
 from stoqjax.qmc.trial_states import check_start
@@ -56,8 +56,8 @@ def measure(
     An observable comes from `stoqjax.observables`, or is a `Hamiltonian`, or a `jax.numpy` function
     of one vector of bits. A tolerance is a number, for the energy, or a mapping by name; an error
     must meet `rtol` or `atol`. Observables without one are measured to about 2%. `method` is
-    "exact", "contraction" or "chains"; by default the cheapest is used. With `checkpoint`, a path,
-    the same call resumes an interrupted run.
+    "exact", "contraction", "mps" or "chains"; by default the cheapest is used. With `checkpoint`, a
+    path, the same call resumes an interrupted run.
 
     `start` is a machine whose output replaces |+> as the first wavefunction. Where that is quicker,
     the energy comes from walkers guided by a fitted state; `guided` forces or forbids that.
@@ -68,7 +68,7 @@ def measure(
     problem = _problem(key, hamiltonian, observables, beta, ones, method, start, guided)
     tolerances = problem.observables.tolerances(rtol, atol)
     return _first_to_succeed(
-        _ranked(METHODS, problem.method, lambda known: known.forecast(problem, tolerances)),
+        _ranked(_able(problem), problem.method, lambda known: known.forecast(problem, tolerances)),
         lambda known, runner: known.run(runner, problem, tolerances),
         lambda: Runner(limit, progress, "measure", checkpoint),
     )
@@ -139,6 +139,23 @@ def _checked_beta(beta: float) -> float:
     if np.array_equal(number, 0):
         raise InvalidInput("beta must be positive; for an infinite temperature, give a tiny one")
     return positive_number(beta, "beta")
+
+
+def _able(problem: Problem) -> list[Method]:
+    """The methods that know all the properties that are asked for."""
+    able = list(METHODS)
+    for name, wanted in problem.observables.properties.items():
+        able = [
+            known for known in able if isinstance(known, Knowing) and known.knows(problem, wanted)
+        ]
+        names = list(dict.fromkeys(known.name for known in able))
+        if not able:
+            raise InvalidInput(f"no method gives {name!r} with this beta or start; leave that out")
+        if problem.method not in (None, *names):
+            raise InvalidInput(
+                f"for {name!r}, method must be one of {names}, not {problem.method!r}"
+            )
+    return able
 
 
 def _ranked(

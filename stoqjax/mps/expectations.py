@@ -2,16 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Float
 
+from stoqjax.errors import NotConverged
 from stoqjax.mps.states import MPS, Tensor
 from stoqjax.mps.strings import PAULI, String
 
 # Entries of the matrices that are carried along the chain at once.
 _CARRIED = 1 << 24
+# Two copies can be joined up to this bond, once weights too small to see are dropped.
+_MOST_PAIRED, _UNSEEN = 72, 1e-24
 
 
 def string_means(state: MPS, strings: Iterable[String]) -> dict[String, float]:
@@ -84,3 +87,35 @@ def moment(state: MPS, weights: Float[np.ndarray, " sites"], power: int) -> floa
         )
         moments = up + down
     return moments[power].item()
+
+
+def purity(state: MPS, sites: Sequence[int]) -> float:
+    """`tr rho**2` of these sites, from two copies of the state that swap kets on them.
+
+    The copies are joined only between the first and the last border of the sites, so a single cut
+    is cheap, and anything else costs the fifth power of the bond.
+    """
+    is_inside = np.isin(state.sites, sites)
+    if len(borders := np.flatnonzero(np.diff(is_inside)) + 1) > 1:
+        state = state.truncated(state.bond, _UNSEEN)
+        if state.bond > _MOST_PAIRED:
+            raise NotConverged(
+                f"the entropy of sites with several borders would need bonds above {_MOST_PAIRED}; "
+                "ask for less accuracy, or for all sites up to one cut"
+            )
+        is_inside = is_inside[::-1]
+        borders = len(is_inside) - borders[::-1]
+    density = np.ones((1, 1, 1))
+    for tensor in state.tensors[: min(borders, default=0)]:
+        density = _carry(density, tensor, tensor)
+    if len(borders) < 2:
+        return float(np.sum(density**2))
+    # The first two axes, and the last two, are the bras and kets that meet at the next site.
+    pair = np.multiply.outer(density[0], density[0])
+    for place in range(borders[0], borders[-1]):
+        tensor, size = state.tensors[place], state.tensors[place].shape[2]
+        pair = pair.transpose(0, 3, 2, 1) if place in borders else pair
+        for _ in range(2):
+            carried = _carry(pair.reshape(-1, *pair.shape[2:]), tensor, tensor)
+            pair = carried.reshape(*pair.shape[:2], size, size).transpose(2, 3, 0, 1)
+    return float(np.einsum("abba", pair))

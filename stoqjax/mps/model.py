@@ -65,8 +65,13 @@ class Model:
 
     def sector(self, total: int) -> int:
         """Two sectors that flipping exchanges go by the lower charge."""
-        twin = self.n_sites - total if self.has_flip and self.symmetry is not FLIP else total
-        return min(self.symmetry.reduced(total), self.symmetry.reduced(twin))
+        total, twin = map(self.symmetry.reduced, (total, self.n_sites - total))
+        return min(total, twin) if self.has_twin(total) else total
+
+    def has_twin(self, total: int) -> bool:
+        """Whether flipping takes this sector to another."""
+        is_apart = self.symmetry.reduced(self.n_sites - total) != total
+        return is_apart and self.has_flip and self.symmetry is not FLIP
 
     def even(self, state: MPS) -> MPS:
         """The part that flipping leaves as it is, where the charge does not see to that."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from stoqjax.mps.model import Model
 from stoqjax.mps.states import MPS
 from stoqjax.mps.strings import PAULI, expand
 from stoqjax.mps.symmetries import PARITY
-from stoqjax.quantum.observables import Operators, Order, Tolerance
+from stoqjax.quantum.observables import Operators, Order, Renyi, Tolerance
 
 # Without a tolerance, the error allowed as a share of the value or of the spread.
 _DEFAULT_SHARE = 0.005
@@ -20,9 +21,11 @@ _DEFAULT_SHARE = 0.005
 _Parts = tuple[Callable[[MPS], np.ndarray], float, bool]
 
 
-def of(observable: Operators | Order, model: Model, tolerance: Tolerance | None) -> Reading:
+def of(observable: Operators | Order | Renyi, model: Model, tolerance: Tolerance | None) -> Reading:
     if isinstance(observable, Order):
         read, spread, is_neutral = _order(observable, model)
+    elif isinstance(observable, Renyi):
+        read, spread, is_neutral = partial(_renyi, observable.sites), 1.0, False
     else:
         read, spread, is_neutral = _operators(observable, model)
     spread = spread or 1.0
@@ -33,6 +36,10 @@ def of(observable: Operators | Order, model: Model, tolerance: Tolerance | None)
         return tolerance.at(values)
 
     return Reading(read, allowed, spread, is_neutral)
+
+
+def _renyi(sites: tuple[int, ...], state: MPS) -> np.ndarray:
+    return np.array([abs(math.log(expectations.purity(state, sites)))])
 
 
 def _order(order: Order, model: Model) -> _Parts:

@@ -99,7 +99,21 @@ class Operators:
         return Hamiltonian.from_batches(batches, n_sites)
 
 
-Observable = Hamiltonian | Sector | Operators | Function
+@dataclass(frozen=True)
+class Renyi:
+    """The second Renyi entropy of these sites."""
+
+    sites: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The second lowest level less the lowest."""
+
+
+# A number that is no mean of an operator, so that only some methods know it.
+Property = Renyi | Gap
+Observable = Hamiltonian | Sector | Operators | Function | Property
 
 
 class Tolerance(NamedTuple):
@@ -112,11 +126,12 @@ class Tolerance(NamedTuple):
 
 
 class Observables(NamedTuple):
-    """Quantities are numbered: the energy, then each entry of the operators and the functions."""
+    """Quantities are numbered: the energy, then the operators, the functions and the properties."""
 
     operators: dict[str, Operators]
     functions: dict[str, Function]
     shapes: dict[str, tuple[int, ...]]
+    properties: dict[str, Property]
 
     @classmethod
     def read(
@@ -127,7 +142,7 @@ class Observables(NamedTuple):
             raise InvalidInput("observables must map names to Hamiltonians or to functions of bits")
         if ENERGY in given:
             raise InvalidInput("the name 'energy' is kept for the Hamiltonian; choose another")
-        operators, functions = {}, {}
+        operators, functions, properties = {}, {}, {}
         for name, observable in given.items():
             if isinstance(observable, Sector):
                 if observable.ones != ones:
@@ -151,6 +166,13 @@ class Observables(NamedTuple):
                     f"observable {name!r} has a pattern of {len(observable.pattern)} numbers, but "
                     f"the Hamiltonian has {n_sites} sites"
                 )
+            elif isinstance(observable, Renyi) and max(observable.sites) >= n_sites:
+                raise InvalidInput(
+                    f"observable {name!r} names site {max(observable.sites)}, but the Hamiltonian "
+                    f"has {n_sites} sites"
+                )
+            elif isinstance(observable, Property):
+                properties[name] = observable
             elif callable(observable):
                 functions[name] = observable
             else:
@@ -158,9 +180,10 @@ class Observables(NamedTuple):
         shapes: dict[str, tuple[int, ...]] = {ENERGY: ()}
         shapes |= {name: array.shape for name, array in operators.items()}
         shapes |= {name: _shape(name, function, n_sites) for name, function in functions.items()}
+        shapes |= dict.fromkeys(properties, ())
         if (size := sum(map(math.prod, shapes.values()))) > MAX_COMPONENTS:
             raise TooLarge(f"observables have {size:,} entries; the limit is {MAX_COMPONENTS:,}")
-        return cls(operators, functions, shapes)
+        return cls(operators, functions, shapes, properties)
 
     @property
     def size(self) -> int:

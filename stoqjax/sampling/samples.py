@@ -38,6 +38,8 @@ class Diagnostics:
     def __str__(self) -> str:
         if self.method == "exact":
             return "exact and independent"
+        if self.method == "mps":
+            return "independent, from a matrix product state"
         if self.method == "boundary":
             return "independent, from a boundary state and corrected by their exact weights"
         ladder = f" tempered on {len(self.betas)} rungs" if self.tempered else ""

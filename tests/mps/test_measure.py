@@ -193,7 +193,7 @@ def test_a_resumed_call_gives_the_same_result(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=tmp_path / "run")
     assert run(checkpoint=tmp_path / "run") == expected
-    assert len(calls) <= 2 * total + 4
+    assert len(calls) - stop < total / 3
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,16 @@ from stoqjax.ground.result import Measurement
 from stoqjax.qmc.trial_states import start_vector
 from stoqjax.quantum import statevector
 from stoqjax.quantum.hamiltonian import Flips
-from stoqjax.quantum.observables import ENERGY, Function, Operators, Order, evaluate
-from stoqjax.quantum.statevector import Blocks, Lowest, State, Thermal
+from stoqjax.quantum.observables import (
+    ENERGY,
+    Function,
+    Operators,
+    Order,
+    Property,
+    Renyi,
+    evaluate,
+)
+from stoqjax.quantum.statevector import Blocks, Lowest, State, Thermal, properties
 from stoqjax.runtime.programs import program
 from stoqjax.runtime.random import generator
 from stoqjax.runtime.runner import Runner
@@ -54,7 +62,12 @@ class Diagonalisation:
         found |= {name: _expectation(state, array) for name, array in wanted.operators.items()}
         if wanted.functions:
             found |= _averages(state, problem)
+        if isinstance(state, Lowest):
+            found |= {name: _property(state, one) for name, one in wanted.properties.items()}
         return Measurement({name: found[name] for name in wanted.shapes}, self.name, {}, 0)
+
+    def knows(self, problem: Problem, wanted: Property) -> bool:
+        return problem.beta is None and (problem.start is None or isinstance(wanted, Renyi))
 
     def forecast_shots(self, problem: Problem, n: int) -> float:
         return self.forecast(problem, {})
@@ -77,6 +90,14 @@ def _state(problem: Problem) -> State:
         return Thermal(problem.once(_blocks), problem.beta)
     statevector.check_sites(problem.n_sites)
     return Lowest(problem.stoquastic, start_vector(problem.start), problem.ones)
+
+
+def _property(state: Lowest, wanted: Property) -> Estimate:
+    return (
+        properties.renyi(state, wanted.sites)
+        if isinstance(wanted, Renyi)
+        else properties.gap(state)
+    )
 
 
 def _expectation(state: State, array: Operators) -> Estimate:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import astuple
 from functools import partial
 
 import jax
@@ -12,12 +13,23 @@ from stoqjax.errors import InvalidInput, NotConverged, Unfinished
 from stoqjax.ground.methods.protocol import Problem, Tolerances
 from stoqjax.ground.result import Measurement
 from stoqjax.mps import readings
+from stoqjax.mps.dmrg.gap import find_gap
 from stoqjax.mps.dmrg.goals import Found, Goal, Reading
 from stoqjax.mps.dmrg.search import Search
 from stoqjax.mps.ground_state import ground_mps, search_work, state_work
 from stoqjax.mps.model import Model
 from stoqjax.mps.states import MPS
-from stoqjax.quantum.observables import ENERGY, Function, Order, evaluate
+from stoqjax.quantum.observables import (
+    ENERGY,
+    Function,
+    Gap,
+    Operators,
+    Order,
+    Property,
+    Renyi,
+    Tolerance,
+    evaluate,
+)
 from stoqjax.quantum.statevector import one_thread
 from stoqjax.runtime.programs import program
 from stoqjax.runtime.random import generator
@@ -30,6 +42,8 @@ _FIRST_SAMPLES, _ENTRIES_PER_CHUNK = 4096, 1 << 22
 _FIRST_DISTANCE, _BIAS_SHARE = 2e-3, 0.3
 # No chance is off by more than the state's error, so shots hide one of this many over root n.
 _SHOT_BIAS = 0.3
+# Without a tolerance, a gap is found to this share of itself or of the largest coupling.
+_GAP_RTOL, _GAP_SHARE = 5e-3, 1e-6
 
 
 class MatrixProducts:
@@ -49,7 +63,7 @@ class MatrixProducts:
         model, sampled = _checked_model(problem), _sampled(problem)
         wanted = {
             name: readings.of(observable, model, tolerances.get(name))
-            for name, observable in (problem.observables.operators | _orders(problem)).items()
+            for name, observable in _contracted(problem).items()
         }
         distance, estimates = _FIRST_DISTANCE if sampled else math.inf, dict[str, Estimate]()
         try:
@@ -63,12 +77,18 @@ class MatrixProducts:
                     if found.distance <= (distance := averages.allowed_distance()):
                         estimates |= averages.estimates(found.distance)
                         break
+            for name, one in problem.observables.properties.items():
+                if isinstance(one, Gap):
+                    estimates[name] = _gap(model, tolerances.get(name), runner)
         except Unfinished as error:
             estimates = _estimates(problem, error.partial) if error.partial else estimates
             error.partial = Measurement(estimates, self.name, {}, runner.spent) or None
             raise
         ordered = {name: estimates[name] for name in problem.observables.shapes}
         return Measurement(ordered, self.name, {}, runner.spent)
+
+    def knows(self, problem: Problem, wanted: Property) -> bool:
+        return not _obstacle(problem)
 
     def forecast_shots(self, problem: Problem, n: int) -> float:
         if _obstacle(problem):
@@ -101,8 +121,16 @@ def _checked_model(problem: Problem) -> Model:
     return problem.once(_model)
 
 
-def _orders(problem: Problem) -> dict[str, Order]:
-    return {n: f for n, f in problem.observables.functions.items() if isinstance(f, Order)}
+def _contracted(problem: Problem) -> dict[str, Operators | Order | Renyi]:
+    wanted = problem.observables
+    everything = {**wanted.operators, **wanted.functions, **wanted.properties}
+    return {n: one for n, one in everything.items() if isinstance(one, Operators | Order | Renyi)}
+
+
+def _gap(model: Model, tolerance: Tolerance | None, runner: Runner) -> Estimate:
+    tolerance = tolerance or Tolerance(_GAP_RTOL, _GAP_SHARE * model.operators[0].scale)
+    with one_thread():
+        return find_gap(model, lambda gap: tolerance.at(np.array(gap)), runner, tolerance)
 
 
 def _sampled(problem: Problem) -> dict[str, Function]:
@@ -112,9 +140,8 @@ def _sampled(problem: Problem) -> dict[str, Function]:
 def _goal(
     problem: Problem, tolerances: Tolerances, wanted: dict[str, Reading], distance: float
 ) -> Goal:
-    operators = [array.summands for array in problem.observables.operators.values()]
-    orders = [(order.pattern, order.power) for order in _orders(problem).values()]
-    identity = dict(tolerances), list(wanted), operators, orders, distance, problem.seed
+    parts = {name: astuple(one) for name, one in _contracted(problem).items()}
+    identity = dict(tolerances), parts, distance, problem.seed
     return Goal(lambda energy: tolerances[ENERGY].at(np.array(energy)), wanted, distance, identity)
 
 

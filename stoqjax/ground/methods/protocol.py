@@ -9,7 +9,7 @@ import numpy as np
 from stoqjax.ground.result import Measurement
 from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian
-from stoqjax.quantum.observables import Observables, Tolerance
+from stoqjax.quantum.observables import Observables, Property, Tolerance
 from stoqjax.quantum.scales import rough_energy
 from stoqjax.runtime.random import Seed
 from stoqjax.runtime.runner import Runner
@@ -80,3 +80,10 @@ class Shooting(Method, Protocol):
         """Like `Method.forecast`."""
 
     def shots(self, runner: Runner, problem: Problem, n: int) -> Samples: ...
+
+
+@runtime_checkable
+class Knowing(Method, Protocol):
+    """A method that can also give some `properties` of the observables. No other is handed any."""
+
+    def knows(self, problem: Problem, wanted: Property) -> bool: ...

@@ -33,7 +33,8 @@ _FIRST_BOND, _GROWTH = 8, (1.4, 2.0)
 _MOST_SWEEPS, _SCOUTING = 12, 4
 # The floors of a product state's first sweeps, whose noise lets distant couplings be felt.
 _WARM_UP = (1e-4, 1e-6)
-_FINEST, _ROUNDING, _LEAST_DISTANCE = 1e-26, 1e-14, 1e-7
+# The least squared error of an update, and what rounding leaves of energies, readings and overlaps.
+_FINEST, _ROUNDING, _LEAST_READING, _LEAST_DISTANCE = 1e-26, 1e-14, 1e-11, 1e-7
 # States this close lie in one valley, and a sector this many errors higher is out.
 _SAME_VALLEY, _MARGIN, _UNCANCELLED = 0.3, 3, 0.25
 # From this bond on, errors must fall by so much over two bonds.
@@ -271,7 +272,7 @@ class Search:
                 self._settle(rival, {ENERGY: excess})
                 continue
             apart = self._apart(rival)
-            is_alike = all(np.max(apart[name]) <= allowed[name] / 2 for name in self._goal.readings)
+            is_alike = all(np.max(apart[name]) <= allowed[name] / 10 for name in self._goal.readings)
             if is_alike and apart[STATE] <= min(self._goal.distance / 2, _SAME_VALLEY):
                 self._settle(rival, apart)
 
@@ -308,12 +309,12 @@ class Search:
         for name, reading in readings.items():
             pair = best.readings[0][name], best.readings[-1][name]
             values[name], own[name] = extrapolation.reading(rungs, *pair)
-            own[name] += reading.spread * rungs[-1].discarded
+            own[name] += reading.spread * (rungs[-1].discarded + _LEAST_READING)
         blur = min(_ROUNDING / (self._gaps[best.total] + 1e-300), 1)
         spreads = {STATE: 1.0} | {name: reading.spread for name, reading in readings.items()}
         sources = [
             ("the error of truncation no longer falls; ask for less accuracy", own),
-            (_UNRESOLVED, {name: (blur + _ROUNDING) * size for name, size in spreads.items()}),
+            (_UNRESOLVED, {name: blur * size for name, size in spreads.items()}),
             (_DISAGREEMENT, self._settled),
         ]
         for rival in rivals:

@@ -6,7 +6,7 @@ from jaxtyping import Float, Int
 from stoqjax.mps.dmrg.chains import Chain
 from stoqjax.mps.model import Model
 from stoqjax.mps.operators import COUPLINGS, IDENTITY, MPO, OWN
-from stoqjax.mps.symmetries import FLIP, ONES
+from stoqjax.mps.symmetries import ONES
 
 # How far the count of ones up to a cut may stray from its mean.
 _STRAY = 2
@@ -19,16 +19,22 @@ _TILT = 0.05
 
 def disordered(mpo: MPO, total: int, counts: Float[np.ndarray, " cuts"] | None = None) -> Chain:
     """|+> within a sector. `counts` are the mean numbers of ones among the first k sites."""
-    amplitudes = np.ones((len(mpo.tensors), 2))
-    if mpo.symmetry is FLIP and total:
-        amplitudes[:, 1] = 0.5
-    return _projected(mpo, amplitudes, total, counts)
+    return _projected(mpo, np.ones((len(mpo.tensors), 2)), total, counts)
 
 
 def ordered(model: Model, total: int, bits: Int[np.ndarray, " places"]) -> Chain:
     """These bits within a sector: with `FLIP` they join their opposite."""
     amplitudes = np.where(bits[:, None] == np.arange(2), 1, 0 if model.is_irreducible else _TILT)
     return _projected(model.operators[0], amplitudes, total, np.append(0, bits.cumsum()))
+
+
+def uneven(
+    model: Model, total: int, sizes: Float[np.ndarray, " places"], is_mirrored: bool
+) -> Chain:
+    """Near |+> but with no symmetry of the lattice, so that it overlaps the excited states."""
+    amplitudes = np.stack([1 + sizes, 1 - sizes], axis=1)
+    chain = _projected(model.operators[is_mirrored], amplitudes, total, None)
+    return chain._replace(is_mirrored=is_mirrored)
 
 
 def _projected(mpo: MPO, amplitudes: np.ndarray, total: int, counts: np.ndarray | None) -> Chain:

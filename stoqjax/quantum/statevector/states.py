@@ -47,11 +47,11 @@ class Lowest:
     """The projection of `start`, or of |+>, on the lowest level with so many `ones`."""
 
     def __init__(self, stoquastic: Hamiltonian, start: HostVector | None, ones: int | None) -> None:
-        self.n_sites = check_sites(stoquastic.n_sites)
+        self.stoquastic, self.ones, self.n_sites = stoquastic, ones, check_sites(stoquastic.n_sites)
         spectrum = lowest(stoquastic, start if ones is None else self._confined(start, ones))
         self.energy: Estimate = Estimate(float(spectrum.energy), float(spectrum.residual))
         self.error = 2 * spectrum.residual / spectrum.gap + ROUNDING
-        self._vector, self.probabilities = spectrum.state, spectrum.state**2
+        self.vector, self.probabilities = spectrum.state, spectrum.state**2
 
     def _confined(self, start: HostVector | None, ones: int) -> HostVector:
         counts = diagonal_sum([((i,), np.arange(2.0)) for i in range(self.n_sites)], self.n_sites)
@@ -72,7 +72,7 @@ class Lowest:
         if is_on_card(self.n_sites):
             gathers = placed(Gathers.of(flips, self.n_sites), self.n_sites)
             return np.asarray(_means(self._placed, gathers))
-        cube, found = self._vector.reshape((2,) * self.n_sites), []
+        cube, found = self.vector.reshape((2,) * self.n_sites), []
         for sites, values in zip(flips.sites.tolist(), flips.values, strict=True):
             moved = np.moveaxis(cube, sites, range(len(sites)))
             moved = moved.reshape(1 << flips.n_flipped, len(values) >> flips.n_flipped, -1)
@@ -81,7 +81,7 @@ class Lowest:
 
     @cached_property
     def _placed(self) -> Vector:
-        return placed(self._vector, self.n_sites)
+        return placed(self.vector, self.n_sites)
 
     @cached_property
     def _parities(self) -> HostVector:

@@ -1,0 +1,76 @@
+"""The gap, from the lowest state in any sector that is orthogonal to the ground state."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoqjax.errors import NotConverged
+from stoqjax.mps.dmrg import starts
+from stoqjax.mps.dmrg.chains import Chain
+from stoqjax.mps.dmrg.goals import Goal
+from stoqjax.mps.dmrg.search import Search
+from stoqjax.mps.model import Model
+from stoqjax.mps.symmetries import FLIP, ONES
+from stoqjax.quantum.observables import ENERGY
+from stoqjax.quantum.scales import site_scales
+from stoqjax.runtime.random import generator
+from stoqjax.runtime.runner import Runner
+from stoqjax.stats import Estimate
+
+# The first accuracy of both energies, as a share of the largest coupling.
+_FIRST_SHARE = 1e-4
+
+
+def find_gap(
+    model: Model, allowed: Callable[[float], float], runner: Runner, identity: Any
+) -> Estimate[float]:
+    """`allowed` gives the error allowed for a gap."""
+    accuracy = _FIRST_SHARE * model.operators[0].scale
+    while True:
+        goal = Goal(partial(_constant, accuracy), identity=(identity, accuracy))
+        try:
+            lowest = (search := Search(model, goal, runner)).run().estimates[ENERGY]
+            if model.has_twin(search.chain().total):
+                return Estimate(0.0, 0.0)
+            second = _Excited(model, goal, runner, search.chain()).run().estimates[ENERGY]
+        except NotConverged as error:
+            raise NotConverged(f"in search of the gap, {error}") from None
+        gap, doubt = max((second[0] - lowest[0]).item(), 0), (second[1] + lowest[1]).item()
+        if doubt <= allowed(gap):
+            return Estimate(gap, doubt)
+        accuracy = min(max(allowed(gap), 1e-3 * doubt) / 3, accuracy / 2)
+
+
+def _constant(value: float, _: float) -> float:
+    return value
+
+
+class _Excited(Search):
+    """An excitation can lodge anywhere, so each sector is started from both ends."""
+
+    def __init__(self, model: Model, goal: Goal, runner: Runner, ground: Chain) -> None:
+        super().__init__(model, goal, runner)
+        scales, sites = site_scales(model.stoquastic), model.order.sites
+        # Above the energy of any change to two sites, and so above the gap.
+        weight = 4 * float(np.max(scales.rate + scales.swing)) / model.operators[0].scale
+        first, *rest = ground.dense(sites, model.symmetry._replace(basis=np.eye(2))).along(sites)
+        self._penalty, self._ground = [math.sqrt(weight) * first, *rest], ground.total
+
+    def _begin(self) -> None:
+        model, rng = self._model, generator(np.zeros(2, np.uint32))
+        totals = range(model.symmetry.modulus)
+        if model.symmetry is ONES:
+            reach = 2 if model.ones is None else 0
+            totals = range(
+                max(self._ground - reach, 0), min(self._ground + reach, model.n_sites) + 1
+            )
+        for total in sorted(set(map(model.sector, totals))):
+            for is_mirrored in (False, True):
+                sizes = rng.uniform(0.05, 0.2, model.n_sites) * (1 if model.symmetry is FLIP else 4)
+                self._add(total, partial(starts.uneven, model, total, sizes, is_mirrored))
+
+    def _add_rival(self) -> bool:
+        return False
