@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.ground.overlaps import is_narrow, refine_by_overlaps
 from stoqjax.ground.step_search import fewest_sweeps
 from stoqjax.machines import Machine
 from stoqjax.qmc.trial_states import roughness
-from stoqjax.qmc.world_lines.contraction import is_narrow, refine_by_overlaps
 from stoqjax.quantum import Hamiltonian, frustration, statevector
 from stoqjax.quantum.imaginary_time import Schedule, Splitting, split
 from stoqjax.quantum.projectors import GroundSpaces, Sweeps

@@ -18,7 +18,7 @@ from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
 from stoqjax.quantum.sectors import Sector
 from stoqjax.quantum.signs import conjugate
 from stoqjax.quantum.terms import Terms, entry_signs
-from stoqjax.runtime.programs import program
+from stoqjax.runtime.programs import Program, program
 from stoqjax.runtime.random import generator
 
 if TYPE_CHECKING:
@@ -220,6 +220,17 @@ def evaluate(
         jax.vmap(lambda x, f=f: jnp.asarray(f(x), float).ravel(), 1, 1)(bits) for f in functions
     ]
     return jnp.concatenate([jnp.zeros((0, bits.shape[1])), *values])
+
+
+def function_range(function: Function, n_sites: int) -> Float[np.ndarray, " entries"]:
+    """About how far each entry of a function can change."""
+    if isinstance(function, Order):
+        return np.abs(function.pattern).mean(keepdims=True) ** function.power
+    values = np.asarray(evaluate_compiled((function,), probes(n_sites).T), float)
+    return np.ptp(np.where(np.isfinite(values), values, 0), axis=1)
+
+
+evaluate_compiled = Program(evaluate, static=(0,))
 
 
 def _shape(name: str, function: Function, n_sites: int) -> tuple[int, ...]:

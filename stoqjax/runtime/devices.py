@@ -63,8 +63,12 @@ def host_count() -> int:
     return jax.process_count() if chosen_device() is None else 1
 
 
+def host_number() -> int:
+    return 0 if host_count() == 1 else jax.process_index()
+
+
 def is_first_host() -> bool:
-    return host_count() == 1 or jax.process_index() == 0
+    return host_number() == 0
 
 
 def from_each_host(array: np.ndarray) -> np.ndarray:
@@ -74,6 +78,16 @@ def from_each_host(array: np.ndarray) -> np.ndarray:
     from jax.experimental import multihost_utils
 
     return multihost_utils.process_allgather(array)
+
+
+def bytes_from_each_host(data: bytes) -> list[bytes]:
+    """Every host's bytes, of any length. All hosts must call it together."""
+    if host_count() == 1:
+        return [data]
+    lengths = from_each_host(np.frombuffer(len(data).to_bytes(8), np.uint8))
+    sizes = [int.from_bytes(row.data) for row in lengths]
+    words = np.frombuffer(data.ljust(max(sizes) // 4 * 4 + 4, b"\0"), np.uint32)
+    return [row.tobytes()[:size] for row, size in zip(from_each_host(words), sizes, strict=True)]
 
 
 def from_first_host(data: bytes) -> bytes:

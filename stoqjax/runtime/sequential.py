@@ -22,7 +22,18 @@ def compiled(function: _Function) -> _Function:
     return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 
 
-@compiled
+def in_place(function: _Function) -> _Function:
+    """`compiled`, for a function that allocates nothing, and so need not count references."""
+    options: dict[str, Any] = {"_nrt": False}
+    jit = numba.njit(cache=True, nogil=True, error_model="numpy", **options)
+    return cast(_Function, jit(function))
+
+
+def counters(rng: np.random.Generator, count: int) -> list[Counter]:
+    return list(rng.integers(0, 2**64, (count, 1), np.uint64))
+
+
+@in_place
 def word_at(counter: np.uint64, offset: int) -> np.uint64:
     """SplitMix64 (Steele, Lea and Flood, 2014). Loops over `offset` are vectorised."""
     word = counter + np.uint64(offset) * _STRIDE
@@ -31,7 +42,7 @@ def word_at(counter: np.uint64, offset: int) -> np.uint64:
     return word ^ (word >> np.uint64(31))
 
 
-@compiled
+@in_place
 def reserve(rng: Counter, count: int) -> np.uint64:
     """A counter for `word_at`, whose next `count` words no other draw will use."""
     counter = rng[0]
@@ -40,12 +51,20 @@ def reserve(rng: Counter, count: int) -> np.uint64:
 
 
 @compiled
+def words(rng: Counter, count: int) -> UInt64[np.ndarray, " count"]:
+    found, counter = np.empty(count, np.uint64), reserve(rng, count)
+    for index in range(count):
+        found[index] = word_at(counter, index)
+    return found
+
+
+@in_place
 def uniform(rng: Counter) -> float:
     """A number strictly between 0 and 1."""
     return (np.int64(word_at(reserve(rng, 1), 0) >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
-@compiled
+@in_place
 def root(parents: Int[np.ndarray, " nodes"], node: int) -> int:
     """The find of union-find, with path halving."""
     parent = parents[np.uint32(node)]
@@ -56,7 +75,7 @@ def root(parents: Int[np.ndarray, " nodes"], node: int) -> int:
     return parent
 
 
-@compiled
+@in_place
 def join(parents: Int[np.ndarray, " nodes"], first: int, second: int) -> int:
     """Unite two sets under the lower root, and return it. No parent is above its child."""
     first, second = root(parents, first), root(parents, second)
@@ -65,7 +84,7 @@ def join(parents: Int[np.ndarray, " nodes"], first: int, second: int) -> int:
     return lower
 
 
-@compiled
+@in_place
 def flatten(parents: Int[np.ndarray, " nodes"]) -> None:
     """Make every parent a root: the lowest node of its set."""
     for node in range(len(parents)):

@@ -1,112 +1,107 @@
-"""Path-integral ground-state Monte Carlo, as a method of `measure`."""
+"""Path-integral Monte Carlo in continuous time, as a method of `measure` and `shots`."""
 
+import dataclasses
 import math
 
 import numpy as np
 
-from stoqjax.errors import NotConverged, Unfinished
+from stoqjax.errors import TooLarge, Unfinished
 from stoqjax.ground.methods.protocol import Problem, Tolerances
 from stoqjax.ground.result import Choices, Measurement
-from stoqjax.qmc.world_lines.contraction import is_narrow
-from stoqjax.qmc.world_lines.ergodicity import can_move, share_single_flips
-from stoqjax.qmc.world_lines.extrapolation import Extrapolation
-from stoqjax.qmc.world_lines.runs import Ensembles, Level
-from stoqjax.quantum.imaginary_time import Splitting, split
-from stoqjax.quantum.observables import ENERGY
+from stoqjax.observables import correlation, order
+from stoqjax.qmc.world_lines.plan import Plan
+from stoqjax.qmc.world_lines.search import DEFAULT_SHARE, Finding, Search
+from stoqjax.qmc.world_lines.shots import draw_shots
+from stoqjax.quantum.observables import ENERGY, Observables
+from stoqjax.quantum.scales import bottlenecks, coupling_matrix
 from stoqjax.runtime.runner import Runner
+from stoqjax.sampling import Samples
 from stoqjax.stats import Estimate
 
-# Without and with hopping, from square lattices. Noise averages out, so size matters little.
-_UPDATES_AT_RTOL_1 = {False: 300.0, True: 10_000.0}
-# Their programs take this much longer to compile than that of guided walkers.
-_LONGER_COMPILE = 5e8
+# In node updates that take as long: loading the compiled moves, with a share of compiling them
+# once; an event of a sweep; and the energy at a relative error of 1, whatever the size.
+_LOADING, _EVENT, _ENERGY = 2e9, 12.0, 100.0
+# Moves other than clusters take this much longer.
+_WITHOUT_CLUSTERS = 10.0
+_FEWEST_DRAWS = 400
+_WATCHED_PAIRS = 32
 
 
 class WorldLines:
-    """Narrow machines are sampled by contraction, and others by chains."""
-
     name, is_sure = "chains", False
 
     def forecast(self, problem: Problem, tolerances: Tolerances) -> float:
-        if problem.beta is not None or problem.ones is not None:
-            return math.inf
-        if problem.guided or not (problem.once(moves) or problem.once(contracts)):
-            return math.inf
-        hops = any(bank.n_flipped > 1 for bank in problem.once(_splitting).generators)
-        rtol = problem.relative(tolerances[ENERGY])
-        return _LONGER_COMPILE + _UPDATES_AT_RTOL_1[hops] / rtol**2
+        names = problem.observables.shapes.keys() - {ENERGY}
+        shares = (max(tolerances[name]) if name in tolerances else DEFAULT_SHARE for name in names)
+        draws = min(shares, default=1.0) ** -2
+        return _work(problem, draws, problem.relative(tolerances[ENERGY]))
+
+    def forecast_shots(self, problem: Problem, n: int) -> float:
+        return _work(problem, 6 * n, 1.0)
 
     def run(self, runner: Runner, problem: Problem, tolerances: Tolerances) -> Measurement:
-        """A second call goes on with the chains of the first, or repeats its failure."""
-        if problem.beta is not None or problem.ones is not None:
-            raise NotConverged("this method takes neither beta nor ones")
-        ensembles, searches = problem.once(_ensembles, runner), dict[str, Extrapolation]()
-        if ensembles.failure:
-            raise ensembles.failure
-        level = Level(-1, max(ensembles.shortest_length, 1))
-        for name in problem.observables.shapes:
-            if searches:  # The energy comes first, and the time that it needed is a lower bound.
-                level = Level(-1, searches[ENERGY].level.length)
-            entries = problem.observables.entries(name)
-            searches[name] = Extrapolation(ensembles, entries, level, tolerances.get(name))
-            try:
-                searches[name].run()
-            except NotConverged as error:
-                advice = ". Near a value of zero, give atol in place of rtol"
-                message = f"{name}: {error}" + advice * _is_near_zero(searches[name])
-                ensembles.failure = NotConverged(message, _collect(ensembles, searches))
-                raise ensembles.failure from None
-            except Unfinished as error:
-                error.partial = _collect(ensembles, searches) or None
-                raise
-        return _collect(ensembles, searches)
+        search = Search(problem.once(_plan), runner, tolerances)
+        try:
+            return _measurement(problem, search, search.run(), runner)
+        except Unfinished as error:
+            error.partial = search.finding and _measurement(problem, search, search.finding, runner)
+            raise
+
+    def shots(self, runner: Runner, problem: Problem, n: int) -> Samples:
+        plan = problem.once(_plan)
+        return draw_shots(dataclasses.replace(plan, observables=_watched(plan)), runner, n)
 
 
-def moves(problem: Problem) -> bool:
-    """Whether chains can reach every state."""
-    return can_move(problem.stoquastic, problem.once(_splitting))
-
-
-def contracts(problem: Problem) -> bool:
-    return problem.method is None and problem.start is None and is_narrow(problem.once(_splitting))
-
-
-def _splitting(problem: Problem) -> Splitting:
-    return split(share_single_flips(problem.stoquastic))
-
-
-def _ensembles(problem: Problem, runner: Runner) -> Ensembles:
-    return Ensembles(
-        problem.seed,
+def _plan(problem: Problem) -> Plan:
+    return Plan.of(
         problem.stoquastic,
-        problem.once(_splitting),
         problem.observables,
-        runner,
-        problem.once(contracts),
+        problem.beta,
+        problem.ones,
         problem.start,
+        problem.seed,
     )
 
 
-def _is_near_zero(search: Extrapolation) -> bool:
-    reading = search.reading
-    return bool(reading and np.abs(reading.value).max() < 10 * reading.error.max())
+def _work(problem: Problem, draws: float, energy_rtol: float) -> float:
+    if problem.guided:
+        return math.inf
+    try:
+        plan = problem.once(_plan)
+    except TooLarge:
+        return math.inf
+    model = plan.model
+    # The time grows with the linear size, and a site of a box has two neighbours for each axis.
+    dimensions = max(round(len(model.bonds.pairs) / model.n_sites), 1)
+    time = plan.beta or 16 * (1 + model.n_sites ** (1 / dimensions) / 2) / model.frequency
+    sweeps = _EVENT * (_FEWEST_DRAWS + draws) * plan.cluster_events(time)
+    return _LOADING + (sweeps + _ENERGY / energy_rtol**2) * (
+        1 if plan.has_labels else _WITHOUT_CLUSTERS
+    )
 
 
-def _collect(ensembles: Ensembles, searches: dict[str, Extrapolation]) -> Measurement:
+def _watched(plan: Plan) -> Observables:
+    """What would show a time too short for shots: the order, and correlations across weak links."""
+    model = plan.model
+    weakest = bottlenecks(coupling_matrix(model.hamiltonian))[0][:_WATCHED_PAIRS]
+    sites = np.linspace(0, model.n_sites - 1, _WATCHED_PAIRS).astype(int)
+    pairs = np.concatenate([weakest, np.stack([sites, np.roll(sites, len(sites) // 2)], axis=1)])
+    watched = {
+        "the order": order(1 - 2.0 * plan.pattern),
+        "the mean spin": order(np.ones(model.n_sites), 1),
+        "a correlation": correlation("ZZ", pairs),
+    }
+    return Observables.read(watched, model.n_sites, np.empty(0, int))
+
+
+def _measurement(problem: Problem, search: Search, found: Finding, runner: Runner) -> Measurement:
     estimates, choices = {}, {}
-    for name, search in searches.items():
-        if reading := search.reading:
-            shape = ensembles.observables.shapes[name]
-            estimates[name] = Estimate.shaped(reading.value, reading.error, shape)
-            summaries = [ensembles.built[level].run.summary() for level in reading.weights]
-            finest = max(reading.weights)
-            figures = (
-                ensembles.time(finest) / ensembles.n_steps(finest),
-                ensembles.time(finest),
-                max(summary.r_hat[search.entries].max() for summary in summaries),
-                min(summary.ess[search.entries].min() for summary in summaries),
-                *(part.max() for part in (reading.noise, reading.step.size, reading.time.size)),
-            )
-            choices[name] = Choices(*map(float, figures))
-    method = "contraction" if ensembles.contracts else "chains"
-    return Measurement(estimates, method, choices, ensembles.runner.spent)
+    for name, shape in problem.observables.shapes.items():
+        own = problem.observables.entries(name)
+        estimates[name] = Estimate.shaped(found.mean[own], found.error[own], shape)
+        noise, time_error = found.noise[own].max(), (found.gap + found.drift)[own].max()
+        figures = 0, found.time, found.r_hat[own].max(), found.ess[own].min(), noise, 0, time_error
+        choices[name] = Choices(*map(float, figures))
+    everyone = [ensemble.chains for ensemble in search.ensembles]
+    moves = tuple(dict.fromkeys(move for chains in everyone for move in chains.moves))
+    return Measurement(estimates, "chains", choices, runner.spent, None, moves, everyone[0].device)

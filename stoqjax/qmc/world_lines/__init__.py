@@ -1,1 +1,5 @@
-"""Path-integral ground-state Monte Carlo, extrapolated in the time step and the total time."""
+"""Path-integral Monte Carlo in continuous imaginary time.
+
+A state is the bits at time 0 and a sorted list of kinks, at which a group of sites flips. Times are
+shares of the whole, so the same state serves any inverse temperature.
+"""

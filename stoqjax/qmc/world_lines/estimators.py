@@ -1,144 +1,173 @@
-"""Quantum expectation values as averages over the machine of `<+| step^N |+>`.
+"""Observables from what a sweep records, for NumPy and JAX arrays alike.
 
-The energy is minus the derivative of log Z with respect to the length of a step, averaged over the
-steps. Other observables are read on the slices in the middle third of the time.
+Where clusters flip independently, values are averaged over all their flips.
 """
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Int8
 
-from stoqjax.arrays import Array
-from stoqjax.machines import HBM
-from stoqjax.qmc.world_lines.insertions import Insertions, plan_insertions
-from stoqjax.quantum.circuit import Circuit, WorldLines, world_lines
-from stoqjax.quantum.imaginary_time import Splitting
-from stoqjax.quantum.observables import Function, Observables, evaluate
-from stoqjax.runtime.ops import take, working_precision
-from stoqjax.runtime.tiles import Tiles
-from stoqjax.sampling.energies import FactorSum
+from stoqjax.arrays import Array, is_traced, namespace
+from stoqjax.machines.segments import SegmentSum
+from stoqjax.qmc.world_lines.operators import Terms
+from stoqjax.quantum.observables import Function, Order, evaluate
 
-_DERIVATIVE_STEP = 1e-4
+N_NOISES = 3
+# Higher powers would lose their digits to cancellation.
+HIGHEST_POWER = 8
+# Odd, so that the slices of one sweep take different permutations.
+_TURN_STRIDE = 40_503
+
+
+class Snapshots(NamedTuple):
+    """Of some sweeps or chains. An array that nothing reads has a second axis of length 0.
+
+    `bits` are those at some slices of time. Sites of a slice share a label, which is one of them,
+    if they flip together, and those that cannot flip have the number of sites. `energy` is above
+    the model's floor, and `noises` have a mean of 0. `kinks` counts those of each group in the
+    window, and `found` holds what moves have measured of each operator.
+    """
+
+    bits: Int8[Array, "draws slices sites"]
+    labels: Int[Array, "draws slices sites"]
+    energy: Float[Array, " draws"]
+    noises: Float[Array, "draws noises"]
+    kinks: Int[Array, "draws groups"]
+    found: Float[Array, "draws operators"]
+
+
+class Sum(NamedTuple):
+    """`Terms` in a form that adds them up by entry."""
+
+    places: Int[Array, "k terms"]
+    values: Float[Array, "terms values"]
+    by_entry: SegmentSum
+
+    @classmethod
+    def of(cls, terms: Terms, n_entries: int) -> "Sum | None":
+        if not len(terms.entries):
+            return None
+        return cls(terms.places.T.copy(), terms.values, SegmentSum.of(terms.entries, n_entries))
+
+    def __call__(self, factors: Array) -> Float[Array, "entries draws"]:
+        return self.by_entry(self.values * factors.astype(self.values.dtype))
 
 
 @struct.dataclass
 class Estimators:
-    """A tile of `slices` is the slots of one step's nodes, sites first, and the slice's weight.
+    """Quantities are the energy, `n_operators` entries, the functions' entries, and the noises.
 
-    After the observables come the mean of all bits, and the bits of the sites `probes`. They are
-    watched for stuck chains, though nobody asked for them.
+    Each slice is read through one of the `permutations`, which leave the state unchanged.
     """
 
-    energy: FactorSum
-    slices: Tiles
-    insertions: list[Insertions]
-    probes: Array
-    n_sites: int = struct.field(pytree_node=False)
+    z: Sum | None
+    zz: Sum | None
+    loops: Sum | None
+    tables: tuple[Sum, ...]
+    kinks: Sum | None
+    permutations: Int[Array, "sites order"]
     n_operators: int = struct.field(pytree_node=False)
     functions: tuple[Function, ...] = struct.field(pytree_node=False)
 
-    def __call__(self, bits: Int[Array, "slots chains"]) -> Float[Array, "quantities chains"]:
-        def on_slice(tile: tuple[Array, Array]) -> Array:
-            step = take(bits, tile[0])
-            sites, zeros = step[: self.n_sites], jnp.zeros((self.n_operators, bits.shape[1]))
-            operators = sum((part(step) for part in self.insertions), zeros)
-            filling = sites.mean(axis=0, keepdims=True, dtype=zeros.dtype)
-            parts = operators, evaluate(self.functions, sites), filling, take(sites, self.probes)
-            return tile[1] * jnp.concatenate(parts, dtype=zeros.dtype)
+    def __call__(
+        self,
+        snapshots: Snapshots,
+        window: float | Array,
+        turns: Int[Array, " draws"],
+        evaluate: Callable[[tuple[Function, ...], Array], Array] = evaluate,
+    ) -> tuple[Float[Array, "quantities draws"], Float[Array, "quantities draws"]]:
+        """The mean and the variance over the slices.
 
-        zeros = jnp.zeros(jax.eval_shape(lambda: on_slice(self.slices[np.int32(0)])).shape)
-        middle = self.slices.fold(lambda _, tile, total: total + on_slice(tile), zeros)
-        return jnp.concatenate([self.energy(bits)[None], middle])
+        `window` is the time in which kinks were counted, and `turns` are random and below 2**30.
+        """
+        xp, (n_draws, n_slices, n_sites) = namespace(snapshots), snapshots.bits.shape
+        bits, labels = (part.T.reshape(n_sites, -1) for part in snapshots[:2])
+        if (order := self.permutations.shape[1]) > 1:
+            turns = (
+                turns[None] + _TURN_STRIDE * xp.arange(n_slices, dtype=turns.dtype)[:, None]
+            ) % order
+            moved = xp.asarray(self.permutations)[:, turns.ravel()]
+            bits = xp.take_along_axis(bits, moved, 0)
+            labels = xp.take_along_axis(labels, moved, 0) if labels.size else labels
+        spins, dtype = 1 - 2 * bits, snapshots.energy.dtype
+        parts = [self._operators(bits, spins, labels, dtype)]
+        for function in self.functions:
+            if isinstance(function, Order) and function.power <= HIGHEST_POWER:
+                parts.append(_order(function, spins.astype(dtype), labels)[None])
+            else:
+                parts.append(evaluate((function,), bits).astype(dtype))
+        values = xp.concatenate(parts).reshape(-1, n_slices, n_draws)
 
+        swept = xp.zeros((self.n_operators, n_draws), dtype)
+        if snapshots.found.size:
+            swept += snapshots.found.T
+        if self.kinks is not None:
+            swept += self.kinks(snapshots.kinks.T[self.kinks.places[0]]) / window
+        means = values.mean(axis=1) + xp.pad(swept, ((0, len(values) - len(swept)), (0, 0)))
+        return (
+            xp.concatenate([snapshots.energy[None], means, snapshots.noises.T]),
+            xp.pad(values.var(axis=1), ((1, N_NOISES), (0, 0))),
+        )
 
-class Bound(NamedTuple):
-    """Estimators, and how to read those of the energy and the operators.
-
-    A value is `constants + units * mean`. One event adds about `jumps` to a mean, at most.
-    """
-
-    estimators: Estimators
-    constants: np.ndarray
-    units: np.ndarray
-    jumps: np.ndarray
-
-
-def bind_estimators(
-    splitting: Splitting,
-    step: float,
-    circuit: Circuit,
-    n_steps: int,
-    slots: np.ndarray,
-    observables: Observables,
-    probes: np.ndarray,
-    width: int | None,
-) -> Bound:
-    """For the machine of `circuit`, whose nodes lie in `slots`. `n_steps` is a multiple of 3."""
-    slope = _energy_per_step(splitting, step, circuit, n_steps)
-    one_step = splitting.circuit(step, 1, keep_slices=True)
-    local, lines = world_lines(one_step.wiring), world_lines(circuit.wiring)
-    operators = {name: a.entry(0, circuit.n_sites) for name, a in observables.operators.items()}
-    flips = any(part.n_flipped for op in operators.values() for part in op.flips())
-    places = _step_nodes(local, sites_only=not flips)
-    site = np.searchsorted(local.starts, places, side="right") - 1
-    times = np.arange(n_steps // 3, 2 * n_steps // 3 + 1)
-    versions = times[:, None] * (np.diff(local.starts) - 1)[site] + places - local.starts[site]
-    weights = np.where((times == times[0]) | (times == times[-1]), 0.5, 1.0) / (len(times) - 1)
-    slices = slots[lines.nodes[lines.starts[site] + versions]], working_precision(weights)
-
-    renumbered = np.zeros(len(local.nodes), np.int32)
-    renumbered[local.nodes[places]] = np.arange(len(places))
-    insertions, constants, jumps = plan_insertions(operators, one_step, renumbered)
-    jumps = np.append(max((np.abs(tables).max() for tables in slope.tables), default=0.0), jumps)
-    # In the user's units, joules say, float32 squares could underflow.
-    units = np.where(jumps > 0, jumps, 1.0)
-    estimators = Estimators(
-        FactorSum.bind(
-            [(slots[nodes], tables / units[0]) for nodes, tables in slope.groups], width
-        ),
-        Tiles.of(slices),
-        [i._replace(values=working_precision(i.values / units[1 + i.owners])) for i in insertions],
-        probes,
-        splitting.n_sites,
-        len(observables.operators),
-        tuple(observables.functions.values()),
-    )
-    jumps[1:] /= len(times)
-    return Bound(estimators, np.append(slope.offset, constants), units, jumps / units)
+    def _operators(self, bits: Array, spins: Array, labels: Array, dtype: np.dtype) -> Array:
+        xp, has_labels = namespace(bits), labels.size > 0
+        total = xp.zeros((self.n_operators, bits.shape[1]), dtype)
+        if self.z is not None:
+            pinned = xp.where(labels == len(bits), spins, 0) if has_labels else spins
+            total += self.z(pinned[self.z.places[0]])
+        if self.zz is not None:
+            first, second = self.zz.places
+            products = spins[first] * spins[second]
+            total += self.zz(
+                xp.where(labels[first] == labels[second], products, 0) if has_labels else products
+            )
+        if self.loops is not None:
+            total += self.loops(labels[self.loops.places[0]] == labels[self.loops.places[1]])
+        for table in self.tables:
+            states = xp.zeros((len(table.values), bits.shape[1]), np.int32)
+            for sites in table.places:
+                states = 2 * states + bits[sites].astype(np.int32)
+            total += table.by_entry(xp.take_along_axis(table.values, states, 1))
+        return total
 
 
-def _energy_per_step(splitting: Splitting, step: float, circuit: Circuit, n_steps: int) -> HBM:
-    """The machine whose energy is the derivative of the circuit's with respect to time.
-
-    Steps are weighted by a squared sine, since near the ends their Trotter error is different.
-    """
-    longer, shorter = (
-        splitting.circuit(step * (1 + sign * _DERIVATIVE_STEP), n_steps, keep_slices=True)
-        for sign in (1, -1)
-    )
-
-    def slope(after: Array, before: Array) -> np.ndarray:
-        change = np.subtract(after, before, out=np.zeros(np.shape(after)), where=after < np.inf)
-        return change / (2 * _DERIVATIVE_STEP * step * n_steps)
-
-    lines, sequence = world_lines(circuit.wiring), circuit.wiring.sequence
-    # Each step starts with its diagonal operators; the others act halfway through it.
-    closing = sum(len(bank.sites) for bank in splitting.generators if not bank.n_flipped)
-    per_step = (len(sequence) - closing * (splitting.n_layers > 1)) // n_steps
-    groups = []
-    for bank, tables in enumerate(map(slope, longer.energies, shorter.energies)):
-        times = lines.positions[bank] // per_step + bool(circuit.wiring.n_flipped[bank]) / 2
-        weights = 2 * np.sin(np.pi * times / n_steps) ** 2
-        groups.append((lines.factors[bank], weights[:, None] * tables[lines.operators[bank]]))
-    offset = slope(longer.offset, shorter.offset)
-    return HBM.from_groups(circuit.n_sites, len(lines.nodes) - circuit.n_sites, groups, offset)
+def _order(
+    order: Order, spins: Float[Array, "sites draws"], labels: Array
+) -> Float[Array, " draws"]:
+    """A moment of a sum of independent terms, from their cumulants."""
+    weights = (order.pattern / len(spins)).astype(spins.dtype)[:, None] * spins
+    if not labels.size:
+        return weights.sum(axis=0) ** order.power
+    sums = _cluster_sums(weights, labels, float(np.abs(order.pattern).mean()))
+    squares = powers = sums[:-1] * sums[:-1]
+    cumulants, moments = {1: sums[-1]}, [1 + 0 * sums[-1]]
+    for degree in range(1, order.power + 1):
+        if degree % 2 == 0:
+            powers = powers * squares if degree > 2 else squares
+            cumulants[degree] = _COIN_CUMULANTS[degree] * powers.sum(axis=0)
+        terms = (
+            math.comb(degree - 1, k - 1) * c * moments[degree - k] for k, c in cumulants.items()
+        )
+        moments.append(sum(terms))
+    return moments[-1]
 
 
-def _step_nodes(lines: WorldLines, sites_only: bool) -> np.ndarray:
-    """Positions in `lines.nodes`: where each site enters the step, then its later nodes."""
-    first = lines.starts[:-1]
-    return first if sites_only else np.append(first, np.setdiff1d(range(len(lines.nodes)), first))
+# Of a fair sign: the derivatives of log cosh at 0.
+_COIN_CUMULANTS = {2: 1, 4: -2, 6: 16, 8: -272}
+
+
+def _cluster_sums(weights: Float[Array, "sites draws"], labels: Array, bound: float) -> Array:
+    n_sites, n_draws = weights.shape
+    size = (n_sites + 1) * n_draws
+    places = (labels * n_draws + np.arange(n_draws, dtype=np.int32)[None]).ravel()
+    if not is_traced(weights):
+        return np.bincount(places, weights.ravel(), size).reshape(-1, n_draws)
+    # Sums of integers do not depend on their order.
+    unit = (bound or 1.0) * 2.0**-30
+    counts = jax.ops.segment_sum((weights / unit).round().astype(np.int32).ravel(), places, size)
+    return unit * counts.astype(weights.dtype).reshape(-1, n_draws)

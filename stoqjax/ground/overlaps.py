@@ -7,19 +7,11 @@ import math
 
 import jax
 import numpy as np
-from jaxtyping import Int
 
 from stoqjax import exact, graphs
-from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged
 from stoqjax.machines import HBM
-from stoqjax.qmc.world_lines.chains import Draws
-from stoqjax.qmc.world_lines.estimators import Estimators
 from stoqjax.quantum.imaginary_time import Schedule, Splitting
-from stoqjax.runtime.programs import Program
-from stoqjax.runtime.random import Seed, fork, key_of
-from stoqjax.runtime.runner import Runner
-from stoqjax.stats.chains import Moments
 
 _WIDEST = 20
 _LARGEST_GROUP = 8
@@ -80,28 +72,3 @@ def _overlap(first: HBM, second: HBM) -> float:
     )
     with jax.enable_x64(True):
         return float(exact.log_z(joined))
-
-
-class IndependentDraws(Draws):
-    """Stands in for a run of chains, with exact samples."""
-
-    def __init__(
-        self, machine: HBM, estimators: Estimators, seed: Seed, n_chains: int, runner: Runner
-    ) -> None:
-        super().__init__(runner, n_chains, n_chains * machine.n_nodes)
-        self.machine, self.estimators, self.seed = machine, jax.device_put(estimators), seed
-
-    def _batches(self, wanted: int) -> list[Moments]:
-        # One size for all calls, so that each machine compiles once.
-        size = int(np.clip(_BITS_PER_CALL // self.updates_per_draw, 2, 32)) // 2 * 2
-        key = key_of(fork(self.seed, self.draws))
-        rows = exact.sample(key, self.machine, size * self.n_chains, hidden=True)
-        values = np.asarray(_observe(self.estimators, rows), float)
-        self.runner.spend(size * self.updates_per_draw)
-        halves = np.split(values.reshape(-1, size, self.n_chains), 2, axis=1)
-        return [Moments(size // 2, h.mean(axis=1), h.var(axis=1) * size / 2) for h in halves]
-
-
-@Program
-def _observe(estimators: Estimators, rows: Int[Array, "draws nodes"]) -> Array:
-    return estimators(rows.T)

@@ -1,0 +1,113 @@
+"""Chains with one kind of ends, run until they agree with each other."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.qmc.world_lines.estimators import N_NOISES
+from stoqjax.qmc.world_lines.plan import Chains, Plan
+from stoqjax.runtime.runner import Runner
+from stoqjax.stats.bins import Bins
+
+MAX_R_HAT = 1.1
+# After the time has changed: sweeps that are not recorded, and the fewest that are.
+_BLIND_SWEEPS, _FIRST_DRAWS = 12, 36
+FEWEST_SWEEPS = _BLIND_SWEEPS + _FIRST_DRAWS
+# Chains have forgotten their start once each holds so many independent stretches.
+_SETTLED_STRETCHES = 4
+# Sweeps for each rung, in which paths cross a ladder a few times.
+_SWEEPS_PER_RUNG = 16
+# Chains have failed if agreeing would take more than this share of the budget.
+_MIXING_SHARE = 0.2
+_SINGLE_PRECISION = 2e-7
+
+
+class Values(NamedTuple):
+    """For each entry of the observables. `spread` is that of single draws."""
+
+    mean: Float[np.ndarray, " entries"]
+    error: Float[np.ndarray, " entries"]
+    spread: Float[np.ndarray, " entries"]
+    r_hat: Float[np.ndarray, " entries"]
+    ess: Float[np.ndarray, " entries"]
+
+
+class Ensemble:
+    """`values` are those since the last `restart`, and can be trusted if it `is_mixed`."""
+
+    values: Values
+
+    def __init__(self, plan: Plan, chains: Chains, runner: Runner) -> None:
+        self.chains, self._plan, self._runner = chains, plan, runner
+        self.is_mixed, self._fewest = False, _FIRST_DRAWS
+        probes = 1 + plan.n_operators + np.arange(plan.n_probes)
+        self._entries = np.delete(np.arange(plan.observables.size + plan.n_probes), probes)
+
+    @property
+    def kept(self) -> int:
+        """The sweeps of each chain that count."""
+        return self._bins.draws - self._warm_up
+
+    def restart(self, time: float) -> None:
+        self._runner.reserve(
+            (_BLIND_SWEEPS + self._fewest) * self.chains.updates(time), "the shortest run"
+        )
+        self._time, self._warm_up, self.is_mixed = time, 0, False
+        self._bins = Bins(len(self._entries) + self._plan.n_probes + N_NOISES, self.chains.n_chains)
+        self.chains.set_time(time)
+        self.chains.advance(_BLIND_SWEEPS)
+        self._observe(self._fewest, False)
+
+    def extend(self, draws: int) -> None:
+        self._observe(draws, self._is_settled)
+
+    def mix(self) -> None:
+        """Lengthen the run until R-hat is low. Temper once that would have been as cheap."""
+        while not self.is_mixed:
+            draws, updates = self._bins.draws, self.chains.updates(self._time)
+            # R-hat squared exceeds 1 by about the autocorrelation time over the run's length.
+            growth = (self._r_hat**2 - 1) / (MAX_R_HAT**2 - 1)
+            rungs = self.chains.rungs()
+            if rungs > 1 and draws * min(growth, 8) > _SWEEPS_PER_RUNG * rungs**2 / 3:
+                self.chains.temper()
+                self._fewest = _SWEEPS_PER_RUNG * rungs
+                self.restart(self._time)
+            elif draws * min(growth, 4) * updates > _MIXING_SHARE * self._runner.limit:
+                raise NotConverged(
+                    f"{', '.join(self.chains.moves)} do not mix at a total time of "
+                    f"{self._time:.3g}: R-hat is {self._r_hat:.2f} after {draws:,} sweeps, as in a "
+                    "glass or at a first-order transition; raise max_updates, or give a smaller beta"
+                )
+            else:
+                more = math.ceil(draws * (min(max(growth, 1.3), 2) - 1))
+                self._runner.reserve(more * updates, f"mixing (R-hat is {self._r_hat:.2f})")
+                self._observe(more, False)
+
+    def _observe(self, draws: int, was_settled: bool) -> None:
+        bins = self._bins
+        means, variances = self.chains.observe(bins.make_room(draws), bins.size)
+        if not np.isfinite(means + variances).all():
+            raise InvalidInput("an observable is NaN or infinite on a sampled state")
+        bins.append(means, variances)
+        self._warm_up = max(self._warm_up, bins.draws // (20 if was_settled else 4))
+        found = bins.averages(self._warm_up, N_NOISES)
+        self._r_hat = float(found.r_hat[:-N_NOISES].max())
+        self.is_mixed = self._r_hat <= MAX_R_HAT
+        least = _SETTLED_STRETCHES * self.chains.n_chains
+        self._is_settled = self.is_mixed and np.median(found.stretches[self._entries]) >= least
+        self._is_settled &= found.stretches[0] >= least
+
+        mean, error, variance, r_hat, _ = (np.asarray(part)[self._entries] for part in found[:5])
+        scales, window = self._plan.scales, self._plan.window(self._time)
+        # An event that has not been seen yet might be the next.
+        is_still = variance <= (1e-6 * mean) ** 2
+        jumps = scales.kink_jumps / window + scales.jumps * is_still
+        error = np.hypot(np.hypot(error, 3 * jumps / found.draws), _SINGLE_PRECISION * mean)
+        spread = np.minimum(np.sqrt(variance) + jumps / 4 * is_still, scales.bounds)
+        ess = np.minimum(variance / np.where(error > 0, error, 1) ** 2, found.draws)
+        self.values = Values(
+            scales.constants + mean, error, spread, r_hat, np.where(is_still, found.draws, ess)
+        )

@@ -1,0 +1,1 @@
+"""The sequential form of the sweep, compiled by Numba, with a chain for each core."""

@@ -1,0 +1,232 @@
+"""Chains on the cores of every host, run in chunks under the runner's budget and checkpoint."""
+
+import io
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int8
+
+from stoqjax.arrays import Array
+from stoqjax.qmc.world_lines.ends import straight_lines
+from stoqjax.qmc.world_lines.estimators import HIGHEST_POWER, N_NOISES, Snapshots
+from stoqjax.qmc.world_lines.host.moves import Moves
+from stoqjax.qmc.world_lines.host.sweeps import Ladder, Schedule, sweep
+from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Plan
+from stoqjax.quantum.observables import Function, Order, evaluate_compiled
+from stoqjax.runtime import devices
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.random import generator
+from stoqjax.runtime.runner import Runner
+from stoqjax.runtime.sequential import counters, words
+
+# Values that estimators work on at once, which should stay in the cache.
+_BATCH_VALUES = 1 << 17
+# Neighbouring rungs differ by about this many standard deviations of the log weight.
+_RUNG_SPACING = 1.2
+
+
+class _Chain(NamedTuple):
+    """`totals` are those of the current request, with the draws or bins on the first axis."""
+
+    ladder: Ladder
+    totals: np.ndarray
+
+
+class HostChains:
+    """At least `needed` chains, and one for each core. The budget counts the needed ones."""
+
+    device = "cpu"
+
+    def __init__(self, plan: Plan, is_ordered: bool, needed: int, runner: Runner) -> None:
+        self._plan, self._needed, self._runner = plan, needed, runner
+        cores = int(devices.from_each_host(np.int32(hardware().cores)[None]).sum())
+        self.n_chains = -(-needed // cores) * cores
+        trial = plan.trial(is_ordered, self.n_chains)
+        self._moves = Moves.of(plan, trial)
+        self._time, self._is_tempered, self._steps = 0.0, False, 0
+        self._own = range(self.n_chains)[devices.host_number() :: devices.host_count()]
+        bits = straight_lines(trial, plan.model.n_sites)
+        rngs = counters(generator(plan.seed, 4, is_ordered), self.n_chains)
+        no_kinks = np.zeros(2, np.int64), np.empty(0), np.empty(0, np.int32)
+        self._chains = [
+            _Chain(Ladder(rngs[chain], bits[chain, None], *no_kinks, np.ones((1, 2))), np.empty(0))
+            for chain in self._own
+        ]
+        self._log = runner.log(plan.identity if runner.checkpoint else None, self._moves, bits)
+
+    @property
+    def moves(self) -> tuple[str, ...]:
+        return self._moves.names + ("tempering",) * self._is_tempered
+
+    def updates(self, time: float) -> float:
+        events = sum(map(self._moves.events, self._ladder(time) if self._is_tempered else [time]))
+        return UPDATES_PER_EVENT * self._needed * events
+
+    def set_time(self, time: float) -> None:
+        self._time = time
+
+    def rungs(self) -> int:
+        return 1 if self._is_tempered or self._plan.has_labels else len(self._ladder(self._time))
+
+    def temper(self) -> None:
+        self._is_tempered = True
+
+    def advance(self, sweeps: int) -> None:
+        self._run(sweeps, 1, None, np.empty(0))
+
+    def observe(self, bins: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        plan, functions = self._plan, self._functions
+        window, n_quantities = (
+            plan.window(self._time),
+            plan.observables.size + plan.n_probes + N_NOISES,
+        )
+
+        def add(totals: np.ndarray, first: int, records: Snapshots, turns: np.ndarray) -> None:
+            with np.errstate(all="ignore"):  # The caller names what is not finite.
+                means, variances = plan.estimators(records, window, turns, functions)
+                owners = (first + np.arange(len(turns))) // size
+                starts = np.flatnonzero(np.diff(owners, prepend=-1))
+                for column, values in enumerate((means, variances + means * means)):
+                    totals[owners[starts], column] += np.add.reduceat(values, starts, axis=1).T
+
+        totals = self._run(bins * size, 1, add, np.zeros((bins, 2, n_quantities))) / size
+        means, squares = totals.transpose(2, 1, 3, 0)
+        with np.errstate(all="ignore"):
+            return means, np.maximum(squares - means * means, 0)
+
+    def shots(self, count: int, stride: int) -> Int8[np.ndarray, "count chains sites"]:
+        def add(totals: np.ndarray, first: int, records: Snapshots, turns: np.ndarray) -> None:
+            totals[first : first + len(turns)] = records.bits[:, 0]
+
+        nothing = np.zeros((count, self._plan.model.n_sites), np.int8)
+        return self._run(count, stride, add, nothing, np.array([0.5])).swapaxes(0, 1)
+
+    def _ladder(self, time: float) -> Float[np.ndarray, " rungs"]:
+        """Total times down to one at which nothing is ordered, evenly spaced for swaps.
+
+        The log weight's variance is at most about the kinks' number, plus a classical specific heat.
+        """
+        model = self._plan.model
+        times = np.geomspace(time, min(time, 1 / model.frequency), 200)
+        heat = model.n_sites / 2 * np.minimum(times * model.frequency / 6, 1) ** 2
+        spreads = np.sqrt(times * model.groups.highest.sum() / 2 + heat)
+        lengths = np.append(0, np.cumsum(spreads[1:] * np.log(times[:-1] / times[1:])))
+        count = 1 + int(np.ceil(lengths[-1] / _RUNG_SPACING))
+        return (
+            np.interp(np.linspace(0, lengths[-1], count), lengths, times)
+            if count > 1
+            else times[:1]
+        )
+
+    def _run(
+        self,
+        draws: int,
+        stride: int,
+        add: Callable[[np.ndarray, int, Snapshots, np.ndarray], None] | None,
+        nothing: np.ndarray,
+        slice_times: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Take draws, which `add` folds into each chain's totals. Those come back stacked."""
+        plan, time, updates = self._plan, self._time, stride * self.updates(self._time)
+        times = self._ladder(time) if self._is_tempered else np.array([time])
+        if slice_times is None:
+            slice_times = plan.slice_times(time, self._moves.events(time))
+        setting = self._moves.setting._replace(slice_times=slice_times)
+        batch = max(_BATCH_VALUES // (len(slice_times) * plan.slice_work + nothing[:1].size), 1)
+        period = self._moves.cluster_period(time)
+
+        def work(chain: _Chain, first: int, count: int) -> _Chain:
+            ladder = _with_rungs(chain.ladder, len(times))
+            totals = (chain.totals if first else nothing).copy()
+            for start in range(first, first + count, batch if add else count):
+                size = min(batch if add else count, first + count - start)
+                # A stride past the last sweep records nothing.
+                sweeps, skip = size * stride, stride if add else size * stride + 1
+                schedule = Schedule(self._steps + start * stride, sweeps, skip, period, times)
+                records = self._moves.records(size if add else 1, len(slice_times))
+                ladder = sweep(ladder, schedule, setting, *self._moves.tables, records)
+                if add:
+                    add(totals, start, records, (words(ladder.rng, size) >> 34).astype(np.int32))
+            return _Chain(ladder, totals)
+
+        longest = max(int(hardware().chunk / updates), 1)
+        for first in range(0, draws, longest):
+            count = min(longest, draws - first)
+            request = first, count, stride, times, nothing.shape
+            self._log.work(request, lambda f=first, c=count: self._chunk(work, f, c), self._restore)  # type: ignore[misc]
+            self._runner.spend(count * updates)
+        self._steps += draws * stride
+        if add is None:
+            return nothing
+        return self._log.result(
+            lambda: np.stack([c[0] for c in self._gathered([[c.totals] for c in self._chains])])
+        )
+
+    def _chunk(
+        self, work: Callable[[_Chain, int, int], _Chain], first: int, count: int
+    ) -> Callable[[], Any]:
+        with ThreadPoolExecutor(hardware().cores) as pool:
+            self._chains = chains = list(
+                pool.map(lambda chain: work(chain, first, count), self._chains)
+            )
+        return lambda: self._gathered([[*chain.ladder, chain.totals] for chain in chains])
+
+    def _restore(self, saved: list[list[np.ndarray]]) -> None:
+        arrays = ([np.array(array) for array in saved[chain]] for chain in self._own)
+        self._chains = [_Chain(Ladder(*own[:-1]), own[-1]) for own in arrays]
+
+    def _gathered(self, own: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
+        """The arrays of every host's chains, in the order of the chains."""
+        if (n_hosts := devices.host_count()) == 1:
+            return own
+        np.savez(buffer := io.BytesIO(), *(array for arrays in own for array in arrays))
+        hosts = [
+            list(np.load(io.BytesIO(data)).values())
+            for data in devices.bytes_from_each_host(buffer.getvalue())
+        ]
+        width = len(own[0])
+        return [
+            hosts[chain % n_hosts][chain // n_hosts * width :][:width]
+            for chain in range(self.n_chains)
+        ]
+
+    @cached_property
+    def _functions(self) -> Callable[[tuple[Function, ...], Array], Array]:
+        """The user's functions, compiled here for one width, since JAX's settings stay in a thread."""
+        plan = self._plan
+        width = int(np.clip(_BATCH_VALUES // plan.slice_work, 1, 256))
+        like = np.zeros((plan.model.n_sites, width), np.int8)
+        programs = {
+            id(function): evaluate_compiled.jitted((function,), like)
+            .lower((function,), like)
+            .compile()
+            for function in plan.estimators.functions
+            if not (isinstance(function, Order) and function.power <= HIGHEST_POWER)
+        }
+
+        def evaluated(functions: tuple[Function, ...], bits: Array) -> Array:
+            count, program = bits.shape[1], programs[id(functions[0])]
+            padded = np.pad(bits, ((0, 0), (0, -count % width)), "edge")
+            parts = [program(padded[:, start : start + width]) for start in range(0, count, width)]
+            return np.concatenate(jax.device_get(parts), axis=1)[:, :count]
+
+        return evaluated
+
+
+def _with_rungs(ladder: Ladder, count: int) -> Ladder:
+    """A ladder of another length begins with the measured path on every rung."""
+    if len(ladder.bits) == count:
+        return ladder
+    kinks = ladder.starts[1]
+    return Ladder(
+        ladder.rng,
+        np.tile(ladder.bits[0], (count, 1)),
+        kinks * np.arange(count + 1),
+        np.tile(ladder.times[:kinks], count),
+        np.tile(ladder.groups[:kinks], count),
+        np.ones((count, 2)),
+    )

@@ -1,0 +1,302 @@
+"""The cluster and loop move: place graphs, name the clusters by union-find, and flip each."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int, Int8, UInt8
+
+from stoqjax.qmc.world_lines.breakups import (
+    FIRST,
+    FREEZE,
+    GROUP,
+    JOINS,
+    KINDS,
+    OPENS,
+    PLACED,
+    SECOND,
+    WIDE,
+    Breakups,
+)
+from stoqjax.qmc.world_lines.ends import Ends
+from stoqjax.qmc.world_lines.factors import Rows
+from stoqjax.qmc.world_lines.host.paths import Lottery, Path, at, flip, fraction, offers, value_of
+from stoqjax.qmc.world_lines.host.readings import Reading, Setting
+from stoqjax.runtime.sequential import (
+    Counter,
+    compiled,
+    flatten,
+    in_place,
+    join,
+    reserve,
+    root,
+    uniform,
+    word_at,
+)
+
+# Added to the kind of a graph that lies on a kink.
+_KINK = 16
+
+
+class Clusters(NamedTuple):
+    """One event places `widest` graphs at most."""
+
+    breakups: Breakups
+    lottery: Lottery
+    widest: int
+
+
+class _Events(NamedTuple):
+    """In order of time, with a time of 2 at the end."""
+
+    times: Float[np.ndarray, " events"]
+    elements: Int[np.ndarray, " events"]
+
+
+class _Graphs(NamedTuple):
+    """In order of time. `below` and `above` are pieces whose difference in flips makes a kink."""
+
+    times: Float[np.ndarray, " graphs"]
+    elements: Int[np.ndarray, " graphs"]
+    kinds: UInt8[np.ndarray, " graphs"]
+    below: Int[np.ndarray, " graphs"]
+    above: Int[np.ndarray, " graphs"]
+
+
+@compiled
+def cluster_move(
+    rng: Counter,
+    path: Path,
+    time: float,
+    clusters: Clusters,
+    setting: Setting,
+    slices: Int8[np.ndarray, "slices sites"],
+    labels: Int[np.ndarray, "slices sites"],
+) -> tuple[Path, Reading]:
+    """`slices` and `labels` receive the bits before the flips, and their clusters."""
+    breakups, n_nodes = clusters.breakups, len(path.bits)
+    offered = _Events(*offers(rng, clusters.lottery, time))
+    n_offered, n_cuts, cut_rate = len(offered.times) - 1, 0, 0.0
+    for index in range(n_offered):
+        n_cuts += offered.elements[index] < breakups.n_cuts
+    for element in range(breakups.n_cuts):
+        cut_rate += breakups.rates[element]
+
+    size = (n_offered + len(path.times)) * clusters.widest + 1
+    elements, below, above = (
+        np.empty(size, np.int32),
+        np.empty(size, np.int32),
+        np.empty(size, np.int32),
+    )
+    graphs = _Graphs(np.empty(size), elements, np.empty(size, np.uint8), below, above)
+    bits, stops = path.bits.copy(), np.empty(len(slices) + 1, np.int64)
+    kinks = _on_kinks(rng, path, breakups)
+    n_events = _place(rng, offered, kinks, breakups, setting, bits, graphs, stops, slices)
+
+    parents, pieces = np.empty(n_nodes + size, np.int32), np.empty(n_nodes, np.int32)
+    parents = parents[: _link(graphs, breakups.elements, stops, parents, pieces, labels)]
+    _tie_ends(rng, setting.ends, setting.n_sites, path.bits, bits, parents, pieces)
+    if setting.keeps_ones:
+        _freeze_charged(path.bits, setting.n_sites, parents)
+    flatten(parents)
+
+    flips, counter = np.empty(len(parents), np.uint8), reserve(rng, len(parents))
+    fixed = -1 if setting.is_even else parents[setting.n_sites]
+    for piece in range(len(parents)):
+        flips[piece] = (np.int64(word_at(counter, parents[piece])) < 0) & (parents[piece] != fixed)
+    for node in range(n_nodes):
+        bits[node] = path.bits[node] ^ flips[node] * (node != setting.n_sites)
+    count, surplus = _flip(graphs, stops[-1], breakups.elements, parents, flips)
+    _name_clusters(labels, parents, fixed)
+    noises = n_cuts - cut_rate * time, n_offered - clusters.lottery.total * time, surplus
+    reading = Reading(breakups.level - setting.floor, n_events - n_cuts, noises)
+    return Path(bits, graphs.times[:count], graphs.elements[:count]), reading
+
+
+@compiled
+def _on_kinks(rng: Counter, path: Path, breakups: Breakups) -> _Events:
+    count, first, chances = len(path.times), len(breakups.rates), breakups.first_choice
+    times, elements = np.empty(count + 1), np.empty(count + 1, np.int32)
+    counter = reserve(rng, count)
+    for kink in range(count):
+        group, times[kink] = path.groups[kink], path.times[kink]
+        elements[kink] = first + 2 * group + (fraction(word_at(counter, kink)) > chances[at(group)])
+    times[count], elements[count] = 2.0, 0
+    return _Events(times, elements)
+
+
+@in_place
+def _place(
+    rng: Counter,
+    offered: _Events,
+    kinks: _Events,
+    breakups: Breakups,
+    setting: Setting,
+    bits: Int8[np.ndarray, " nodes"],
+    graphs: _Graphs,
+    stops: Int[np.ndarray, " slices+1"],
+    slices: Int8[np.ndarray, "slices sites"],
+) -> int:
+    """Carry `bits` through time and keep the graphs that they allow. Return the events kept.
+
+    Whether an event is a kink, or is kept, cannot be predicted, so neither is a branch.
+    """
+    table, offer, kink, count, n_pins = breakups.elements, 0, 0, 0, 0
+    for row in range(len(stops)):
+        stop = setting.slice_times[row] if row < len(slices) else 1.5
+        while True:
+            now = min(offered.times[at(offer)], kinks.times[at(kink)])
+            if now >= stop:
+                break
+            is_kink = np.int64(kinks.times[at(kink)] < offered.times[at(offer)])
+            element = offered.elements[at(offer)]
+            element += (kinks.elements[at(kink)] - element) & -is_kink
+            offer, kink = offer + 1 - is_kink, kink + is_kink
+            first, second = at(table[at(element), FIRST]), at(table[at(element), SECOND])
+            one, other = bits[first], bits[second]
+            kind = table[at(element), KINDS] >> (16 * one + 8 * other) & 255
+            if kind == WIDE:
+                pins = _pin(rng, breakups, setting.sites, element, is_kink, bits, graphs, count)
+                count, n_pins, kind = count + pins, n_pins + pins, FREEZE * (pins > 0)
+            else:
+                bits[first], bits[second] = one ^ is_kink, other ^ is_kink
+            graphs.times[at(count)], graphs.elements[at(count)] = now, element
+            graphs.kinds[at(count)] = kind + _KINK * is_kink
+            count += kind & PLACED
+        stops[row] = count
+        if row < len(slices):
+            for site in range(setting.n_sites):
+                slices[row, site] = bits[site]
+    return count - n_pins
+
+
+@in_place
+def _pin(
+    rng: Counter,
+    breakups: Breakups,
+    sites: Rows,
+    element: int,
+    is_kink: int,
+    bits: Int8[np.ndarray, " nodes"],
+    graphs: _Graphs,
+    count: int,
+) -> int:
+    """Freeze the nodes of a WIDE element to the ghost, if it is kept. Return how many."""
+    owner, wide = breakups.elements[element, GROUP], breakups.wide
+    if is_kink:
+        flip(bits, sites, owner)
+    elif uniform(rng) * wide.highest[owner] < value_of(wide, owner, bits):
+        return 0
+    starts, nodes = breakups.support if is_kink else wide.nodes
+    pins, size = (
+        len(breakups.rates) + 2 * len(breakups.first_choice),
+        starts[owner + 1] - starts[owner],
+    )
+    for index in range(size):
+        graphs.elements[count + index] = pins + nodes[starts[owner] + index]
+        graphs.kinds[count + index] = FREEZE
+    return size
+
+
+@in_place
+def _link(
+    graphs: _Graphs,
+    table: Int[np.ndarray, "elements 4"],
+    stops: Int[np.ndarray, " slices+1"],
+    parents: Int[np.ndarray, " pieces"],
+    pieces: Int[np.ndarray, " nodes"],
+    labels: Int[np.ndarray, "slices sites"],
+) -> int:
+    """Follow the piece that each node is on, and join pieces. Return their number."""
+    fresh, start = len(pieces), 0
+    for node in range(len(pieces)):
+        pieces[node] = parents[node] = node
+    for row in range(len(stops)):
+        for index in range(start, stops[row]):
+            element, kind = at(graphs.elements[at(index)]), graphs.kinds[at(index)]
+            first, second = at(table[element, FIRST]), at(table[element, SECOND])
+            one, other = root(parents, pieces[first]), root(parents, pieces[second])
+            lower, higher = min(one, other), max(one, other)
+            parents[at(higher)] = lower if kind & JOINS else higher
+            parents[at(fresh)] = fresh
+            one, other = (lower, lower) if kind & JOINS else (one, other)
+            graphs.below[at(index)] = one
+            one, other = (fresh, fresh) if kind & OPENS else (one, other)
+            graphs.above[at(index)] = pieces[first] = other
+            pieces[second] = one
+            fresh += (kind & OPENS) != 0
+        start = stops[row]
+        if row < len(labels):
+            for site in range(labels.shape[1]):
+                labels[row, site] = pieces[site]
+    return fresh
+
+
+@in_place
+def _tie_ends(
+    rng: Counter,
+    ends: Ends,
+    ghost: int,
+    first_bits: Int8[np.ndarray, " nodes"],
+    last_bits: Int8[np.ndarray, " nodes"],
+    parents: Int[np.ndarray, " pieces"],
+    last_pieces: Int[np.ndarray, " nodes"],
+) -> None:
+    """A factor freezes its nodes with the share of its weight that exceeds its least."""
+    for site in range(ghost if ends.is_periodic else 0):
+        join(parents, site, last_pieces[site])
+    factors = ends.factors
+    starts, nodes = factors.nodes
+    for factor in range(len(factors.highest)):
+        is_last = 2 * factor >= len(factors.highest)
+        energy = value_of(factors, factor, last_bits if is_last else first_bits)
+        if uniform(rng) > np.exp(energy - factors.highest[factor]):
+            anchor = -1 if factors.is_even[factor] else ghost
+            for item in range(starts[factor], starts[factor + 1]):
+                piece = last_pieces[nodes[item]] if is_last else nodes[item]
+                anchor = piece if anchor < 0 else join(parents, anchor, piece)
+
+
+@compiled
+def _freeze_charged(bits: np.ndarray, ghost: int, parents: Int[np.ndarray, " pieces"]) -> None:
+    """Clusters whose flip would change the number of ones join the ghost."""
+    charges, roots = np.zeros(ghost, np.int64), np.empty(ghost, np.int32)
+    for site in range(ghost):
+        roots[site] = root(parents, site)
+        charges[roots[site]] += 2 * bits[site] - 1
+    for site in range(ghost):
+        if charges[roots[site]]:
+            join(parents, site, ghost)
+
+
+@in_place
+def _flip(
+    graphs: _Graphs,
+    n_graphs: int,
+    table: Int[np.ndarray, "elements 4"],
+    clusters: Int[np.ndarray, " pieces"],
+    flips: UInt8[np.ndarray, " pieces"],
+) -> tuple[int, float]:
+    """Move the new kinks to the front. Return their number, and its excess over the mean."""
+    count, doubled_excess = 0, 0
+    for index in range(n_graphs):
+        below, above = at(graphs.below[index]), at(graphs.above[index])
+        is_kink = np.int64(graphs.kinds[index] >= _KINK) ^ flips[below] ^ flips[above]
+        doubled_excess += (2 * is_kink - 1) * (clusters[below] != clusters[above])
+        graphs.times[at(count)] = graphs.times[index]
+        graphs.elements[at(count)] = table[at(graphs.elements[index]), GROUP]
+        count += is_kink
+    return count, doubled_excess / 2
+
+
+@compiled
+def _name_clusters(
+    labels: Int[np.ndarray, "slices sites"], clusters: np.ndarray, fixed: int
+) -> None:
+    """Replace each piece by a site of its cluster, or by the number of sites if that is fixed."""
+    names, n_sites = np.empty(len(clusters), np.int32), labels.shape[1]
+    for row in range(len(labels)):
+        for site in range(n_sites):
+            labels[row, site] = cluster = clusters[at(labels[row, site])]
+            names[at(cluster)] = n_sites if cluster == fixed else site
+        for site in range(n_sites):
+            labels[row, site] = names[at(labels[row, site])]

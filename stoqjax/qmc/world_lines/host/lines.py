@@ -1,0 +1,254 @@
+"""Whole-line updates: cut one group's world lines, and redraw each piece given all the rest.
+
+This is Rieger and Kawashima's move (1999) for any flip. Strong terms are integrated exactly. Weak
+ones veto a flip at random times, at a cost that follows their summed strength.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from stoqjax.qmc.world_lines.host.kinks import (
+    Kinks,
+    amplitude,
+    before,
+    changes,
+    insert,
+    integral,
+    log_weight,
+    read,
+    remove,
+)
+from stoqjax.qmc.world_lines.host.neighbourhoods import Neighbourhoods
+from stoqjax.qmc.world_lines.host.paths import at, count_before, exponential, flip, offers
+from stoqjax.qmc.world_lines.host.readings import Reading, Setting
+from stoqjax.runtime.sequential import Counter, compiled, in_place, uniform
+
+
+class _Pieces(NamedTuple):
+    """Piece c ends at `cuts[c]`. `costs` are what flipping each takes from the log weight."""
+
+    cuts: Float[np.ndarray, " room"]
+    is_kink: Bool[np.ndarray, " room"]
+    costs: Float[np.ndarray, " room"]
+    steps: Float[np.ndarray, " room"]
+
+
+@compiled
+def line_moves(
+    rng: Counter, kinks: Kinks, tables: Neighbourhoods, setting: Setting, time: float
+) -> None:
+    room = 0
+    for group in tables.updated:
+        room = max(room, kinks.starts[group + 1] - kinks.starts[group])
+    pieces = _Pieces(
+        np.empty(room + 2), np.empty(room + 2, np.bool_), np.empty(room + 2), np.empty(room + 2)
+    )
+    _update_all(rng, kinks, tables, setting, time, pieces)
+
+
+@in_place
+def _update_all(
+    rng: Counter,
+    kinks: Kinks,
+    tables: Neighbourhoods,
+    setting: Setting,
+    time: float,
+    pieces: _Pieces,
+) -> None:
+    for group in tables.updated:
+        flip(kinks.marked, tables.sites, group)
+        n_cuts = _cut(rng, kinks, tables, group, time, pieces)
+        _integrate_terms(kinks, tables, group, time, pieces, n_cuts)
+        _add_instants(rng, kinks, tables, setting, group, time, pieces, n_cuts)
+        _redraw(rng, kinks, tables, setting.ends.is_periodic, group, pieces, n_cuts)
+        flip(kinks.marked, tables.sites, group)
+    for group in tables.cycled:
+        _cycle(rng, kinks, tables, group, time, min(0.25, setting.reach / time))
+
+
+@in_place
+def _cut(
+    rng: Counter, kinks: Kinks, tables: Neighbourhoods, group: int, time: float, pieces: _Pieces
+) -> int:
+    """Every kink is a cut, and more fall at the rate of the amplitude."""
+    highest, start, n_kinks = tables.highest[group], kinks.starts[group], kinks.counts[group]
+    is_even, count, kink, now = tables.lowest[group] == highest, 0, 0, 0.0
+    while now < 1:
+        now += exponential(rng) / (highest * time)
+        while kink < n_kinks and kinks.times[at(start + kink)] < now:
+            pieces.cuts[at(count)], pieces.is_kink[at(count)] = kinks.times[at(start + kink)], True
+            count, kink = count + 1, kink + 1
+        pieces.cuts[at(count)], pieces.is_kink[at(count)] = min(now, 1.0), False
+        if now < 1:
+            count += is_even or uniform(rng) * highest < amplitude(kinks, tables, group, now)[0]
+    return count
+
+
+@in_place
+def _integrate_terms(
+    kinks: Kinks, tables: Neighbourhoods, group: int, time: float, pieces: _Pieces, n_cuts: int
+) -> None:
+    """The energy of a flip is a step function. The group's own kinks only change its sign."""
+    cuts, _, costs, steps = pieces
+    for piece in range(n_cuts + 2):
+        costs[piece] = steps[piece] = 0.0
+    first, values = tables.terms_of.starts[group], tables.terms.values
+    for item in range(first, first + tables.n_strong_of[group]):
+        term = tables.terms_of.items[at(item)]
+        state, mask, count = changes(kinks, tables, term, group, 0.0, 1.0)
+        offset = tables.terms.offsets[at(term)]
+        old = values[at(offset + (state ^ mask))] - values[at(offset + state)]
+        steps[0] += old
+        for change in range(count):
+            now, state = kinks.change_times[change], state ^ kinks.change_masks[change]
+            new = values[at(offset + (state ^ mask))] - values[at(offset + state)]
+            piece = count_before(cuts, 0, n_cuts, now)
+            costs[at(piece)] += (new - old) * (cuts[at(piece)] - now)
+            steps[at(piece + 1)] += new - old
+            old = new
+    height, start, scale = 0.0, 0.0, time
+    for piece in range(n_cuts + 1):
+        height += steps[piece]
+        costs[piece] = scale * (costs[piece] + height * (cuts[piece] - start))
+        start, scale = cuts[piece], -scale if pieces.is_kink[piece] else scale
+
+
+@in_place
+def _add_instants(
+    rng: Counter,
+    kinks: Kinks,
+    tables: Neighbourhoods,
+    setting: Setting,
+    group: int,
+    time: float,
+    pieces: _Pieces,
+    n_cuts: int,
+) -> None:
+    """The costs that lie at single times: vetoes, other groups' kinks, and the ends."""
+    cuts, costs = pieces.cuts, pieces.costs
+    end = tables.terms_of.starts[group + 1]
+    if (first := tables.terms_of.starts[group] + tables.n_strong_of[group]) < end:
+        total = tables.summed[end - 1]
+        now = exponential(rng) / (total * time)
+        while now < 1:
+            item = first + count_before(tables.summed, first, end - first, uniform(rng) * total)
+            term = tables.terms_of.items[item]
+            energy, flipped = read(kinks, tables, tables.terms, term, now)
+            if uniform(rng) * tables.terms.highest[term] < flipped - energy:
+                costs[count_before(cuts, 0, n_cuts, now)] = np.inf
+            now += exponential(rng) / (total * time)
+    for item in range(tables.near.starts[group], tables.near.starts[group + 1]):
+        other = tables.near.items[item]
+        if other != group and tables.lowest[other] < tables.highest[other]:
+            for kink in range(kinks.starts[other], kinks.starts[other] + kinks.counts[other]):
+                weight, flipped = amplitude(kinks, tables, other, kinks.times[kink])
+                costs[count_before(cuts, 0, n_cuts, kinks.times[kink])] += np.log(weight / flipped)
+    ends = setting.ends.factors
+    for item in range(tables.ends_of.starts[group], tables.ends_of.starts[group + 1]):
+        is_last = 2 * tables.ends_of.items[item] >= len(ends.highest)
+        energy, flipped = read(kinks, tables, ends, tables.ends_of.items[item], 1.0 * is_last)
+        costs[n_cuts * is_last] += flipped - energy
+
+
+@in_place
+def _redraw(
+    rng: Counter,
+    kinks: Kinks,
+    tables: Neighbourhoods,
+    is_periodic: bool,
+    group: int,
+    pieces: _Pieces,
+    n_cuts: int,
+) -> None:
+    cuts, is_kink, costs, _ = pieces
+    if is_periodic and n_cuts:
+        costs[0] += costs[n_cuts]
+    flips = flips_first = uniform(rng) * (1 + np.exp(costs[0])) < 1
+    if flips_first:
+        flip(kinks.bits, tables.sites, group)
+    start, count = kinks.starts[group], 0
+    for cut in range(n_cuts):
+        flipped, flips = flips, uniform(rng) * (1 + np.exp(costs[cut + 1])) < 1
+        if is_periodic and cut == n_cuts - 1:
+            flips = flips_first
+        kinks.times[at(start + count)] = cuts[cut]
+        count += is_kink[cut] ^ flipped ^ flips
+    kinks.counts[group] = count
+
+
+@in_place
+def _cycle(
+    rng: Counter, kinks: Kinks, tables: Neighbourhoods, group: int, time: float, reach: float
+) -> None:
+    """Add or remove a kink of the group, together with a nearby single flip of each of its sites.
+
+    The other moves make kinks of one group in pairs, and so keep the parity of their number.
+    """
+    sites = tables.sites.items[tables.sites.starts[group] : tables.sites.starts[group + 1]]
+    adds, count = uniform(rng) < 0.5, kinks.counts[group]
+    if not (adds or count):
+        return
+    if adds:
+        centre = reach + (1 - 2 * reach) * uniform(rng)
+    else:
+        centre = kinks.times[kinks.starts[group] + int(uniform(rng) * count)]
+    first, last = centre - reach, centre + reach
+    if first < 0 or last > 1:
+        return
+    moments, odds = kinks.change_times[-len(sites) :], time * (1 - 2 * reach) / (count + adds)
+    for index, site in enumerate(sites):
+        low = before(kinks, site, first)
+        if not (choices := before(kinks, site, last) - low + adds):
+            return
+        odds *= 2 * reach * time / choices
+        if adds:
+            moments[index] = first + 2 * reach * uniform(rng)
+        else:
+            moments[index] = kinks.times[kinks.starts[site] + low + int(uniform(rng) * choices)]
+    old = log_weight(kinks, tables, group, first, last, time)
+    _toggle(kinks, adds, group, centre, sites, moments)
+    gain = log_weight(kinks, tables, group, first, last, time) - old
+    if not uniform(rng) < np.exp(gain) * (odds if adds else 1 / odds):
+        _toggle(kinks, not adds, group, centre, sites, moments)
+
+
+@in_place
+def _toggle(
+    kinks: Kinks, adds: bool, group: int, centre: float, sites: np.ndarray, moments: np.ndarray
+) -> None:
+    for index in range(len(sites) + 1):
+        owner, now = (sites[index], moments[index]) if index < len(sites) else (group, centre)
+        if adds:
+            insert(kinks, owner, now)
+        else:
+            remove(kinks, owner, now)
+
+
+@compiled
+def reading_of(rng: Counter, kinks: Kinks, tables: Neighbourhoods, time: float) -> Reading:
+    times, terms = offers(rng, tables.sampled, time)
+    return _reading(rng, kinks, tables, time, times[:-1], terms)
+
+
+@in_place
+def _reading(
+    rng: Counter,
+    kinks: Kinks,
+    tables: Neighbourhoods,
+    time: float,
+    times: np.ndarray,
+    terms: np.ndarray,
+) -> Reading:
+    """Weak terms count as the operators of a series expansion."""
+    potential, events = tables.sampled.total, 0
+    for term, is_integrated in enumerate(tables.integrated):
+        if is_integrated:
+            potential += integral(kinks, tables, term, 0.0, 1.0)
+    for count in kinks.counts:
+        events += count
+    for offer, now in enumerate(times):
+        energy = read(kinks, tables, tables.terms, terms[offer], now)[0]
+        events += uniform(rng) * tables.terms.highest[terms[offer]] > energy
+    return Reading(potential, events, (0.0, len(times) - tables.sampled.total * time, 0.0))

@@ -1,0 +1,195 @@
+"""Directed loops (Syljuasen and Sandvik, 2002), for hopping in any field.
+
+A worm's two ends are flips of single sites, so where they pass they measure such pairs of flips.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int, Int8
+
+from stoqjax.qmc.world_lines.factors import Factors, Rows
+from stoqjax.qmc.world_lines.host.paths import Path, at, count_before, value_of
+from stoqjax.qmc.world_lines.host.readings import Reading, Setting
+from stoqjax.qmc.world_lines.host.vertices import (
+    OPEN,
+    Links,
+    Vertices,
+    Weights,
+    link,
+    path_of,
+    scatter,
+)
+from stoqjax.runtime.sequential import Counter, compiled, in_place, uniform
+
+# The worms of a sweep visit each vertex about so often.
+_VISITS = 2.0
+
+
+class Sightings(NamedTuple):
+    """Rows, sorted by `tail * sites + head`, of what a passing worm adds to an entry.
+
+    `values` are for parallel and for opposite bits before the flips.
+    """
+
+    keys: Int[np.ndarray, " rows"]
+    entries: Int[np.ndarray, " rows"]
+    values: Float[np.ndarray, "rows 2"]
+
+
+class Worms(NamedTuple):
+    """Worms begin on the `hoppers`. `ends_of` lists the end factors on each node."""
+
+    weights: Weights
+    hoppers: Int[np.ndarray, " hoppers"]
+    ends_of: Rows
+    sightings: Sightings
+
+
+class _Field(NamedTuple):
+    """What worms change, and what they add to `found` for each sighting."""
+
+    vertices: Vertices
+    links: Links
+    first_bits: Int8[np.ndarray, " nodes"]
+    last_bits: Int8[np.ndarray, " nodes"]
+    found: Float[np.ndarray, " entries"]
+    share: float
+
+
+@compiled
+def worm_moves(
+    rng: Counter,
+    path: Path,
+    time: float,
+    worms: Worms,
+    setting: Setting,
+    history: Float[np.ndarray, "2"],
+    found: Float[np.ndarray, " entries"],
+) -> tuple[Path, Reading]:
+    """`history` counts all earlier worms and their visits to a vertex, which fix how many run."""
+    vertices, last_bits, events, surplus = scatter(rng, path, worms.weights, setting.sites, time)
+    size = len(vertices.times) + len(worms.hoppers)
+    count = int(_VISITS * history[0] / history[1]) + 1
+    # Either end of an operator can be the tail.
+    share = len(worms.hoppers) / (2 * count * (1 - 2 * setting.margin))
+    links = link(vertices, setting.n_sites)
+    field = _Field(vertices, links, path.bits.copy(), last_bits, found, share)
+    visits = _run(rng, field, worms, setting, count)
+    history[0], history[1] = history[0] + count, history[1] + visits / size
+    reading = Reading(worms.weights.level, events, (0.0, surplus, 0.0))
+    return path_of(vertices, field.first_bits), reading
+
+
+@in_place
+def _run(rng: Counter, field: _Field, worms: Worms, setting: Setting, count: int) -> int:
+    """Open time also takes worms that run from an end to an end, and so change the sector."""
+    links, visits = field.links, 0
+    for number in range(count if setting.ends.is_periodic else 2 * count):
+        site, rises = worms.hoppers[int(uniform(rng) * len(worms.hoppers))], uniform(rng) < 0.5
+        first, last = links.starts[site], links.starts[site + 1] - 1
+        if setting.ends.is_periodic or number % 2:
+            origin = uniform(rng)
+            stretch = first + count_before(links.top_times, first, last - first, origin)
+        elif _flips_end(rng, field, worms, setting.ends.factors, site, not rises):
+            origin, stretch = -1.0, first if rises else last
+        else:
+            continue
+        visits += _crawl(rng, field, worms, setting, np.int64(site), stretch, rises, origin)
+    return visits
+
+
+@in_place
+def _crawl(
+    rng: Counter,
+    field: _Field,
+    worms: Worms,
+    setting: Setting,
+    site: int,
+    stretch: int,
+    rises: bool,
+    origin: float,
+) -> int:
+    """Move the head until it meets the tail at time `origin`, or leaves by an end if that is -1."""
+    vertices, (starts, tops, top_times, below) = field.vertices, field.links
+    tail_site, tail, first_rose, visits = site, stretch, rises, 0
+    measures = len(field.found) > 0 and setting.margin < origin < 1 - setting.margin
+    # The charge is the bit just before the head in time. At the start it is that after the tail.
+    if (top := tops[stretch]) >= 0:
+        bit = vertices.legs[top >> 1] >> (top & 1) & 1
+    elif (top := tops[stretch - 1]) >= 0:
+        bit = vertices.legs[top >> 1] >> (2 + (top & 1)) & 1
+    else:
+        bit = np.int64(field.first_bits[site])
+    charge = first_charge = bit ^ rises
+    while True:
+        visits += 1
+        if (top := tops[at(stretch - 1 + rises)]) >= 0:
+            vertex = at(top >> 1)
+            entry = (top & 1) + 2 - 2 * rises
+            legs, pair = vertices.legs[vertex] ^ 1 << entry, vertices.pairs[vertex]
+            if pair >= 0:
+                leg = _exit(rng, worms.weights.tables, pair, legs, entry)
+            else:
+                leg = entry ^ 2 * (pair == OPEN)
+            vertices.legs[vertex] = legs = legs ^ 1 << leg
+            rises, site = leg >= 2, np.int64(vertices.sites[vertex, at(leg & 1)])
+            stretch, charge = below[vertex, at(leg & 1)] + rises, legs >> leg & 1 ^ (not rises)
+        elif setting.ends.is_periodic and not setting.keeps_ones:
+            field.first_bits[site] ^= 1
+            stretch = starts[site] if rises else starts[site + 1] - 1
+        elif (
+            origin < 0
+            and not (setting.keeps_ones and rises == first_rose)
+            and _flips_end(rng, field, worms, setting.ends.factors, site, rises)
+        ):
+            return visits
+        else:
+            rises = not rises
+        bottom = top_times[at(stretch - 1)]
+        if (origin > 0) & (origin <= top_times[at(stretch)]) & ((bottom < origin) | (bottom > 1)):
+            if stretch == tail:
+                return visits
+            if measures:
+                key = tail_site * setting.n_sites + site
+                _sight(field, worms.sightings, key, charge == first_charge)
+
+
+@in_place
+def _exit(rng: Counter, tables: np.ndarray, pair: int, legs: int, entry: int) -> int:
+    """Lay the exits' weights round a circle and take the opposite point, which rarely bounces."""
+    row = at(pair)
+    first = tables[row, at(legs ^ 1)]
+    second = first + tables[row, at(legs ^ 2)]
+    third = second + tables[row, at(legs ^ 4)]
+    total = third + tables[row, at(legs ^ 8)]
+    low = (entry == 1) * first + (entry == 2) * second + (entry == 3) * third
+    point = low + uniform(rng) * tables[row, at(legs ^ 1 << entry)] + total / 2
+    point -= total * (point >= total)
+    return (point >= first) + (point >= second) + (point >= third)
+
+
+@in_place
+def _flips_end(
+    rng: Counter, field: _Field, worms: Worms, ends: Factors, site: int, is_last: bool
+) -> bool:
+    """Try a Metropolis flip of the site at one end of the time."""
+    bits, gain = field.last_bits if is_last else field.first_bits, 0.0
+    for sign in (1, -1):
+        for item in range(worms.ends_of.starts[site], worms.ends_of.starts[site + 1]):
+            factor = worms.ends_of.items[item]
+            if (2 * factor >= len(ends.highest)) == is_last:
+                gain += sign * value_of(ends, factor, bits)
+        bits[site] ^= 1
+    is_accepted = uniform(rng) < np.exp(gain)
+    bits[site] ^= is_accepted
+    return is_accepted
+
+
+@in_place
+def _sight(field: _Field, sightings: Sightings, key: int, is_opposite: bool) -> None:
+    keys = sightings.keys
+    row = count_before(keys, 0, len(keys), key)
+    while row < len(keys) and keys[row] == key:
+        field.found[sightings.entries[row]] += field.share * sightings.values[row, 1 * is_opposite]
+        row += 1

@@ -1,0 +1,214 @@
+"""Runs that reach a tolerance, at a temperature or at an imaginary time that is shown to be enough.
+
+For a ground state, chains with disordered and with ordered ends run side by side. In a ferromagnet
+every ZZ correlation lies between theirs, by Griffiths' inequalities. In any model, what parts them
+counts as error, and so does the drift that they share from one time to its double.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from stoqjax.errors import NotConverged, TooLarge
+from stoqjax.qmc.world_lines.ensembles import FEWEST_SWEEPS, Ensemble, Values
+from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Chains, Plan
+from stoqjax.quantum.observables import ENERGY, Tolerance
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.runner import Runner
+
+# Without a tolerance, an error may be this share of the value or of the spread of single draws.
+DEFAULT_SHARE = 0.02
+# The first total time, times the typical frequency.
+_FIRST_TIME = 16.0
+# The share of a tolerance that the finite time may take.
+_TIME_SHARE = 0.7
+# The energy's noise falls with the time as it does with the sweeps. So while a run needs this many
+# times its length, the time is doubled, up to a sweep that still fits a cache.
+_SPARE_LENGTH, _ROOMY_EVENTS = 12, 5e4
+# A longer time is tried only if a run of this many shortest ones could follow.
+_AFFORDABLE_RUNS = 16
+_BYTES_PER_EVENT = 80
+
+
+class Finding(NamedTuple):
+    """For each entry. The ends lie `gap` to either side of `mean`; `drift` is what they share."""
+
+    mean: Float[np.ndarray, " entries"]
+    error: Float[np.ndarray, " entries"]
+    noise: Float[np.ndarray, " entries"]
+    gap: Float[np.ndarray, " entries"]
+    drift: Float[np.ndarray, " entries"]
+    spread: Float[np.ndarray, " entries"]
+    r_hat: Float[np.ndarray, " entries"]
+    ess: Float[np.ndarray, " entries"]
+    time: float
+
+
+class Search:
+    """`finding` is the latest. Its errors are infinite where they might not cover the truth.
+
+    With `share`, observables without a tolerance get that share of their spread.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        runner: Runner,
+        tolerances: Mapping[str, Tolerance],
+        share: float | None = None,
+    ) -> None:
+        self._plan, self._runner, self._tolerances, self._share = plan, runner, tolerances, share
+        self.finding: Finding | None = None
+        self._earlier: list[Values] | None = None
+        self._names = {name: plan.observables.entries(name) for name in plan.observables.shapes}
+        # The more entries an observable has, the further the largest strays by chance.
+        self._logs = np.concatenate(
+            [np.full(n, math.log(n)) for n in map(math.prod, plan.observables.shapes.values())]
+        )
+        self.ensembles = [
+            Ensemble(plan, new_chains(plan, bool(index), runner), runner)
+            for index in range(plan.n_trials)
+        ]
+
+    def run(self) -> Finding:
+        time = self._plan.beta or _FIRST_TIME / self._plan.model.frequency
+        if not self._fits(time):
+            raise TooLarge(
+                f"world lines of length {time:.3g} would not fit in memory; give a smaller beta or system"
+            )
+        while True:
+            for ensemble in self.ensembles:
+                ensemble.restart(time)
+            if (finding := self._run_at(time)) is not None:
+                return finding
+            self._earlier, time = [ensemble.values for ensemble in self.ensembles], 2 * time
+
+    def _run_at(self, time: float) -> Finding | None:
+        """The result, or None if the time should be doubled."""
+        while True:
+            found = self._mixed(time)
+            allowed, kept = self._allowed(found), min(e.kept for e in self.ensembles)
+            is_parted = found.gap > np.sqrt(4 + 2 * self._logs) * found.noise
+            is_short = found.gap * is_parted + found.drift > _TIME_SHARE * allowed
+            needs, updates = (found.noise / allowed) ** 2, self._updates(time)
+            if len(self.ensembles) > 1 and (self._earlier is None or is_short.any()):
+                self._check_longer(
+                    found, is_short, min(kept * needs.max(), _AFFORDABLE_RUNS * FEWEST_SWEEPS)
+                )
+                return None
+            if (found.error <= allowed).all():
+                return found
+            worst = int(np.argmax(found.error / allowed))
+            # The forecast of a short run is rough, and its errors are widened.
+            growth = max(needs.max(), min((found.error[worst] / allowed[worst]) ** 2, 1.5))
+            try:
+                self._runner.reserve(
+                    kept * max(growth / 1.5 - 1, 0.1) * updates,
+                    f"{self._name(worst)}: that tolerance",
+                )
+            except NotConverged as error:
+                is_near_zero = abs(found.mean[worst]) < 10 * found.error[worst]
+                raise NotConverged(
+                    f"{error}"
+                    + ". Near a value of zero, give atol in place of rtol" * bool(is_near_zero)
+                ) from None
+            self._runner.announce(kept * (growth - 1) * updates)
+            is_roomy = len(self.ensembles) > 1 and self._plan.cluster_events(time) < _ROOMY_EVENTS
+            if is_roomy and needs[0] > max(_SPARE_LENGTH, 2 * needs[1:].max(initial=0)):
+                return None
+            for ensemble in self.ensembles:
+                ensemble.extend(
+                    math.ceil(
+                        ensemble.kept
+                        * (min(max(growth if growth < 2 else 0.8 * growth, 1.1), 4) - 1)
+                    )
+                )
+
+    def _mixed(self, time: float) -> Finding:
+        try:
+            for ensemble in self.ensembles:
+                ensemble.mix()
+        finally:
+            found = self._combined(time)
+            is_sure = all(e.is_mixed for e in self.ensembles) and (
+                self._earlier is not None or len(self.ensembles) == 1
+            )
+            # A drift may go on, so only a finished search can count it as an error.
+            self.finding = found._replace(
+                error=np.where(is_sure & (found.drift == 0), found.error, np.inf)
+            )
+        return found
+
+    def _combined(self, time: float) -> Finding:
+        means, errors, spreads, r_hats, sizes = map(
+            np.stack, zip(*(e.values for e in self.ensembles), strict=True)
+        )
+        noise, gap = np.hypot.reduce(errors) / len(errors), np.ptp(means, axis=0) / 2
+        drift = np.zeros(len(gap))
+        if self._earlier is not None:
+            changes = means - np.stack([values.mean for values in self._earlier])
+            doubts = np.hypot(errors, np.stack([values.error for values in self._earlier]))
+            beyond = np.abs(changes) - (1 + np.sqrt(self._logs) / 2)[None] * doubts
+            drift = np.maximum(beyond.min(axis=0), 0) * (np.sign(changes[0]) == np.sign(changes[1]))
+        # Noise alone parts the ends by about `noise`.
+        excess = np.sqrt(np.maximum(gap**2 - (1 + self._logs / 2) * noise**2, 0))
+        error = np.hypot(noise, excess + drift)
+        return Finding(
+            means.mean(axis=0),
+            error,
+            noise,
+            gap,
+            drift,
+            spreads.mean(axis=0),
+            r_hats.max(axis=0),
+            sizes.sum(axis=0),
+            time,
+        )
+
+    def _allowed(self, found: Finding) -> Float[np.ndarray, " entries"]:
+        allowed = np.empty(len(found.mean))
+        for name, entries in self._names.items():
+            if name in self._tolerances:
+                allowed[entries] = self._tolerances[name].at(found.mean[entries])
+            elif self._share:
+                allowed[entries] = self._share * found.spread[entries].max()
+            else:
+                sizes = np.maximum(np.abs(found.mean[entries]), found.spread[entries])
+                allowed[entries] = DEFAULT_SHARE * sizes.max()
+        return np.maximum(allowed, 1e-150)
+
+    def _check_longer(self, found: Finding, is_short: np.ndarray, sweeps: float) -> None:
+        work = max(sweeps, FEWEST_SWEEPS) * self._updates(2 * found.time)
+        if self._runner.spent + work <= self._runner.limit and self._fits(2 * found.time):
+            return
+        worst = int(np.argmax(is_short * (found.gap + found.drift) / self._allowed(found)))
+        free, ordered = (ensemble.values.mean[worst] for ensemble in self.ensembles)
+        remedy = (
+            "raise max_updates"
+            if self._fits(2 * found.time)
+            else "a longer time would not fit in memory"
+        )
+        raise NotConverged(
+            f"{self._name(worst)} has not settled by an imaginary time of {found.time:.3g}: it is "
+            f"{free:.4g} from disordered ends and {ordered:.4g} from ordered ones, so the gap is "
+            f"tiny or the ground state degenerate; {remedy}, or give beta= for a thermal state"
+        )
+
+    def _name(self, entry: int) -> str:
+        return next((name for name, own in self._names.items() if entry < own.stop), ENERGY)
+
+    def _updates(self, time: float) -> float:
+        return sum(ensemble.chains.updates(time) for ensemble in self.ensembles)
+
+    def _fits(self, time: float) -> bool:
+        return self._updates(time) / UPDATES_PER_EVENT * _BYTES_PER_EVENT < hardware().memory / 2
+
+
+def new_chains(plan: Plan, is_ordered: bool, runner: Runner) -> Chains:
+    """Clusters forget their start at once. Other moves can be trapped, which more chains reveal."""
+    from stoqjax.qmc.world_lines.host.chains import HostChains
+
+    return HostChains(plan, is_ordered, (4 if plan.has_labels else 12) // plan.n_trials, runner)
