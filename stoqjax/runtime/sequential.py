@@ -1,6 +1,7 @@
 """Loops that are sequential by nature, compiled by Numba for one core of the host.
 
-Importing Numba takes a while, so modules that import this one are imported on first use.
+Importing Numba takes a while, so modules that import this one are imported on first use. Numba
+cannot type an assignment expression, and its cache sees changes to a function's own file alone.
 """
 
 from collections.abc import Callable

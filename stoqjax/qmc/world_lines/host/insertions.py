@@ -74,7 +74,8 @@ def _gathered(
     first, last = max(now - reach, 0.0), min(now + reach, 1.0)
     for item in range(tables.near.starts[group], tables.near.starts[group + 1]):
         # A kink that can be forbidden must not be crossed.
-        if not tables.lowest[other := tables.near.items[item]]:
+        other = tables.near.items[item]
+        if not tables.lowest[other]:
             place = before(kinks, other, now)
             first, last = _narrowed(kinks, other, place - 1, place, first, last)
     moments, places = kinks.change_times[-len(sites) :], kinks.change_masks[-len(sites) :]

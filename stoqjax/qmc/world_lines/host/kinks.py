@@ -151,13 +151,16 @@ def changes(
         node, mask = nodes.items[at(item)], 1 << (end - 1 - item)
         state, marked = state | mask * kinks.bits[at(node)], marked | mask * kinks.marked[at(node)]
         for entry in range(touching.starts[at(node)], touching.starts[at(node + 1)]):
-            if (group := touching.items[at(entry)]) == ignored:
+            group = touching.items[at(entry)]
+            if group == ignored:
                 continue
             low, high, old = before(kinks, group, first), before(kinks, group, last), count
             state, count = state ^ mask * (low & 1), count + high - low
             for added in range(high - low - 1, -1, -1):
                 time = kinks.times[at(kinks.starts[at(group)] + low + added)]
-                while old and times[at(old - 1)] > time:
+                for _ in range(old):
+                    if times[at(old - 1)] <= time:
+                        break
                     times[old + added], masks[old + added] = times[old - 1], masks[old - 1]
                     old -= 1
                 times[at(old + added)], masks[at(old + added)] = time, mask

@@ -129,7 +129,8 @@ def _add_instants(
     """The costs that lie at single times: vetoes, other groups' kinks, and the ends."""
     cuts, costs = pieces.cuts, pieces.costs
     end = tables.terms_of.starts[group + 1]
-    if (first := tables.terms_of.starts[group] + tables.n_strong_of[group]) < end:
+    first = tables.terms_of.starts[group] + tables.n_strong_of[group]
+    if first < end:
         total = tables.summed[end - 1]
         now = exponential(rng) / (total * time)
         while now < 1:
@@ -200,7 +201,8 @@ def _cycle(
     moments, odds = kinks.change_times[-len(sites) :], time * (1 - 2 * reach) / (count + adds)
     for index, site in enumerate(sites):
         low = before(kinks, site, first)
-        if not (choices := before(kinks, site, last) - low + adds):
+        choices = before(kinks, site, last) - low + adds
+        if not choices:
             return
         odds *= 2 * reach * time / choices
         if adds:

@@ -121,7 +121,8 @@ def _fill(
 ) -> tuple[int, int]:
     count, events, offer, kink, n_pairs = 0, 0, 0, 0, len(weights.pairs)
     for _ in range(len(times) - 1 + len(path.times)):
-        if is_kink := kink < len(path.times) and path.times[kink] < times[offer]:
+        is_kink = kink < len(path.times) and path.times[kink] < times[offer]
+        if is_kink:
             now, owner = path.times[kink], np.int64(path.groups[kink])
             pair, kink = weights.pair_of[owner], kink + 1
         else:

@@ -115,16 +115,18 @@ def _crawl(
     tail_site, tail, first_rose, visits = site, stretch, rises, 0
     measures = len(field.found) > 0 and setting.margin < origin < 1 - setting.margin
     # The charge is the bit just before the head in time. At the start it is that after the tail.
-    if (top := tops[stretch]) >= 0:
+    top, under = tops[stretch], tops[stretch - 1]
+    if top >= 0:
         bit = vertices.legs[top >> 1] >> (top & 1) & 1
-    elif (top := tops[stretch - 1]) >= 0:
-        bit = vertices.legs[top >> 1] >> (2 + (top & 1)) & 1
+    elif under >= 0:
+        bit = vertices.legs[under >> 1] >> (2 + (under & 1)) & 1
     else:
         bit = np.int64(field.first_bits[site])
     charge = first_charge = bit ^ rises
     while True:
         visits += 1
-        if (top := tops[at(stretch - 1 + rises)]) >= 0:
+        top = tops[at(stretch - 1 + rises)]
+        if top >= 0:
             vertex = at(top >> 1)
             entry = (top & 1) + 2 - 2 * rises
             legs, pair = vertices.legs[vertex] ^ 1 << entry, vertices.pairs[vertex]
