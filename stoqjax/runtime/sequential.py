@@ -24,8 +24,11 @@ def compiled(function: _Function) -> _Function:
 
 
 def in_place(function: _Function) -> _Function:
-    """`compiled`, for a function that allocates nothing, and so need not count references."""
-    options: dict[str, Any] = {"_nrt": False}
+    """`compiled`, for a function that allocates nothing, and so need not count references.
+
+    It is inlined, since a call would copy every array's description in its tuples.
+    """
+    options: dict[str, Any] = {"_nrt": False, "forceinline": True}
     jit = numba.njit(cache=True, nogil=True, error_model="numpy", **options)
     return cast(_Function, jit(function))
 

@@ -20,6 +20,8 @@ FEWEST_SWEEPS = _BLIND_SWEEPS + _FIRST_DRAWS
 _SETTLED_STRETCHES = 4
 # Sweeps for each rung, in which paths cross a ladder a few times.
 _SWEEPS_PER_RUNG = 16
+# In shorter runs, R-hat mostly shows the first approach to equilibrium.
+_PATIENCE = 600
 # Chains have failed if agreeing would take more than this share of the budget.
 _MIXING_SHARE = 0.2
 _SINGLE_PRECISION = 2e-7
@@ -71,7 +73,7 @@ class Ensemble:
             # R-hat squared exceeds 1 by about the autocorrelation time over the run's length.
             growth = (self._r_hat**2 - 1) / (MAX_R_HAT**2 - 1)
             rungs = self.chains.rungs()
-            if rungs > 1 and draws * min(growth, 8) > _SWEEPS_PER_RUNG * rungs**2 / 3:
+            if rungs > 1 and draws > _PATIENCE + _SWEEPS_PER_RUNG * rungs**2 / (3 * min(growth, 8)):
                 self.chains.temper()
                 self._fewest = _SWEEPS_PER_RUNG * rungs
                 self.restart(self._time)

@@ -7,7 +7,7 @@ ones veto a flip at random times, at a cost that follows their summed strength.
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from stoqjax.qmc.world_lines.host.kinks import (
     Kinks,
@@ -38,43 +38,59 @@ class _Pieces(NamedTuple):
 @compiled
 def line_moves(
     rng: Counter, kinks: Kinks, tables: Neighbourhoods, setting: Setting, time: float
-) -> None:
-    room = 0
+) -> Reading:
+    room = 2
     for group in tables.updated:
-        room = max(room, kinks.starts[group + 1] - kinks.starts[group])
-    pieces = _Pieces(
-        np.empty(room + 2), np.empty(room + 2, np.bool_), np.empty(room + 2), np.empty(room + 2)
-    )
-    _update_all(rng, kinks, tables, setting, time, pieces)
+        room = max(room, kinks.starts[group + 1] - kinks.starts[group] + 2)
+    pieces = _Pieces(np.empty(room), np.empty(room, np.bool_), np.empty(room), np.empty(room))
+    times, terms = offers(rng, tables.sampled, time)
+    return _move_all(rng, kinks, tables, setting, time, pieces, times[:-1], terms)
 
 
 @in_place
-def _update_all(
+def _move_all(
     rng: Counter,
     kinks: Kinks,
     tables: Neighbourhoods,
     setting: Setting,
     time: float,
     pieces: _Pieces,
-) -> None:
+    times: Float[np.ndarray, " offers"],
+    terms: Int[np.ndarray, " offers"],
+) -> Reading:
+    """In the reading, weak `terms` offered at these `times` are operators of a series expansion."""
+    spare_cuts, spare_kinks = 0.0, 0.0
     for group in tables.updated:
         flip(kinks.marked, tables.sites, group)
-        n_cuts = _cut(rng, kinks, tables, group, time, pieces)
+        n_cuts, n_offered = _cut(rng, kinks, tables, group, time, pieces)
         _integrate_terms(kinks, tables, group, time, pieces, n_cuts)
         _add_instants(rng, kinks, tables, setting, group, time, pieces, n_cuts)
-        _redraw(rng, kinks, tables, setting.ends.is_periodic, group, pieces, n_cuts)
+        spare_kinks += _redraw(rng, kinks, tables, setting.ends.is_periodic, group, pieces, n_cuts)
+        spare_cuts += n_offered - tables.highest[group] * time
         flip(kinks.marked, tables.sites, group)
     for group in tables.cycled:
         _cycle(rng, kinks, tables, group, time, min(0.25, setting.reach / time))
+
+    potential, events = tables.sampled.total, 0
+    for term, is_integrated in enumerate(tables.integrated):
+        if is_integrated:
+            potential += integral(kinks, tables, term, 0.0, 1.0)
+    for count in kinks.counts:
+        events += count
+    for offer, now in enumerate(times):
+        energy = read(kinks, tables, tables.terms, terms[offer], now)[0]
+        events += uniform(rng) * tables.terms.highest[terms[offer]] > energy
+    spare_offers = len(times) - tables.sampled.total * time
+    return Reading(potential, events, (spare_cuts, spare_offers, spare_kinks))
 
 
 @in_place
 def _cut(
     rng: Counter, kinks: Kinks, tables: Neighbourhoods, group: int, time: float, pieces: _Pieces
-) -> int:
-    """Every kink is a cut, and more fall at the rate of the amplitude."""
+) -> tuple[int, int]:
+    """Every kink is a cut, and more fall at the rate of the amplitude. Count all, and the offers."""
     highest, start, n_kinks = tables.highest[group], kinks.starts[group], kinks.counts[group]
-    is_even, count, kink, now = tables.lowest[group] == highest, 0, 0, 0.0
+    is_constant, count, kink, now, n_offered = tables.lowest[group] == highest, 0, 0, 0.0, 0
     while now < 1:
         now += exponential(rng) / (highest * time)
         while kink < n_kinks and kinks.times[at(start + kink)] < now:
@@ -82,8 +98,9 @@ def _cut(
             count, kink = count + 1, kink + 1
         pieces.cuts[at(count)], pieces.is_kink[at(count)] = min(now, 1.0), False
         if now < 1:
-            count += is_even or uniform(rng) * highest < amplitude(kinks, tables, group, now)[0]
-    return count
+            count += is_constant or uniform(rng) * highest < amplitude(kinks, tables, group, now)[0]
+            n_offered += 1
+    return count, n_offered
 
 
 @in_place
@@ -162,21 +179,27 @@ def _redraw(
     group: int,
     pieces: _Pieces,
     n_cuts: int,
-) -> None:
+) -> float:
+    """Flip each piece by heat bath. Return the new kinks' excess over their mean."""
     cuts, is_kink, costs, _ = pieces
     if is_periodic and n_cuts:
         costs[0] += costs[n_cuts]
-    flips = flips_first = uniform(rng) * (1 + np.exp(costs[0])) < 1
+    chance = first_chance = 1 / (1 + np.exp(costs[0]))
+    flips = flips_first = uniform(rng) < chance
     if flips_first:
         flip(kinks.bits, tables.sites, group)
-    start, count = kinks.starts[group], 0
+    start, count, expected = kinks.starts[group], 0, 0.0
     for cut in range(n_cuts):
-        flipped, flips = flips, uniform(rng) * (1 + np.exp(costs[cut + 1])) < 1
+        flipped, old_chance, chance = flips, chance, 1 / (1 + np.exp(costs[cut + 1]))
+        flips = uniform(rng) < chance
         if is_periodic and cut == n_cuts - 1:
-            flips = flips_first
+            flips, chance = flips_first, first_chance
         kinks.times[at(start + count)] = cuts[cut]
         count += is_kink[cut] ^ flipped ^ flips
+        toggles = (old_chance + chance - 2 * old_chance * chance) * (n_cuts > is_periodic)
+        expected += abs(is_kink[cut] - toggles)
     kinks.counts[group] = count
+    return count - expected
 
 
 @in_place
@@ -226,31 +249,3 @@ def _toggle(
             insert(kinks, owner, now)
         else:
             remove(kinks, owner, now)
-
-
-@compiled
-def reading_of(rng: Counter, kinks: Kinks, tables: Neighbourhoods, time: float) -> Reading:
-    times, terms = offers(rng, tables.sampled, time)
-    return _reading(rng, kinks, tables, time, times[:-1], terms)
-
-
-@in_place
-def _reading(
-    rng: Counter,
-    kinks: Kinks,
-    tables: Neighbourhoods,
-    time: float,
-    times: np.ndarray,
-    terms: np.ndarray,
-) -> Reading:
-    """Weak terms count as the operators of a series expansion."""
-    potential, events = tables.sampled.total, 0
-    for term, is_integrated in enumerate(tables.integrated):
-        if is_integrated:
-            potential += integral(kinks, tables, term, 0.0, 1.0)
-    for count in kinks.counts:
-        events += count
-    for offer, now in enumerate(times):
-        energy = read(kinks, tables, tables.terms, terms[offer], now)[0]
-        events += uniform(rng) * tables.terms.highest[terms[offer]] > energy
-    return Reading(potential, events, (0.0, len(times) - tables.sampled.total * time, 0.0))

@@ -24,18 +24,20 @@ _CLUSTER_SHARE = 0.1
 _LONGEST_PERIOD = 64
 _NEVER = 1 << 62
 # A vertex and the worms' visits to it take as long as so many events of a cluster move.
-_EVENTS_PER_VERTEX = 5
+_EVENTS_PER_VERTEX = 6
+_EVENTS_PER_INSERTION = 60
 
 
 class Moves(NamedTuple):
-    """A cluster move costs `cluster_events`: a fixed number, and one for each unit of time."""
+    """Work is counted in events of a cluster move: a number, and one for each unit of time."""
 
     setting: Setting
     clusters: Clusters
     lines: Neighbourhoods | None
     insertions: Insertions | None
     worms: Worms | None
-    cluster_events: tuple[float, float]
+    cluster_work: tuple[float, float]
+    other_work: tuple[float, float]
     has_labels: bool
     n_counted: int
     n_found: int
@@ -69,6 +71,10 @@ class Moves(NamedTuple):
             lines = Neighbourhoods.of(model, ends, n_nodes, inserted)
         if lines is not None and readout.insertions:
             insertions = _insertions(plan, len(lines.highest) - sum(map(len, inserted)))
+        work = np.array(lines.work() if lines else (0.0, 0.0))
+        work[0] += _EVENTS_PER_INSERTION * (len(insertions.groups) if insertions else 0)
+        if worms:
+            work += _EVENTS_PER_VERTEX * np.array([model.n_sites, worms.weights.lottery.total])
         return cls(
             setting,
             Clusters(breakups, lottery(breakups.rates), breakups.widest),
@@ -76,6 +82,7 @@ class Moves(NamedTuple):
             insertions,
             worms,
             (plan.cluster_events(0), plan.cluster_rate),
+            (float(work[0]), float(work[1])),
             plan.has_labels,
             len(model.groups.highest) * bool(readout.kinks),
             plan.estimators.n_operators * bool(readout.sightings or readout.insertions),
@@ -102,15 +109,10 @@ class Moves(NamedTuple):
         return self._of_clusters(time) / self.cluster_period(time) + self._of_others(time)
 
     def _of_clusters(self, time: float) -> float:
-        return self.cluster_events[0] + self.cluster_events[1] * time
+        return self.cluster_work[0] + self.cluster_work[1] * time
 
     def _of_others(self, time: float) -> float:
-        events = self.lines.events(time) if self.lines else 0.0
-        if self.worms:
-            events += _EVENTS_PER_VERTEX * (
-                self.worms.weights.lottery.total * time + self.setting.n_sites
-            )
-        return events + (30 * len(self.insertions.groups) if self.insertions else 0)
+        return self.other_work[0] + self.other_work[1] * time
 
     def records(self, draws: int, n_slices: int) -> Snapshots:
         n_sites = self.setting.n_sites

@@ -83,11 +83,18 @@ class Neighbourhoods(NamedTuple):
             int(terms.nodes.sizes.max(initial=1)),
         )
 
-    def events(self, time: float) -> float:
-        """About how many kinks and terms a sweep visits."""
-        rates, strong = self.highest[self.updated], self.n_strong_of[self.updated]
-        weak = np.append(0, self.summed)[self.terms_of.starts[self.updated + 1]]
-        return float(np.sum((1 + time * rates) * (6 + 2 * strong) + 4 * time * weak))
+    def work(self) -> tuple[float, float]:
+        """About how many terms and kinks a sweep visits: a number, and one for each unit of time."""
+        rates, strong = self.highest[self.updated], 6 + 2 * self.n_strong_of[self.updated]
+        ends = self.terms_of.starts[self.updated + 1]
+        weak = np.append(0, self.summed)[ends] * (self.terms_of.sizes[self.updated] > 0)
+        # An amplitude that varies is read for each kink of its group near an updated one.
+        varying = (self.lowest + self.highest) / 2 * (self.lowest < self.highest)
+        reads = self.near.matrix(len(varying))[self.updated] @ varying
+        cycles = 3 * (self.terms_of.sizes + self.near.sizes)[self.cycled].sum()
+        return float(strong.sum() + cycles), float(
+            rates @ strong + 4 * weak.sum() + 8 * reads.sum()
+        )
 
 
 def _strong_first(

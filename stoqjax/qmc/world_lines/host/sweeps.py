@@ -9,7 +9,7 @@ from stoqjax.qmc.world_lines.estimators import Snapshots
 from stoqjax.qmc.world_lines.host.clusters import Clusters, cluster_move
 from stoqjax.qmc.world_lines.host.insertions import Insertions, add_insertions
 from stoqjax.qmc.world_lines.host.kinks import by_group, by_time
-from stoqjax.qmc.world_lines.host.lines import line_moves, reading_of
+from stoqjax.qmc.world_lines.host.lines import line_moves
 from stoqjax.qmc.world_lines.host.neighbourhoods import Neighbourhoods
 from stoqjax.qmc.world_lines.host.paths import Path, bits_at, rotated
 from stoqjax.qmc.world_lines.host.readings import Reading, Setting
@@ -80,8 +80,8 @@ def sweep(
                 )
             if lines is not None:
                 kinks = by_group(path, lines, time)
-                line_moves(rng, kinks, lines, setting, time)
-                path, readings[rung] = by_time(kinks), reading_of(rng, kinks, lines, time)
+                readings[rung] = line_moves(rng, kinks, lines, setting, time)
+                path = by_time(kinks)
                 if insertions is not None:  # noqa: SIM102
                     if is_read:
                         add_insertions(rng, kinks, lines, setting, time, insertions, found)
