@@ -1,3 +1,4 @@
+from stoqjax.qmc.world_lines.host.chains import HostChains
 from stoqjax.runtime.runner import Run
 
 
@@ -6,14 +7,15 @@ class Chunks:
 
     def __init__(self, monkeypatch):
         self.count, self.stop = 0, None
-        for name in "_run_looped", "_run_queued":
-            monkeypatch.setattr(Run, name, self._counted(getattr(Run, name)))
+        for owner, name in (Run, "_run_looped"), (Run, "_run_queued"), (HostChains, "_chunk"):
+            monkeypatch.setattr(owner, name, self._counted(getattr(owner, name)))
 
     def _counted(self, compute):
-        def counted(run, chunk):
-            compute(run, chunk)
+        def counted(*arguments):
+            result = compute(*arguments)
             self.count += 1
             if self.count == self.stop:
                 raise KeyboardInterrupt
+            return result
 
         return counted

@@ -18,19 +18,24 @@ Counter = UInt64[np.ndarray, "1"]
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
 
-def compiled(function: _Function) -> _Function:
+# Wrappers for Python take longer to compile than most of the functions that they would wrap.
+_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def compiled(function: _Function, **options: bool) -> _Function:
     """Cached on disk, and free of the interpreter's lock, so that threads share the cores."""
-    return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    settings: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy", **options}
+    return cast(_Function, numba.njit(**settings)(function))
+
+
+def inner(function: _Function) -> _Function:
+    """`compiled`, for a function that only compiled code calls."""
+    return compiled(function, **_INNER)
 
 
 def in_place(function: _Function) -> _Function:
-    """`compiled`, for a function that allocates nothing, and so need not count references.
-
-    It is inlined, since a call would copy every array's description in its tuples.
-    """
-    options: dict[str, Any] = {"_nrt": False, "forceinline": True}
-    jit = numba.njit(cache=True, nogil=True, error_model="numpy", **options)
-    return cast(_Function, jit(function))
+    """`inner`, for a function that allocates nothing, and so need not count references."""
+    return compiled(function, _nrt=False, **_INNER)
 
 
 def counters(rng: np.random.Generator, count: int) -> list[Counter]:

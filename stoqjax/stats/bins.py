@@ -15,7 +15,7 @@ _BINS_PER_COEFFICIENT, _SETTLING_DRAWS = 24, 16
 
 
 class Averages(NamedTuple):
-    """For each quantity. `variance` is that of single draws, and `draws` counts those of all chains.
+    """For each quantity. `variance` is that of single draws, which `draws` counts in all chains.
 
     The error rests on so many independent `stretches`, and is widened if they are few.
     """

@@ -77,7 +77,7 @@ def test_a_degenerate_ground_space_gives_the_projection_of_plus():
     ],
 )
 def test_published_ising_energies(hamiltonian, energy):
-    result = sx.measure(KEY, hamiltonian, guided=False)
+    result = sx.measure(KEY, hamiltonian, method="chains", guided=False)
     assert result.method == "chains"
     assert_covers(result["energy"], energy, 1e-3)
 
@@ -95,10 +95,11 @@ CHAIN_OBSERVABLES = {
 }
 
 
+@pytest.mark.parametrize("method", [None, "chains"])
 @pytest.mark.parametrize("name", CHAINS)
-def test_chains_against_free_fermions(name):
-    oracle = FreeFermions(*CHAINS[name])
-    result = sx.measure(KEY, sx.tfim(nx.path_graph(40), *CHAINS[name]), CHAIN_OBSERVABLES)
+def test_chains_against_free_fermions(name, method):
+    oracle, hamiltonian = FreeFermions(*CHAINS[name]), sx.tfim(nx.path_graph(40), *CHAINS[name])
+    result = sx.measure(KEY, hamiltonian, CHAIN_OBSERVABLES, method=method)
     assert_covers(result["energy"], oracle.energy, 1e-3)
     assert_covers(result["x"], oracle.x(20), 0.1)
     assert_covers(result["z"], 0.0, atol=0.03)
@@ -116,13 +117,15 @@ def test_a_weak_bond_between_ordered_regions_is_given_time_to_act():
 @pytest.mark.parametrize("guided", [False, True])
 def test_the_unit_of_energy_does_not_matter(unit, guided):
     ring = unit * sx.tfim(sx.lattice(32, periodic=True), 1.0)
-    energy = sx.measure(KEY, ring, guided=guided)["energy"]
+    energy = sx.measure(KEY, ring, method="chains", guided=guided)["energy"]
     assert_covers(energy, -2 * unit / np.sin(np.pi / 64), 1e-3)
 
 
 def test_a_tolerance_by_name_is_met():
     ring = sx.tfim(sx.lattice(32, periodic=True), 1.0)
-    result = sx.measure(KEY, ring, {"m2": squared_magnetisation}, rtol={"m2": 0.02})
+    result = sx.measure(
+        KEY, ring, {"m2": squared_magnetisation}, rtol={"m2": 0.02}, method="chains"
+    )
     assert_covers(
         result["m2"], FreeFermions(np.ones(32), np.ones(32)).squared_magnetisation(), 0.02
     )
@@ -159,14 +162,13 @@ def test_chains_against_dense_diagonalisation(hamiltonian):
 BOSONS = sx.xxz(nx.circulant_graph(10, [1, 2]), -0.5, -0.3) + paulis(
     [("Z", (site,), 0.15) for site in range(10)]
 )
-TURNING = "the filling turns round in imaginary time, which the extrapolation can take for settling"
 
 
 @pytest.mark.parametrize(
     ("hamiltonian", "seed"),
     [
         (sx.xxz(sx.lattice(3, 4), anisotropy=0.5), 0),
-        pytest.param(BOSONS, 0, marks=pytest.mark.xfail(reason=TURNING, raises=AssertionError)),
+        (BOSONS, 0),
         (BOSONS, 1),
     ],
 )
@@ -199,7 +201,9 @@ def test_error_bars_are_calibrated(guided, rtol):
         bonds = {(site, (site + 1) % 32): value for site, value in enumerate(couplings)}
         hamiltonian, truth = sx.tfim(ring, fields, bonds), FreeFermions(fields, couplings).energy
         for _ in range(10):
-            result = sx.measure(jax.random.key(len(runs)), hamiltonian, rtol=rtol, guided=guided)
+            result = sx.measure(
+                jax.random.key(len(runs)), hamiltonian, rtol=rtol, method="chains", guided=guided
+            )
             energy = result["energy"]
             runs.append((energy.value - truth, energy.error, result.choices["energy"].noise))
     misses, errors, noises = np.reshape(runs, (3, 10, 3)).transpose(2, 0, 1)
@@ -211,34 +215,28 @@ def test_error_bars_are_calibrated(guided, rtol):
     assert np.median(errors / noises) < 1.6
 
 
-def test_what_cannot_mix_raises():
-    pairs = [("XXX", (i, i + 1, i + 2), -1) for i in range(38)] + [
-        ("Z", (i,), 1) for i in range(40)
-    ]
-    with pytest.raises(sx.NotConverged, match=r"sites \(\d+, \d+, \d+\) .*cannot mix"):
-        sx.measure(KEY, paulis(pairs), guided=False)
-    with pytest.raises(sx.NotConverged, match="'x' flips site 3"):
-        sx.measure(KEY, sx.xxz(sx.lattice(40)), {"x": paulis([("X", (3,), 1)])})
-
-
-def test_chains_stuck_at_different_fillings_raise():
-    bosons = sx.xxz(nx.circulant_graph(10, [1, 2]), -0.5, -0.3)
-    bosons += paulis([("Z", (site,), 1.2) for site in range(10)])
-    with pytest.raises(sx.NotConverged, match="do not mix"):
-        sx.measure(KEY, bosons, {"filling": jnp.mean}, 0.1, method="chains", max_updates=1e9)
+def test_what_no_move_can_handle_is_refused_at_once():
+    torus = sx.lattice(6, 6, periodic=True)
+    number = {node: index for index, node in enumerate(torus)}
+    squares = [[number[(x + i) % 6, (y + j) % 6] for i, j in np.ndindex(2, 2)] for x, y in torus]
+    rings = paulis([("XXXX", square, -1) for square in squares]) + sx.tfim(torus, 0.0)
+    with pytest.raises(sx.TooLarge, match=r"sites \(\d+, \d+, \d+, \d+\) is neither a hop"):
+        sx.measure(KEY, rings, beta=1.0)
+    with pytest.raises(sx.TooLarge, match=r"'x' flips sites \(3,\), which changes a conserved"):
+        sx.measure(KEY, sx.xxz(sx.lattice(41)), {"x": paulis([("X", (3,), 1)])}, method="chains")
 
 
 def test_an_unaffordable_tolerance_raises_early_with_the_partial_result():
     ring = sx.tfim(sx.lattice(32, periodic=True), 1.0)
     with pytest.raises(sx.NotConverged, match="max_updates") as caught:
-        sx.measure(KEY, ring, rtol=1e-7)
+        sx.measure(KEY, ring, rtol=1e-7, method="chains")
     assert caught.value.partial.updates < 1e9
     assert_covers(caught.value.partial["energy"], -2 / np.sin(np.pi / 64), 1e-2)
 
 
 def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, monkeypatch):
     ring, path = sx.tfim(sx.lattice(32, periodic=True), 1.0), tmp_path / "run.stoq"
-    chunks, measure = Chunks(monkeypatch), partial(sx.measure, guided=False)
+    chunks, measure = Chunks(monkeypatch), partial(sx.measure, method="chains", guided=False)
     unbroken, n_chunks = measure(KEY, ring), chunks.count
     chunks.stop = n_chunks + n_chunks // 2
     with pytest.raises(KeyboardInterrupt):

@@ -9,7 +9,7 @@ import pytest
 import stoqjax as sx
 from stoqjax.errors import NotSaved
 from stoqjax.ground import methods
-from stoqjax.qmc.world_lines.extrapolation import Extrapolation
+from stoqjax.qmc.world_lines.ensembles import Ensemble
 from tests.ground.covering import assert_covers
 
 KEY = jax.random.key(0)
@@ -68,8 +68,8 @@ def test_a_failed_checkpoint_passes_on_with_the_result_so_far(monkeypatch, known
         raise NotSaved("the disk is full")
 
     known.append(last := Scripted("chains", 1e30))
-    monkeypatch.setattr(Extrapolation, "_cut_noise", fail)
+    monkeypatch.setattr(Ensemble, "extend", fail)
     with pytest.raises(NotSaved, match="full") as caught:
-        sx.measure(KEY, RING, rtol=3e-4, guided=False)
+        sx.measure(KEY, RING, rtol=3e-4, method="chains", guided=False)
     assert_covers(caught.value.partial["energy"], RING_ENERGY, 1e-2)
     assert not last.limits

@@ -81,7 +81,7 @@ class Ensemble:
                 raise NotConverged(
                     f"{', '.join(self.chains.moves)} do not mix at a total time of "
                     f"{self._time:.3g}: R-hat is {self._r_hat:.2f} after {draws:,} sweeps, as in a "
-                    "glass or at a first-order transition; raise max_updates, or give a smaller beta"
+                    "glass or at a first-order transition; raise max_updates, or give a small beta"
                 )
             else:
                 more = math.ceil(draws * (min(max(growth, 1.3), 2) - 1))

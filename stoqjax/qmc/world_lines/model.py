@@ -189,7 +189,7 @@ class Model:
 
     @cached_property
     def suits_clusters(self) -> bool:
-        """Whether cluster moves alone are ergodic and quick: nothing that they freeze is frustrated.
+        """Whether cluster moves alone are ergodic and quick: nothing they freeze is frustrated.
 
         Loops ignore fields and charges, so hopping must have neither.
         """

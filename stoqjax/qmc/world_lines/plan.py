@@ -161,7 +161,7 @@ class Plan:
     def slice_times(self, time: float, events: float) -> Float[np.ndarray, " slices"]:
         """As many as differ from each other, and cost less to read than the sweep."""
         distinct = self.window(time) * self.model.frequency / 4 if self.observables.size > 1 else 1
-        count = int(np.clip(min(distinct, events / (3 * self.slice_work)), 1, _MOST_SLICES))
+        count = int(np.clip(min(distinct, events / (8 * self.slice_work)), 1, _MOST_SLICES))
         return self.margin + (1 - 2 * self.margin) * (np.arange(count) + 0.5) / count
 
     @cached_property
@@ -196,7 +196,7 @@ class Plan:
 
     @cached_property
     def probes(self) -> list[Flips]:
-        """Single spins, or bonds where those average to 0: they tell chains in different valleys."""
+        """Single spins, or bonds where those average to 0: they show chains in other valleys."""
         model = self.model
         if model.suits_clusters:
             return []
@@ -298,7 +298,7 @@ class Plan:
 
     @cached_property
     def identity(self) -> tuple:
-        """What fixes the results beside the tables. Functions have no hash, but their programs do."""
+        """What fixes the results beside the tables. A function's program stands for it."""
         functions, n_sites = self.estimators.functions, self.model.n_sites
         program = jax.make_jaxpr(partial(evaluate, functions))(np.zeros((n_sites, 1), np.int8))
         return self.seed, self.estimators, program.consts, str(program)

@@ -77,7 +77,8 @@ class Search:
         time = self._plan.beta or _FIRST_TIME / self._plan.model.frequency
         if not self._fits(time):
             raise TooLarge(
-                f"world lines of length {time:.3g} would not fit in memory; give a smaller beta or system"
+                f"world lines of length {time:.3g} would not fit in memory; give a smaller beta "
+                "or a smaller system"
             )
         while True:
             for ensemble in self.ensembles:

@@ -1,4 +1,4 @@
-"""Measurements of every site, from the middle of world lines whose time has been shown to suffice."""
+"""Measurements of every site, from the middle of world lines that are shown to be long enough."""
 
 import math
 

@@ -108,7 +108,7 @@ class HostChains:
     def _ladder(self, time: float) -> Float[np.ndarray, " rungs"]:
         """Total times down to one at which nothing is ordered, evenly spaced for swaps.
 
-        The log weight's variance is at most about the kinks' number, plus a classical specific heat.
+        The log weight's variance is about the number of kinks, plus a classical specific heat.
         """
         model = self._plan.model
         times = np.geomspace(time, min(time, 1 / model.frequency), 200)
@@ -196,7 +196,7 @@ class HostChains:
 
     @cached_property
     def _functions(self) -> Callable[[tuple[Function, ...], Array], Array]:
-        """The user's functions, compiled here for one width, since JAX's settings stay in a thread."""
+        """The user's functions at one width, compiled here since JAX's settings are a thread's."""
         plan = self._plan
         width = int(np.clip(_BATCH_VALUES // plan.slice_work, 1, 256))
         like = np.zeros((plan.model.n_sites, width), np.int8)

@@ -23,9 +23,9 @@ from stoqjax.qmc.world_lines.host.paths import Lottery, Path, at, flip, fraction
 from stoqjax.qmc.world_lines.host.readings import Reading, Setting
 from stoqjax.runtime.sequential import (
     Counter,
-    compiled,
     flatten,
     in_place,
+    inner,
     join,
     reserve,
     root,
@@ -62,7 +62,7 @@ class _Graphs(NamedTuple):
     above: Int[np.ndarray, " graphs"]
 
 
-@compiled
+@inner
 def cluster_move(
     rng: Counter,
     path: Path,
@@ -112,7 +112,7 @@ def cluster_move(
     return Path(bits, graphs.times[:count], graphs.elements[:count]), reading
 
 
-@compiled
+@inner
 def _on_kinks(rng: Counter, path: Path, breakups: Breakups) -> _Events:
     count, first, chances = len(path.times), len(breakups.rates), breakups.first_choice
     times, elements = np.empty(count + 1), np.empty(count + 1, np.int32)
@@ -256,7 +256,7 @@ def _tie_ends(
                 anchor = piece if anchor < 0 else join(parents, anchor, piece)
 
 
-@compiled
+@inner
 def _freeze_charged(bits: np.ndarray, ghost: int, parents: Int[np.ndarray, " pieces"]) -> None:
     """Clusters whose flip would change the number of ones join the ghost."""
     charges, roots = np.zeros(ghost, np.int64), np.empty(ghost, np.int32)
@@ -288,7 +288,7 @@ def _flip(
     return count, doubled_excess / 2
 
 
-@compiled
+@inner
 def _name_clusters(
     labels: Int[np.ndarray, "slices sites"], clusters: np.ndarray, fixed: int
 ) -> None:

@@ -9,7 +9,7 @@ from stoqjax.qmc.world_lines.factors import Factors
 from stoqjax.qmc.world_lines.host.neighbourhoods import Neighbourhoods
 from stoqjax.qmc.world_lines.host.paths import Path, at, count_before, most_events
 from stoqjax.quantum.terms import MAX_LOCALITY
-from stoqjax.runtime.sequential import compiled, in_place
+from stoqjax.runtime.sequential import in_place, inner
 
 
 class Kinks(NamedTuple):
@@ -28,7 +28,7 @@ class Kinks(NamedTuple):
     change_masks: Int[np.ndarray, " changes"]
 
 
-@compiled
+@inner
 def by_group(path: Path, tables: Neighbourhoods, time: float) -> Kinks:
     n_groups = len(tables.highest)
     counts, starts = np.zeros(n_groups, np.int64), np.zeros(n_groups + 1, np.int64)
@@ -53,7 +53,7 @@ def by_group(path: Path, tables: Neighbourhoods, time: float) -> Kinks:
     )
 
 
-@compiled
+@inner
 def by_time(kinks: Kinks) -> Path:
     """A bucket sort, since the times are spread evenly."""
     total = 0

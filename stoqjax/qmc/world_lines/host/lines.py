@@ -23,7 +23,7 @@ from stoqjax.qmc.world_lines.host.kinks import (
 from stoqjax.qmc.world_lines.host.neighbourhoods import Neighbourhoods
 from stoqjax.qmc.world_lines.host.paths import at, count_before, exponential, flip, offers
 from stoqjax.qmc.world_lines.host.readings import Reading, Setting
-from stoqjax.runtime.sequential import Counter, compiled, in_place, uniform
+from stoqjax.runtime.sequential import Counter, in_place, inner, uniform
 
 
 class _Pieces(NamedTuple):
@@ -35,7 +35,7 @@ class _Pieces(NamedTuple):
     steps: Float[np.ndarray, " room"]
 
 
-@compiled
+@inner
 def line_moves(
     rng: Counter, kinks: Kinks, tables: Neighbourhoods, setting: Setting, time: float
 ) -> Reading:
@@ -69,7 +69,8 @@ def _move_all(
         spare_cuts += n_offered - tables.highest[group] * time
         flip(kinks.marked, tables.sites, group)
     for group in tables.cycled:
-        _cycle(rng, kinks, tables, group, time, min(0.25, setting.reach / time))
+        reach = setting.reach * 8 ** uniform(rng) / time
+        _cycle(rng, kinks, tables, group, time, min(reach, 0.4))
 
     potential, events = tables.sampled.total, 0
     for term, is_integrated in enumerate(tables.integrated):
@@ -88,7 +89,7 @@ def _move_all(
 def _cut(
     rng: Counter, kinks: Kinks, tables: Neighbourhoods, group: int, time: float, pieces: _Pieces
 ) -> tuple[int, int]:
-    """Every kink is a cut, and more fall at the rate of the amplitude. Count all, and the offers."""
+    """Every kink is a cut, and more fall at the amplitude's rate. Count them, and the offers."""
     highest, start, n_kinks = tables.highest[group], kinks.starts[group], kinks.counts[group]
     is_constant, count, kink, now, n_offered = tables.lowest[group] == highest, 0, 0, 0.0, 0
     while now < 1:

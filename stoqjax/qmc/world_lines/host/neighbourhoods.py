@@ -84,7 +84,7 @@ class Neighbourhoods(NamedTuple):
         )
 
     def work(self) -> tuple[float, float]:
-        """About how many terms and kinks a sweep visits: a number, and one for each unit of time."""
+        """The terms and kinks that a sweep visits: a number, and one for each unit of time."""
         rates, strong = self.highest[self.updated], 6 + 2 * self.n_strong_of[self.updated]
         ends = self.terms_of.starts[self.updated + 1]
         weak = np.append(0, self.summed)[ends] * (self.terms_of.sizes[self.updated] > 0)

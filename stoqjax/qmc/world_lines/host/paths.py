@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int, Int8
 
 from stoqjax.qmc.world_lines.factors import Factors, Rows
-from stoqjax.runtime.sequential import Counter, compiled, in_place, reserve, uniform, word_at
+from stoqjax.runtime.sequential import Counter, compiled, in_place, inner, reserve, uniform, word_at
 
 # Unsigned indices spare compiled code its test for negative ones.
 at = np.uintp
@@ -83,7 +83,7 @@ def _logarithm(number: float) -> float:
     return ratio * series + np.int32(power) * 0.6931471805599453
 
 
-@compiled
+@inner
 def offers(rng: Counter, choices: Lottery, time: float) -> tuple[np.ndarray, np.ndarray]:
     """The times and choices of a Poisson process. One more time, of 2, ends the list."""
     mean = choices.total * time
@@ -133,7 +133,7 @@ def flip(bits: Int8[np.ndarray, " nodes"], sites: Rows, group: int) -> None:
         bits[at(sites.items[at(item)])] ^= 1
 
 
-@compiled
+@inner
 def bits_at(path: Path, sites: Rows, times: np.ndarray) -> Int8[np.ndarray, "times nodes"]:
     """The bits at each of some rising times."""
     found, bits, kink = np.empty((len(times), len(path.bits)), np.int8), path.bits.copy(), 0
@@ -146,7 +146,7 @@ def bits_at(path: Path, sites: Rows, times: np.ndarray) -> Int8[np.ndarray, "tim
     return found
 
 
-@compiled
+@inner
 def rotated(path: Path, sites: Rows, origin: float) -> Path:
     """The same periodic path, with its time counted from `origin`."""
     count, bits = len(path.times), path.bits.copy()

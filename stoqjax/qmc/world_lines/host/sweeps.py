@@ -14,7 +14,7 @@ from stoqjax.qmc.world_lines.host.neighbourhoods import Neighbourhoods
 from stoqjax.qmc.world_lines.host.paths import Path, bits_at, rotated
 from stoqjax.qmc.world_lines.host.readings import Reading, Setting
 from stoqjax.qmc.world_lines.host.worms import Worms, worm_moves
-from stoqjax.runtime.sequential import Counter, compiled, in_place, uniform
+from stoqjax.runtime.sequential import Counter, compiled, in_place, inner, uniform
 
 
 class Ladder(NamedTuple):
@@ -55,8 +55,8 @@ def sweep(
     """Moves whose tables are None are not compiled. `records` must start as zeros."""
     rng, history, starts = ladder.rng.copy(), ladder.worm_history.copy(), ladder.starts
     paths = [
-        Path(ladder.bits[rung], ladder.times[start:end], ladder.groups[start:end])
-        for rung, (start, end) in enumerate(zip(starts, starts[1:]))  # noqa: B905
+        Path(ladder.bits[rung], ladder.times[starts[rung] : end], ladder.groups[starts[rung] : end])
+        for rung, end in enumerate(starts[1:])
     ]
     readings = [Reading(0.0, 0, (0.0, 0.0, 0.0)) for _ in paths]
     for number in range(schedule.sweeps):
@@ -95,7 +95,7 @@ def sweep(
     return _packed(rng, paths, history)
 
 
-@compiled
+@inner
 def _record(
     rng: Counter,
     path: Path,
@@ -125,7 +125,7 @@ def _swaps(rng: Counter, one: Reading, other: Reading, time: float, other_time: 
     return np.log(uniform(rng)) < gain - (one.potential - other.potential) * (other_time - time)
 
 
-@compiled
+@inner
 def _packed(rng: Counter, paths: list[Path], history: np.ndarray) -> Ladder:
     starts = np.zeros(len(paths) + 1, np.int64)
     for rung, path in enumerate(paths):

@@ -10,7 +10,7 @@ from stoqjax.qmc.world_lines.breakups import Breakups
 from stoqjax.qmc.world_lines.factors import Factors, Rows
 from stoqjax.qmc.world_lines.host.paths import Lottery, Path, flip, lottery, offers, value_of
 from stoqjax.qmc.world_lines.model import Model
-from stoqjax.runtime.sequential import Counter, compiled, in_place, uniform
+from stoqjax.runtime.sequential import Counter, in_place, inner, uniform
 
 # In place of a pair's number: vertices on one site that a worm always passes, or never.
 OPEN, WALL = -1, -2
@@ -20,7 +20,7 @@ class Weights(NamedTuple):
     """Legs 0 and 1 are a pair's sites before a vertex, 2 and 3 after it, and leg l is bit l.
 
     Pairs and then the `wide` terms are offered at their `highest` diagonal weights. The energy is
-    `level` less the vertices per unit of time. `pair_of` is OPEN or WALL for a group that is no hop.
+    `level` less the vertices per unit of time. `pair_of` is OPEN or WALL if a group is no hop.
     """
 
     pairs: Int[np.ndarray, "pairs 2"]
@@ -85,7 +85,7 @@ class Links(NamedTuple):
     below: Int[np.ndarray, "vertices 2"]
 
 
-@compiled
+@inner
 def scatter(
     rng: Counter, path: Path, weights: Weights, sites: Rows, time: float
 ) -> tuple[Vertices, Int8[np.ndarray, " nodes"], int, float]:
@@ -158,7 +158,7 @@ def _fill(
     return count, events
 
 
-@compiled
+@inner
 def link(vertices: Vertices, n_sites: int) -> Links:
     # Stretch 0 belongs to no site, so that the first site's first stretch has one below it.
     starts, sites = np.ones(n_sites + 1, np.int64), vertices.sites
@@ -177,7 +177,7 @@ def link(vertices: Vertices, n_sites: int) -> Links:
     return Links(starts, tops, top_times, below)
 
 
-@compiled
+@inner
 def path_of(vertices: Vertices, bits: Int8[np.ndarray, " nodes"]) -> Path:
     times, groups, count = vertices.times, vertices.groups, 0
     for vertex, legs in enumerate(vertices.legs):

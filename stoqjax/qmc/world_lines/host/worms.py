@@ -20,7 +20,7 @@ from stoqjax.qmc.world_lines.host.vertices import (
     path_of,
     scatter,
 )
-from stoqjax.runtime.sequential import Counter, compiled, in_place, uniform
+from stoqjax.runtime.sequential import Counter, in_place, inner, uniform
 
 # The worms of a sweep visit each vertex about so often.
 _VISITS = 2.0
@@ -57,7 +57,7 @@ class _Field(NamedTuple):
     share: float
 
 
-@compiled
+@inner
 def worm_moves(
     rng: Counter,
     path: Path,
