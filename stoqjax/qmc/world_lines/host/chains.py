@@ -47,13 +47,13 @@ class HostChains:
         self.n_chains = -(-needed // cores) * cores
         trial = plan.trial(is_ordered, self.n_chains)
         self._moves = Moves.of(plan, trial)
-        self._time, self._is_tempered, self._steps = 0.0, False, 0
+        self._time, self._is_tempered, self._steps, self._stretched_at = 0.0, False, 0, 0
         self._own = range(self.n_chains)[devices.host_number() :: devices.host_count()]
         bits = straight_lines(trial, plan.model.n_sites)
         rngs = counters(generator(plan.seed, 4, is_ordered), self.n_chains)
         no_kinks = np.zeros(2, np.int64), np.empty(0), np.empty(0, np.int32)
         self._chains = [
-            _Chain(Ladder(rngs[chain], bits[chain, None], *no_kinks, np.ones((1, 2))), np.empty(0))
+            _Chain(Ladder(rngs[chain], bits[chain, None], *no_kinks, np.ones((1, 3))), np.empty(0))
             for chain in self._own
         ]
         self._log = runner.log(plan.identity if runner.checkpoint else None, self._moves, bits)
@@ -67,13 +67,13 @@ class HostChains:
         return UPDATES_PER_EVENT * self._needed * events
 
     def set_time(self, time: float) -> None:
-        self._time = time
+        self._time, self._stretched_at = time, self._steps
 
     def rungs(self) -> int:
         return 1 if self._is_tempered or self._plan.has_labels else len(self._ladder(self._time))
 
     def temper(self) -> None:
-        self._is_tempered = True
+        self._is_tempered, self._stretched_at = True, self._steps
 
     def advance(self, sweeps: int) -> None:
         self._run(sweeps, 1, None, np.empty(0))
@@ -141,6 +141,8 @@ class HostChains:
 
         def work(chain: _Chain, first: int, count: int) -> _Chain:
             ladder = _with_rungs(chain.ladder, len(times))
+            if self._steps + first == self._stretched_at:
+                ladder = ladder._replace(worm_history=np.ones((len(times), 3)))
             totals = (chain.totals if first else nothing).copy()
             for start in range(first, first + count, batch if add else count):
                 size = min(batch if add else count, first + count - start)
@@ -228,5 +230,5 @@ def _with_rungs(ladder: Ladder, count: int) -> Ladder:
         kinks * np.arange(count + 1),
         np.tile(ladder.times[:kinks], count),
         np.tile(ladder.groups[:kinks], count),
-        np.ones((count, 2)),
+        ladder.worm_history,
     )

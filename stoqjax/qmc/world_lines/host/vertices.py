@@ -37,9 +37,13 @@ class Weights(NamedTuple):
     @classmethod
     def of(cls, model: Model, breakups: Breakups) -> "Weights":
         bonds, signs = model.bonds, 1 - 2.0 * bit_table(2)[:, ::-1]
+        shift = _balancing_field(model)
+        level = bonds.level + shift * (model.n_sites - 2 * (model.ones or 0)) - model.floor
         # A site's field is shared among its hops, so that worms can trade one against the other.
         degrees = np.bincount(bonds.pairs[bonds.flips].ravel(), minlength=model.n_sites)
-        fields = (bonds.fields / np.maximum(degrees, 1))[bonds.pairs] * bonds.flips[:, None]
+        fields = ((bonds.fields - shift) / np.maximum(degrees, 1))[bonds.pairs] * bonds.flips[
+            :, None
+        ]
         energies = fields @ signs.T + bonds.couplings[:, None] * signs.prod(axis=1)[None]
         ceilings = energies.max(axis=1) + bonds.amplitudes.sum(axis=1) / 2
         tables = np.zeros((len(ceilings), 16))
@@ -58,8 +62,20 @@ class Weights(NamedTuple):
             breakups.wide,
             breakups.support,
             breakups.widest,
-            float(bonds.level + ceilings.sum() + breakups.wide.highest.sum() - model.floor),
+            float(level + ceilings.sum() + breakups.wide.highest.sum()),
         )
+
+
+def _balancing_field(model: Model) -> float:
+    """The uniform field, a constant at fixed ones, whose removal makes their number the likeliest.
+
+    This is its mean-field value. It keeps worms from favouring a further particle or hole.
+    """
+    if model.ones is None:
+        return 0.0
+    bonds, spin = model.bonds, 1 - 2 * model.ones / model.n_sites
+    stiffness = (2 * bonds.couplings.sum() + bonds.amplitudes.sum()) / model.n_sites
+    return float(np.quantile(bonds.fields, (1 + spin) / 2) + stiffness * spin)
 
 
 class Vertices(NamedTuple):

@@ -24,6 +24,11 @@ from stoqjax.runtime.sequential import Counter, in_place, inner, uniform
 
 # The worms of a sweep visit each vertex about so often.
 _VISITS = 2.0
+# A worm with so many visits to each vertex has found a lower sector, and would stay there.
+_TRAPPED = 40
+# A history counts earlier worms, adds up their visits to a vertex, and holds the leash: how far in
+# time a head may go from its tail. It starts as ones, and settles.
+COUNT, LENGTH, LEASH = range(3)
 
 
 class Sightings(NamedTuple):
@@ -55,6 +60,7 @@ class _Field(NamedTuple):
     last_bits: Int8[np.ndarray, " nodes"]
     found: Float[np.ndarray, " entries"]
     share: float
+    history: Float[np.ndarray, "3"]
 
 
 @inner
@@ -64,19 +70,22 @@ def worm_moves(
     time: float,
     worms: Worms,
     setting: Setting,
-    history: Float[np.ndarray, "2"],
+    history: Float[np.ndarray, "3"],
     found: Float[np.ndarray, " entries"],
 ) -> tuple[Path, Reading]:
-    """`history` counts all earlier worms and their visits to a vertex, which fix how many run."""
     vertices, last_bits, events, surplus = scatter(rng, path, worms.weights, setting.sites, time)
     size = len(vertices.times) + len(worms.hoppers)
-    count = int(_VISITS * history[0] / history[1]) + 1
+    count = int(_VISITS * history[COUNT] / history[LENGTH]) + 1
     # Either end of an operator can be the tail.
     share = len(worms.hoppers) / (2 * count * (1 - 2 * setting.margin))
     links = link(vertices, setting.n_sites)
-    field = _Field(vertices, links, path.bits.copy(), last_bits, found, share)
+    field = _Field(vertices, links, path.bits.copy(), last_bits, found, share, history)
+    leash = history[LEASH]
     visits = _run(rng, field, worms, setting, count)
-    history[0], history[1] = history[0] + count, history[1] + visits / size
+    if history[LEASH] < leash:
+        history[COUNT] = history[LENGTH] = 1.0
+    else:
+        history[COUNT], history[LENGTH] = history[COUNT] + count, history[LENGTH] + visits / size
     reading = Reading(worms.weights.level, events, (0.0, surplus, 0.0))
     return path_of(vertices, field.first_bits), reading
 
@@ -123,10 +132,22 @@ def _crawl(
     else:
         bit = np.int64(field.first_bits[site])
     charge = first_charge = bit ^ rises
+    wraps, patience = (
+        setting.ends.is_periodic and not setting.keeps_ones,
+        _TRAPPED * (len(tops) + 16),
+    )
+    is_leashed = setting.keeps_ones or (origin > 0 and not wraps)
+    centre, alarm = origin if origin > 0 else 1.0 - rises, patience
     while True:
         visits += 1
-        top = tops[at(stretch - 1 + rises)]
-        if top >= 0:
+        if visits == alarm and not wraps:
+            is_leashed, alarm = True, alarm + patience
+            field.history[LEASH] /= 1.5
+        top, ahead = tops[at(stretch - 1 + rises)], top_times[at(stretch - 1 + rises)]
+        distance = ((ahead if top >= 0 else 1.0 * rises) - centre) * (2 * rises - 1)
+        if is_leashed & (distance > field.history[LEASH]):
+            rises = not rises
+        elif top >= 0:
             vertex = at(top >> 1)
             entry = (top & 1) + 2 - 2 * rises
             legs, pair = vertices.legs[vertex] ^ 1 << entry, vertices.pairs[vertex]
@@ -137,7 +158,7 @@ def _crawl(
             vertices.legs[vertex] = legs = legs ^ 1 << leg
             rises, site = leg >= 2, np.int64(vertices.sites[vertex, at(leg & 1)])
             stretch, charge = below[vertex, at(leg & 1)] + rises, legs >> leg & 1 ^ (not rises)
-        elif setting.ends.is_periodic and not setting.keeps_ones:
+        elif wraps:
             field.first_bits[site] ^= 1
             stretch = starts[site] if rises else starts[site + 1] - 1
         elif (
