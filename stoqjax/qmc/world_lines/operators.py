@@ -30,7 +30,9 @@ def merged(listed: list[Terms], n_places: int, n_values: int = 1) -> Terms:
     entries, places, values = map(np.concatenate, zip(none, *listed, strict=True))
     rows, owners = unique_rows(np.column_stack([places, entries]))
     sums = np.stack([np.bincount(owners, column, len(rows)) for column in values.T], axis=1)
-    return Terms(rows[:, -1], rows[:, :-1].astype(np.int32), sums).chosen(sums.any(axis=1))
+    return Terms(rows[:, -1], rows[:, :-1].astype(np.int32), sums).chosen(
+        np.abs(sums).sum(axis=1) > 0
+    )
 
 
 @dataclass

@@ -39,8 +39,10 @@ class Chains(Protocol):
     """Independent chains with one kind of ends. `moves` and `device` say what runs where."""
 
     n_chains: int
-    moves: tuple[str, ...]
     device: str
+
+    @property
+    def moves(self) -> tuple[str, ...]: ...
 
     def updates(self, time: float) -> float:
         """What a sweep of the chains counts towards the budget."""
@@ -222,7 +224,7 @@ class Plan:
     @cached_property
     def permutations(self) -> np.ndarray:
         n_sites, functions = self.model.n_sites, self.observables.functions.values()
-        is_useful = self.probes or self.observables.operators
+        is_useful = bool(self.probes or self.observables.operators)
         is_useful = is_useful or not all(isinstance(function, Order) for function in functions)
         if not is_useful or self.start is not None:
             return np.arange(n_sites)[None]

@@ -30,6 +30,8 @@ _TIME_SHARE = 0.7
 _SPARE_LENGTH, _ROOMY_EVENTS = 12, 5e4
 # A longer time is tried only if a run of this many shortest ones could follow.
 _AFFORDABLE_RUNS = 16
+# The share of the budget that is spent before a tolerance is called too tight.
+_LEAST_SHARE = 1e-3
 _BYTES_PER_EVENT = 80
 
 
@@ -89,44 +91,41 @@ class Search:
 
     def _run_at(self, time: float) -> Finding | None:
         """The result, or None if the time should be doubled."""
+        is_open = len(self.ensembles) > 1
         while True:
             found = self._mixed(time)
             allowed, kept = self._allowed(found), min(e.kept for e in self.ensembles)
             is_parted = found.gap > np.sqrt(4 + 2 * self._logs) * found.noise
             is_short = found.gap * is_parted + found.drift > _TIME_SHARE * allowed
-            needs, updates = (found.noise / allowed) ** 2, self._updates(time)
-            if len(self.ensembles) > 1 and (self._earlier is None or is_short.any()):
-                self._check_longer(
-                    found, is_short, min(kept * needs.max(), _AFFORDABLE_RUNS * FEWEST_SWEEPS)
-                )
+            needs = (found.noise / allowed) ** 2
+            if is_open and (self._earlier is None or is_short.any()):
+                sweeps = min(kept * needs.max(), _AFFORDABLE_RUNS * FEWEST_SWEEPS)
+                self._check_longer(found, is_short, sweeps)
                 return None
             if (found.error <= allowed).all():
                 return found
-            worst = int(np.argmax(found.error / allowed))
-            # The forecast of a short run is rough, and its errors are widened.
-            growth = max(needs.max(), min((found.error[worst] / allowed[worst]) ** 2, 1.5))
-            try:
-                self._runner.reserve(
-                    kept * max(growth / 1.5 - 1, 0.1) * updates,
-                    f"{self._name(worst)}: that tolerance",
-                )
-            except NotConverged as error:
-                is_near_zero = abs(found.mean[worst]) < 10 * found.error[worst]
-                raise NotConverged(
-                    f"{error}"
-                    + ". Near a value of zero, give atol in place of rtol" * bool(is_near_zero)
-                ) from None
-            self._runner.announce(kept * (growth - 1) * updates)
-            is_roomy = len(self.ensembles) > 1 and self._plan.cluster_events(time) < _ROOMY_EVENTS
+            growth = max(needs.max(), min((found.error / allowed).max() ** 2, 1.5))
+            self._check_noise(found, growth, kept * self._updates(time))
+            is_roomy = is_open and self._plan.cluster_events(time) < _ROOMY_EVENTS
             if is_roomy and needs[0] > max(_SPARE_LENGTH, 2 * needs[1:].max(initial=0)):
                 return None
+            # A short run's errors are widened, so its forecast is too high.
+            step = float(np.clip(growth if growth < 2 else 0.8 * growth, 1.1, 4))
             for ensemble in self.ensembles:
-                ensemble.extend(
-                    math.ceil(
-                        ensemble.kept
-                        * (min(max(growth if growth < 2 else 0.8 * growth, 1.1), 4) - 1)
-                    )
-                )
+                ensemble.extend(math.ceil(ensemble.kept * (step - 1)))
+
+    def _check_noise(self, found: Finding, growth: float, work_so_far: float) -> None:
+        """Refuse a run that must grow past the budget, once the result so far is worth having."""
+        runner, worst = self._runner, int(np.argmax(found.error / self._allowed(found)))
+        try:
+            if runner.spent > _LEAST_SHARE * runner.limit:
+                work = work_so_far * max(growth / 1.5 - 1, 0.1)
+                runner.reserve(work, f"{self._name(worst)}: that tolerance")
+        except NotConverged as error:
+            is_near_zero = bool(abs(found.mean[worst]) < 10 * found.error[worst])
+            advice = ". Near a value of zero, give atol in place of rtol" * is_near_zero
+            raise NotConverged(f"{error}{advice}") from None
+        runner.announce(work_so_far * (growth - 1))
 
     def _mixed(self, time: float) -> Finding:
         try:

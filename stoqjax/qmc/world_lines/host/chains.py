@@ -43,7 +43,7 @@ class HostChains:
 
     def __init__(self, plan: Plan, is_ordered: bool, needed: int, runner: Runner) -> None:
         self._plan, self._needed, self._runner = plan, needed, runner
-        cores = int(devices.from_each_host(np.int32(hardware().cores)[None]).sum())
+        cores = int(devices.from_each_host(np.array([hardware().cores], np.int32)).sum())
         self.n_chains = -(-needed // cores) * cores
         trial = plan.trial(is_ordered, self.n_chains)
         self._moves = Moves.of(plan, trial)

@@ -19,7 +19,16 @@ from stoqjax.qmc.world_lines.breakups import (
 )
 from stoqjax.qmc.world_lines.ends import Ends
 from stoqjax.qmc.world_lines.factors import Rows
-from stoqjax.qmc.world_lines.host.paths import Lottery, Path, at, flip, fraction, offers, value_of
+from stoqjax.qmc.world_lines.host.paths import (
+    Lottery,
+    Path,
+    at,
+    flip,
+    fraction,
+    offers,
+    signed,
+    value_of,
+)
 from stoqjax.qmc.world_lines.host.readings import Reading, Setting
 from stoqjax.runtime.sequential import (
     Counter,
@@ -102,7 +111,7 @@ def cluster_move(
     flips, counter = np.empty(len(parents), np.uint8), reserve(rng, len(parents))
     fixed = -1 if setting.is_even else parents[setting.n_sites]
     for piece in range(len(parents)):
-        flips[piece] = (np.int64(word_at(counter, parents[piece])) < 0) & (parents[piece] != fixed)
+        flips[piece] = (signed(word_at(counter, parents[piece])) < 0) & (parents[piece] != fixed)
     for node in range(n_nodes):
         bits[node] = path.bits[node] ^ flips[node] * (node != setting.n_sites)
     count, surplus = _flip(graphs, stops[-1], breakups.elements, parents, flips)
@@ -147,7 +156,7 @@ def _place(
             now = min(offered.times[at(offer)], kinks.times[at(kink)])
             if now >= stop:
                 break
-            is_kink = np.int64(kinks.times[at(kink)] < offered.times[at(offer)])
+            is_kink = signed(kinks.times[at(kink)] < offered.times[at(offer)])
             element = offered.elements[at(offer)]
             element += (kinks.elements[at(kink)] - element) & -is_kink
             offer, kink = offer + 1 - is_kink, kink + is_kink
@@ -280,7 +289,7 @@ def _flip(
     count, doubled_excess = 0, 0
     for index in range(n_graphs):
         below, above = at(graphs.below[index]), at(graphs.above[index])
-        is_kink = np.int64(graphs.kinds[index] >= _KINK) ^ flips[below] ^ flips[above]
+        is_kink = signed(graphs.kinds[index] >= _KINK) ^ flips[below] ^ flips[above]
         doubled_excess += (2 * is_kink - 1) * (clusters[below] != clusters[above])
         graphs.times[at(count)] = graphs.times[index]
         graphs.elements[at(count)] = table[at(graphs.elements[index]), GROUP]

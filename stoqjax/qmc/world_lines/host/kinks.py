@@ -7,7 +7,7 @@ from jaxtyping import Float, Int, Int8
 
 from stoqjax.qmc.world_lines.factors import Factors
 from stoqjax.qmc.world_lines.host.neighbourhoods import Neighbourhoods
-from stoqjax.qmc.world_lines.host.paths import Path, at, count_before, most_events
+from stoqjax.qmc.world_lines.host.paths import Path, at, count_before, most_events, signed
 from stoqjax.quantum.terms import MAX_LOCALITY
 from stoqjax.runtime.sequential import in_place, inner
 
@@ -112,7 +112,7 @@ def read(
     state, mask, touching = 0, 0, tables.touching
     for item in range(factors.nodes.starts[factor], factors.nodes.starts[factor + 1]):
         node = factors.nodes.items[item]
-        bit = np.int64(kinks.bits[node])
+        bit = signed(kinks.bits[node])
         for entry in range(touching.starts[node], touching.starts[node + 1]):
             bit += before(kinks, touching.items[entry], time)
         state, mask = 2 * state + (bit & 1), 2 * mask + kinks.marked[node]

@@ -1,6 +1,7 @@
 """The state of one chain, and the random events that moves scatter over it."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Float, Int, Int8
@@ -10,6 +11,8 @@ from stoqjax.runtime.sequential import Counter, compiled, in_place, inner, reser
 
 # Unsigned indices spare compiled code its test for negative ones.
 at = np.uintp
+# Narrow integers are widened, so that a variable keeps one type.
+signed = cast(Callable[[Any], int], np.int64)
 _SQRT_HALF_BITS = int(np.float64(0.5**0.5).view(np.int64))
 
 

@@ -1,6 +1,6 @@
 """Sweeps of one chain: each move in turn, on each rung of a ladder of total times."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int, Int8
@@ -65,8 +65,9 @@ def sweep(
         for rung, time in enumerate(schedule.total_times):
             path, is_read = paths[rung], rung == 0 and is_due
             place = row * is_read
-            bits, labels = records.bits[place], records.labels[place]
-            found = records.found[place, : records.found.shape[1] * is_read]
+            bits: Any = records.bits[place]
+            labels: Any = records.labels[place]
+            found: Any = records.found[place, : records.found.shape[1] * is_read]
             if step % schedule.cluster_period == 0:
                 wanted = len(labels) * is_read
                 path, readings[rung] = cluster_move(

@@ -8,7 +8,15 @@ from jaxtyping import Float, Int, Int8, UInt8
 from stoqjax.arrays import bit_table
 from stoqjax.qmc.world_lines.breakups import Breakups
 from stoqjax.qmc.world_lines.factors import Factors, Rows
-from stoqjax.qmc.world_lines.host.paths import Lottery, Path, flip, lottery, offers, value_of
+from stoqjax.qmc.world_lines.host.paths import (
+    Lottery,
+    Path,
+    flip,
+    lottery,
+    offers,
+    signed,
+    value_of,
+)
 from stoqjax.qmc.world_lines.model import Model
 from stoqjax.runtime.sequential import Counter, in_place, inner, uniform
 
@@ -139,10 +147,10 @@ def _fill(
     for _ in range(len(times) - 1 + len(path.times)):
         is_kink = kink < len(path.times) and path.times[kink] < times[offer]
         if is_kink:
-            now, owner = path.times[kink], np.int64(path.groups[kink])
+            now, owner = path.times[kink], signed(path.groups[kink])
             pair, kink = weights.pair_of[owner], kink + 1
         else:
-            now, owner, offer = times[offer], np.int64(offered[offer]), offer + 1
+            now, owner, offer = times[offer], signed(offered[offer]), offer + 1
             pair, least = owner, uniform(rng) * weights.highest[owner]
             if owner >= n_pairs:
                 pair, owner = WALL, owner - n_pairs

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int, Int8
 
 from stoqjax.qmc.world_lines.factors import Factors, Rows
-from stoqjax.qmc.world_lines.host.paths import Path, at, count_before, value_of
+from stoqjax.qmc.world_lines.host.paths import Path, at, count_before, signed, value_of
 from stoqjax.qmc.world_lines.host.readings import Reading, Setting
 from stoqjax.qmc.world_lines.host.vertices import (
     OPEN,
@@ -104,7 +104,7 @@ def _run(rng: Counter, field: _Field, worms: Worms, setting: Setting, count: int
             origin, stretch = -1.0, first if rises else last
         else:
             continue
-        visits += _crawl(rng, field, worms, setting, np.int64(site), stretch, rises, origin)
+        visits += _crawl(rng, field, worms, setting, signed(site), stretch, rises, origin)
     return visits
 
 
@@ -130,7 +130,7 @@ def _crawl(
     elif under >= 0:
         bit = vertices.legs[under >> 1] >> (2 + (under & 1)) & 1
     else:
-        bit = np.int64(field.first_bits[site])
+        bit = signed(field.first_bits[site])
     charge = first_charge = bit ^ rises
     wraps, patience = (
         setting.ends.is_periodic and not setting.keeps_ones,
@@ -156,7 +156,7 @@ def _crawl(
             else:
                 leg = entry ^ 2 * (pair == OPEN)
             vertices.legs[vertex] = legs = legs ^ 1 << leg
-            rises, site = leg >= 2, np.int64(vertices.sites[vertex, at(leg & 1)])
+            rises, site = leg >= 2, signed(vertices.sites[vertex, at(leg & 1)])
             stretch, charge = below[vertex, at(leg & 1)] + rises, legs >> leg & 1 ^ (not rises)
         elif wraps:
             field.first_bits[site] ^= 1
