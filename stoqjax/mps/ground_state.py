@@ -60,11 +60,13 @@ def search_work(model: Model, rtol: float, needs_state: bool) -> float:
         return math.inf
     digits, width = max(-math.log10(rtol), 3), float(np.sqrt(np.mean(widths**2)))
     if model.symmetry is ONES:
-        bond, channels, sectors, share = 1.6 * 1.68**digits * width**1.3, 2 + 3 * width, 6, 0.33
+        bond, channels, sectors, share = 1.6 * 1.68**digits * width**1.3, 2 + 3 * width, 4, 0.28
     else:
         bond, channels, sectors, share = 3 * 1.32**digits * width**0.7, 2 + width, 2, 0.5
     if model.symmetry is NONE:
         sectors, share = 1, 1
+    # The bond grows exponentially with the width, which shows once that is past a few sites.
+    bond *= 1.3 ** max(width - 5, 0)
     bond = min(max(bond, 16), 2 ** min(model.n_sites / 2 - 1, 20))
     last, first = (update_work(channels, np.full(sectors, 2 * share * size)) for size in (bond, 8))
     return model.n_sites * (4 * last + 7 * first) * (1.5 if needs_state else 1)

@@ -11,7 +11,7 @@ from stoqjax.mps.strings import LADDER, PAULI, Letters, String, expand
 from stoqjax.mps.symmetries import FLIP, NONE, ONES, PARITY, Symmetry, is_irreducible
 from stoqjax.quantum import Hamiltonian
 
-_EVEN = 1e-7
+_ROUNDING = 1e-26
 
 
 class Model:
@@ -75,9 +75,9 @@ class Model:
 
     def even(self, state: MPS) -> MPS:
         """The part that flipping leaves as it is, where the charge does not see to that."""
-        if not self.has_flip or self.symmetry is FLIP or state.distance(state.flipped()) < _EVEN:
+        if not self.has_flip or self.symmetry is FLIP:
             return state
-        return state.plus(state.flipped()).truncated(2 * state.bond, _EVEN**2 / self.n_sites)
+        return state.plus(state.flipped()).truncated(2 * state.bond, _ROUNDING)
 
     def _strings(self, letters: Letters) -> dict[String, float]:
         places = self.order.places

@@ -101,6 +101,16 @@ def test_a_long_row_of_atoms():
     assert found["energy"].value == pytest.approx(-43.852163, abs=1e-5)  # TeNPy.
 
 
+def test_localised_bosons_find_their_number_and_places():
+    rng = np.random.default_rng(5)
+    fields = rng.uniform(-1.5, 1.5) + 2 * rng.uniform(-1, 1, 40)
+    levels, orbitals = np.linalg.eigh(-2 * (np.diag(fields) + np.eye(40, k=1) + np.eye(40, k=-1)))
+    hamiltonian = sx.xxz(sx.lattice(40), -1.0, 0.0) + each("Z", 40, fields)
+    found = sx.measure(KEY, hamiltonian, {"z": each("Z", 1, 1.0)}, 1e-6, method="mps")
+    assert_covers(found["energy"], fields.sum() + levels[levels < 0].sum(), 1e-6)
+    assert_covers(found["z"], 1 - 2 * np.sum(orbitals[0, levels < 0] ** 2), atol=1e-3)
+
+
 def test_separate_parts_flip_separately():
     hamiltonian = sx.tfim(nx.disjoint_union(sx.lattice(20), sx.lattice(20)), 0.1)
     found = sx.measure(

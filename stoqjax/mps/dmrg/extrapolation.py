@@ -42,7 +42,10 @@ def energy(rungs: Sequence[Rung]) -> tuple[float, float]:
         return last.energy - _LOSSES * last.loss, _LOSSES * last.loss + last.remainder
     ratio = _ratio(rungs)
     drop = max(rungs[-2].energy - last.energy, 0) * ratio / (1 - ratio)
-    return last.energy - drop, max(drop, 2 * last.loss) / 3 + last.remainder
+    # A gain that truncation's cost cannot explain was a rearrangement, and will not come again.
+    return last.energy - min(drop, 2 * _LOSSES * last.loss), max(
+        drop, 2 * last.loss
+    ) / 3 + last.remainder
 
 
 def reading(rungs: Sequence[Rung], before: Values, now: Values) -> tuple[Values, Values]:

@@ -67,7 +67,9 @@ class Search:
         self._trials: list[_Trial] = []
         # The sectors that have had a disordered start, and an ordered one.
         self._tried, self._opposed = set[int](), set[int]()
+        # A scout's mean counts of ones up to each cut, and its energy, which must be beaten.
         self._counts: np.ndarray | None = None
+        self._ceiling = math.inf
         # How far from the best the starts were that are no longer followed.
         self._settled: dict[str, Any] = {}
         # The least gap in each sector. It may show from one start only.
@@ -148,10 +150,13 @@ class Search:
         model, store = self._model, self._store
         store.put("scout", partial(starts.disordered, model.uncharged[0], 0))
         sweeper = partial(Sweeper, model.uncharged, bond=_FIRST_BOND)
-        store.relax("scout", sweeper, lambda done: _WARM_UP[-1] * (len(done) < _SCOUTING))
-        bits = store.ask(lambda: self._samples(store.chain("scout").dense(model.order.sites, NONE)))
-        store.drop("scout")
+        sweeps = store.relax("scout", sweeper, lambda done: _WARM_UP[-1] * (len(done) < _SCOUTING))
+        self._ceiling = sweeps[-1].energy
+        bits = store.ask(lambda: self._samples(self._scouted()))
         return np.append(0, bits.mean(axis=0).cumsum())
+
+    def _scouted(self) -> MPS:
+        return self._store.chain("scout").dense(self._model.order.sites, NONE)
 
     def _add_rival(self) -> bool:
         model, total = self._model, self._best.total
@@ -185,7 +190,10 @@ class Search:
 
     def _add_disordered(self, total: int) -> None:
         self._tried.add(total)
-        self._add(total, partial(starts.disordered, self._model.operators[0], total, self._counts))
+        mpo, sites, counts = self._model.operators[0], self._model.order.sites, self._counts
+        if counts is None:
+            return self._add(total, partial(starts.disordered, mpo, total))
+        self._add(total, lambda: starts.scouted(mpo, total, self._scouted().along(sites), counts))
 
     def _add(self, total: int, start: Callable[[], Chain]) -> None:
         trial = _Trial(str(next(self._names)), total)
@@ -209,7 +217,9 @@ class Search:
         """None, once truncation or the goal matters more than what further sweeps would do."""
         model, is_careful = self._model, self._goal.needs_state
         allowed = self._goal.energy(done[-1].energy if done else self._guess)
-        floors: tuple[float, ...] = (0, 0) if is_careful and model.is_local else _WARM_UP
+        floors: tuple[float, ...] = (
+            (0, 0) if is_careful and model.is_local and model.symmetry is not ONES else _WARM_UP
+        )
         if trial.rungs:  # The first sweep at a larger bond discards nothing that could set a floor.
             floors = (1e-3 * trial.rungs[-1].discarded / model.n_sites,)
         if len(done) > 1 and not is_careful and self._trials and not trial.rungs:
@@ -272,7 +282,9 @@ class Search:
                 self._settle(rival, {ENERGY: excess})
                 continue
             apart = self._apart(rival)
-            is_alike = all(np.max(apart[name]) <= allowed[name] / 10 for name in self._goal.readings)
+            is_alike = all(
+                np.max(apart[name]) <= allowed[name] / 10 for name in self._goal.readings
+            )
             if is_alike and apart[STATE] <= min(self._goal.distance / 2, _SAME_VALLEY):
                 self._settle(rival, apart)
 
@@ -337,6 +349,9 @@ class Search:
             for rival in (trial for trial in rivals if trial.total != best.total):
                 worst = max(worst, (1 + self._unclear(rival), _SECTORS))
                 errors |= {name: np.maximum(errors[name], size) for name, size in spreads.items()}
+        if (excess := energy - self._ceiling) > errors[ENERGY].item():
+            worst = max(worst, (2 + excess / allowed[ENERGY], _DISAGREEMENT))
+            errors[ENERGY] = np.array([excess])
         if len(best.readings) == 1:  # Its sector has only just become the lowest.
             worst = math.inf, _SECTORS
         estimates = {name: (value, errors[name]) for name, value in values.items()}
