@@ -7,6 +7,7 @@ counts as error, and so does the drift that they share from one time to its doub
 
 import math
 from collections.abc import Mapping
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ _TIME_SHARE = 0.7
 _SPARE_LENGTH, _ROOMY_EVENTS = 12, 5e4
 # A longer time is tried only if a run of this many shortest ones could follow.
 _AFFORDABLE_RUNS = 16
+# A forecast of the time that is needed reaches this factor at most.
+_FORESIGHT = 8
 # The share of the budget that is spent before a tolerance is called too tight.
 _LEAST_SHARE = 1e-3
 _BYTES_PER_EVENT = 80
@@ -94,7 +97,7 @@ class Search:
         is_open = len(self.ensembles) > 1
         while True:
             found = self._mixed(time)
-            allowed, kept = self._allowed(found), min(e.kept for e in self.ensembles)
+            allowed, kept = self._allowed(found), fmean(e.kept for e in self.ensembles)
             is_parted = found.gap > np.sqrt(4 + 2 * self._logs) * found.noise
             is_short = found.gap * is_parted + found.drift > _TIME_SHARE * allowed
             needs = (found.noise / allowed) ** 2
@@ -111,8 +114,17 @@ class Search:
                 return None
             # A short run's errors are widened, so its forecast is too high.
             step = float(np.clip(growth if growth < 2 else 0.8 * growth, 1.1, 4))
-            for ensemble in self.ensembles:
-                ensemble.extend(math.ceil(ensemble.kept * (step - 1)))
+            self._extend(step, int(np.argmax(found.error / allowed)))
+
+    def _extend(self, step: float, entry: int) -> None:
+        """Divide an entry's variance by `step`. The noisier ends get more of the sweeps."""
+        errors = np.array([ensemble.values.error[entry] for ensemble in self.ensembles]) + 1e-150
+        kept = np.array([ensemble.kept for ensemble in self.ensembles])
+        spreads = errors / errors.max() * np.sqrt(kept)
+        wanted = step * spreads * spreads.sum() / (spreads**2 / kept).sum()
+        for ensemble, more in zip(self.ensembles, np.minimum(wanted, 8 * kept) - kept, strict=True):
+            if more > 0:
+                ensemble.extend(math.ceil(more))
 
     def _check_noise(self, found: Finding, growth: float, work_so_far: float) -> None:
         """Refuse a run that must grow past the budget, once the result so far is worth having."""
@@ -181,20 +193,28 @@ class Search:
         return np.maximum(allowed, 1e-150)
 
     def _check_longer(self, found: Finding, is_short: np.ndarray, sweeps: float) -> None:
-        work = max(sweeps, FEWEST_SWEEPS) * self._updates(2 * found.time)
-        if self._runner.spent + work <= self._runner.limit and self._fits(2 * found.time):
+        """Refuse a longer time if even the least that could be enough is out of reach."""
+        excess = is_short * (found.gap + found.drift) / self._allowed(found)
+        worst, factor = int(np.argmax(excess)), 2.0
+        if self._earlier is not None and excess[worst] > 1:
+            # Ends that have hardly approached each other in this doubling will need several more.
+            before = np.ptp([values.mean[worst] for values in self._earlier]) / 2
+            left = max(found.gap[worst] - 2 * found.noise[worst], 0) / (before or np.inf)
+            rate = -math.log(np.clip(left, 1e-9, 0.99))
+            factor = float(np.clip(1 + math.log(excess[worst]) / (2 * rate), 2, _FORESIGHT))
+        time = factor * found.time
+        work = max(sweeps, FEWEST_SWEEPS) * self._updates(time)
+        if self._runner.spent + work <= self._runner.limit and self._fits(time):
+            self._runner.announce(work)
             return
-        worst = int(np.argmax(is_short * (found.gap + found.drift) / self._allowed(found)))
         free, ordered = (ensemble.values.mean[worst] for ensemble in self.ensembles)
-        remedy = (
-            "raise max_updates"
-            if self._fits(2 * found.time)
-            else "a longer time would not fit in memory"
-        )
+        remedy = "raise max_updates, or give" if self._fits(time) else "give"
+        if not is_short.any():
+            raise NotConverged(f"a second, longer imaginary time is out of reach; {remedy} beta=")
         raise NotConverged(
             f"{self._name(worst)} has not settled by an imaginary time of {found.time:.3g}: it is "
             f"{free:.4g} from disordered ends and {ordered:.4g} from ordered ones, so the gap is "
-            f"tiny or the ground state degenerate; {remedy}, or give beta= for a thermal state"
+            f"tiny or the ground state degenerate; {remedy} beta= for a thermal state"
         )
 
     def _name(self, entry: int) -> str:
