@@ -17,7 +17,7 @@ from benchmarks.suites.ground_state import OURS, task
 
 ROOT = Path(__file__).parent.parent
 CORE_TESTS = ["sampling/test_kernels.py", "sampling/test_tempering.py", "exact/test_enumeration.py"]
-CORE_TESTS += ["training/test_gradients.py", "runtime/test_runner.py"]
+CORE_TESTS += ["training/test_gradients.py", "runtime/test_runner.py", "qmc/test_device.py"]
 SUITES, PEERS = "benchmarks.suites.", "benchmarks.peers."
 
 
@@ -48,6 +48,8 @@ def races(small: bool) -> list[Race]:
     layers, fit = work | {"sizes": [784, 500]}, {"sweeps": 5, "steps": steps}
     grid, pegasus = {"family": "grid", "sizes": [side, side]}, 4 if small else 16
     ising = task([12, 12], False, 3.0, references.OPEN_12X12_ENERGY)
+    lines, length = "benchmarks.world_lines:throughput", 4 if small else 16
+    loops = {"model": "Heisenberg", "side": length, "beta": 16.0, "sweeps": steps // 3}
     return [
         sweeps(f"Gibbs, Pegasus P{pegasus}", "pegasus", [pegasus]),
         sweeps("Gibbs, torus 64x64", "torus", [64, 64]),
@@ -69,6 +71,12 @@ def races(small: bool) -> list[Race]:
             (SUITES + "exact:ising", grid | {"everything": False}),
             {"cotengra": (PEERS + "contraction:cotengra_log_z", grid | {"on_card": True})},
             X64,
+        ),
+        Race(
+            f"World lines, Heisenberg {length}x{length}",
+            "sweeps/s",
+            (lines, loops),
+            {"the host's cores": (lines, loops | {"on_host": True})},
         ),
         Race("The README's job, with compiling", "seconds", (OURS, ising), {}),
     ]

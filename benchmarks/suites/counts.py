@@ -55,6 +55,19 @@ def training(sweeps: int) -> dict[str, float]:
     return _each(lambda key: sx.fit(key, sx.RBM.init(key, WIDTH, HIDDEN), rows, **options))
 
 
+def world_lines(model: str, side: int, beta: float) -> dict[str, float]:
+    from benchmarks.world_lines import chains
+
+    return _each(lambda key: chains(model, side, beta).observe(1, 4), 4)
+
+
+def ground_state(**options: object) -> dict[str, float]:
+    """The README's job."""
+    import stoqjax as sx
+
+    return _each(lambda key: sx.measure(key, sx.tfim(sx.lattice(12, 12), 3.0), **options), 1)
+
+
 def log_z(side: int) -> dict[str, float]:
     import stoqjax as sx
     from benchmarks.graphs import random_ising
@@ -75,6 +88,12 @@ _CASES = {
     "Sweep of paths of 512, two colours": ("paths", {"length": 512, "count": 8}),
     "Two sweeps and a round of swaps, torus 16x16": ("tempering", {}),
     "Training step, 784x500, five sweeps": ("training", {"sweeps": 5}),
+    "World-line sweep, Ising 16x16": ("world_lines", {"model": "Ising", "side": 16, "beta": 24.0}),
+    "World-line sweep, Heisenberg 16x16": (
+        "world_lines",
+        {"model": "Heisenberg", "side": 16, "beta": 16.0},
+    ),
+    "The README's job by world lines": ("ground_state", {"method": "chains", "guided": False}),
     "log Z, grid 20x20": ("log_z", {"side": 20}),
 }
 RUNS = [

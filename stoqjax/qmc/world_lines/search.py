@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Float
 
 from stoqjax.errors import NotConverged, TooLarge
+from stoqjax.qmc.world_lines.device.chains import DeviceChains
 from stoqjax.qmc.world_lines.ensembles import FEWEST_SWEEPS, Ensemble, Values
 from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Chains, Plan
 from stoqjax.quantum.observables import ENERGY, Tolerance
@@ -229,6 +230,9 @@ class Search:
 
 def new_chains(plan: Plan, is_ordered: bool, runner: Runner) -> Chains:
     """Clusters forget their start at once. Other moves can be trapped, which more chains reveal."""
+    needed, readout = (4 if plan.has_labels else 12) // plan.n_trials, plan.readout
+    if plan.has_labels and not (hardware().is_cpu or readout.sightings or readout.insertions):
+        return DeviceChains(plan, is_ordered, needed, runner)
     from stoqjax.qmc.world_lines.host.chains import HostChains
 
-    return HostChains(plan, is_ordered, (4 if plan.has_labels else 12) // plan.n_trials, runner)
+    return HostChains(plan, is_ordered, needed, runner)
