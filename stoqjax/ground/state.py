@@ -7,7 +7,8 @@ from flax import struct
 
 from stoqjax.arrays import positive_number
 from stoqjax.errors import InvalidInput, NotConverged, TooLarge
-from stoqjax.ground import patches
+from stoqjax.ground.accuracy.choice import measured_schedule
+from stoqjax.ground.accuracy.task import Task
 from stoqjax.ground.certificates import Promise, certify_sweeps, certify_trotter
 from stoqjax.ground.step_search import Search, fewest_sweeps
 from stoqjax.machines import HBM, Machine, square
@@ -23,9 +24,11 @@ from stoqjax.quantum.imaginary_time import Splitting, split
 from stoqjax.quantum.literal import literal_circuit
 from stoqjax.quantum.projectors import Sweeps, ground_spaces
 from stoqjax.quantum.signs import stoquastic_form
+from stoqjax.runtime.runner import Runner
 from stoqjax.storage import storable
 
 VERIFIED_SITES = 24
+MAX_UPDATES = 1e11
 _SMALLEST_EPSILON = 1e-8
 # The part of epsilon that the literal form's padding may take.
 _PADDING_SHARE = 1e-3
@@ -33,7 +36,10 @@ _PADDING_SHARE = 1e-3
 
 @storable
 class StateError(NamedTuple):
-    """`kind` is "exact" (from state vectors), "certified" (from a given gap) or "estimated"."""
+    """`kind` is "exact" (from state vectors), "certified" (from a given gap) or "estimated".
+
+    An estimate is measured on the whole system.
+    """
 
     value: float
     kind: str
@@ -86,6 +92,7 @@ class _Options(NamedTuple):
     projectors: bool | None = None
     literal: bool = False
     verified_sites: int = VERIFIED_SITES
+    max_updates: float = MAX_UPDATES
 
 
 def ground_state(
@@ -101,12 +108,15 @@ def ground_state(
     projectors: bool | None = None,
     literal: bool = False,
     verified_sites: int = VERIFIED_SITES,
+    max_updates: float = MAX_UPDATES,
 ) -> GroundState:
     """The ground state as a circuit and as machines, to within `epsilon`.
 
     `norm` is "tv", the total variation of the distribution, or "l2", the 2-norm of the
     wavefunction. A degenerate ground space gives the projection of |+>. Up to `verified_sites`
-    sites the error is computed from state vectors; beyond, it is estimated.
+    sites the error is computed from state vectors; beyond, it is measured on the whole system,
+    by matrix products or by Monte Carlo. If `max_updates` do not establish it, `NotConverged` says
+    what is known.
 
     `start` is a machine whose output replaces |+>; a fitted one needs fewer steps. `tune` gives
     each layer of a verified circuit the time of lowest energy, which needs far fewer still.
@@ -116,7 +126,9 @@ def ground_state(
     shorten the circuit. `projectors` (Lemma 2) replace time steps (Lemma 1) if the Hamiltonian is
     found to be frustration-free; True promises that it is. `literal` gives the paper's padded form.
     """
-    options = _Options(start, tune, gap, overlap, unique, projectors, literal, verified_sites)
+    options = _Options(
+        start, tune, gap, overlap, unique, projectors, literal, verified_sites, max_updates
+    )
     recipe = _Recipe(hamiltonian, epsilon, norm, options)
     step, n_steps, _ = recipe.schedule
     try:
@@ -153,7 +165,7 @@ class _Recipe:
 
     @statevector.one_thread()
     def __init__(self, hamiltonian: Hamiltonian, epsilon: float, norm: str, options: _Options):
-        start, tune, gap, overlap, unique, projectors, literal, verified_sites = options
+        start, tune, gap, overlap, unique, projectors, literal, verified_sites, _ = options
         epsilon = positive_number(epsilon, "epsilon")
         if norm not in ("tv", "l2"):
             raise InvalidInput(f"norm must be 'tv' or 'l2', not {norm!r}")
@@ -213,16 +225,10 @@ class _Recipe:
                 self.splitting, self.schedule, kind = search.splitting, search.cheapest(), "exact"
         elif search:
             self.schedule, kind = search.cheapest(), "exact"
-        elif is_free:
-            self.schedule, kind = (
-                patches.estimate_sweeps(self.splitting, spaces, epsilon),
-                "estimated",
-            )
         else:
-            self.schedule, kind = (
-                patches.estimate_steps(stoquastic, self.splitting, epsilon, start),
-                "estimated",
-            )
+            with Runner(positive_number(options.max_updates, "max_updates")) as runner:
+                task = Task(stoquastic, self.splitting, start, epsilon, runner)
+                self.schedule, kind = measured_schedule(task), "estimated"
         self.tuned = None
         if tune and search and (found := search.tuned(self.schedule.n_steps)):
             self.tuned, self.schedule = found

@@ -1,21 +1,12 @@
 """A machine in place of |+>, as the state that imaginary time begins from."""
 
-import math
-from typing import NamedTuple
-
 import jax
 import numpy as np
 
 from stoqjax import exact
-from stoqjax.arrays import Array
-from stoqjax.errors import InvalidInput, NotConverged, TooLarge
-from stoqjax.machines import HBM, Machine, square, to_hbm
-from stoqjax.quantum import Hamiltonian
-from stoqjax.quantum.local_energy import LocalEnergy, scaled
-from stoqjax.runtime.programs import Program
-from stoqjax.sampling import sample
+from stoqjax.errors import InvalidInput
+from stoqjax.machines import HBM, Machine, to_hbm
 
-_SAMPLES, _BITS_PER_CALL = 256, 1 << 22
 _WIDEST = 22
 
 
@@ -48,48 +39,3 @@ def only_count(start: Machine) -> int | None:
             return None
         counts.add(int(np.asarray(exact.most_likely(bounded))[: hbm.n_visible].sum()))
     return counts.pop() if len(counts) == 1 else None
-
-
-def roughness(start: Machine, stoquastic: Hamiltonian) -> tuple[float, float]:
-    """The spread of the start's energy, and its distance from a state that is even under flipping.
-
-    Both come from samples with a fixed key, so that a circuit depends only on its arguments.
-    """
-    try:
-        bits = np.asarray(sample(jax.random.key(0), square(start), _SAMPLES).visible)
-        with jax.enable_x64(True):
-            local, _, unit, _ = scaled(stoquastic)
-            groups = [np.asarray(terms.flipped) for terms in local.moves]
-            everything = np.arange(stoquastic.n_sites)[:, None]
-            opposite, *ratios = _ratios(start, bits, [everything, *groups])
-            energies = np.asarray(_local_energies(local, _Known(ratios), 2.0 * bits.T - 1))
-    except (NotConverged, TooLarge) as error:
-        raise TooLarge(
-            f"the start's own error cannot be estimated ({error}); give gap and overlap"
-        ) from None
-    # Each pair of opposite states is counted from its heavier side, where the ratio is at most 1.
-    odd = math.sqrt(np.mean((1 - np.minimum(opposite, 1)) ** 2) / 2)
-    return unit * float(energies.std()), odd
-
-
-def _ratios(machine: Machine, bits: np.ndarray, groups: list[np.ndarray]) -> list[np.ndarray]:
-    """The change in the output when each column of each group of sites flips, by contraction."""
-    flips = [(), *(sites for group in groups for sites in group.T)]
-    masks = np.stack([np.isin(range(bits.shape[1]), sites) for sites in flips])[:, None]
-    size = max(1, _BITS_PER_CALL // bits.size)
-    logs = np.concatenate(
-        [exact.log_weight(machine, bits ^ masks[i : i + size]) for i in range(0, len(masks), size)]
-    )
-    return np.split(np.exp(logs[1:] - logs[0]), np.cumsum([g.shape[1] for g in groups])[:-1])
-
-
-class _Known(NamedTuple):
-    """Stands in for an amplitude in closed form."""
-
-    found: list[np.ndarray]
-
-    def ratios(self, spins: Array, groups: list[Array]) -> list[np.ndarray]:
-        return self.found
-
-
-_local_energies = Program(LocalEnergy.__call__)

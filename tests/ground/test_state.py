@@ -7,9 +7,9 @@ import stoqjax as sx
 from tests.oracles import all_bits, dense_terms, lowest_state, random_terms
 
 
-def state_of(circuit):
+def state_of(circuit, start=None):
     """Applies each operator by tensordot, apart from the package's own state vectors."""
-    state = np.ones((2,) * circuit.n_sites)
+    state = np.ones((2,) * circuit.n_sites) if start is None else start
     for operator in circuit.operators:
         k, sites = len(operator.sites), list(operator.sites)
         product = np.tensordot(

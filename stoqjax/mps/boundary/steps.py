@@ -41,7 +41,7 @@ def aligned(sites: list[Site], operators: list[np.ndarray]) -> list[Site]:
     """A site for each column: the identity where no node enters."""
     remaining, found, bond = iter(sites), [], 1
     for operator in operators:
-        found.append(next(remaining) if operator.shape[1] == 2 else np.eye(bond)[:, None])
+        found.append(next(remaining) if operator.shape[1] > 1 else np.eye(bond)[:, None])
         bond = found[-1].shape[2]
     return found
 

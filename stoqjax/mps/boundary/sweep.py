@@ -57,7 +57,7 @@ def sweep(network: Network, bond: int, kept: Container[int], backwards: bool = F
         operators = network.operators(layer)
         if backwards:
             operators = [operator.swapaxes(1, 2) for operator in operators]
-        sites, log_gain, share = _absorb(sites, operators, bond)
+        sites, log_gain, share = absorb(sites, operators, bond)
         if not abs(share) > _TINY:
             return Sweep(bond, math.nan, math.inf, {}, widest == bond)
         log_norm, discarded = log_norm + log_gain, discarded + abs(1 - share**2)
@@ -90,16 +90,23 @@ def full_bonds(stack: Stack, bond: int) -> np.ndarray:
 
 
 def sweep_work(stack: Stack, bond: int) -> float:
-    rows = 2 * full_bonds(stack, bond)
-    fused = rows / 2 * stack.bonds[1:]
+    return absorb_work(full_bonds(stack, bond), stack.bonds[1:])
+
+
+def absorb_work(bonds: np.ndarray, operator_bonds: np.ndarray) -> float:
+    """In node updates, from each column's bonds."""
+    rows, fused = 2.0 * bonds, 1.0 * bonds * operator_bonds
     svd = rows * np.maximum(rows, fused) * (_SVD_SQUARE + _SVD_CUBE * rows)
     return float(np.sum(_COLUMN_WORK + svd + _QR_CUBE * fused**3))
 
 
-def _absorb(
-    sites: list[Site], operators: list[np.ndarray], bond: int
+def absorb(
+    sites: list[Site], operators: list[np.ndarray], bond: int, cutoff: float = _ROUNDING
 ) -> tuple[list[Site], float, float]:
-    """The next boundary, the log of its norm, and the signed share of the norm that was kept."""
+    """The next boundary, the log of its norm, and the signed share of the norm that was kept.
+
+    A bond stays below `bond` where that discards only `cutoff` of the squared norm.
+    """
     extend, project = _extend.at(bond), _project.at(bond)
     right: Array = np.ones((1, 1))
     columns = []
@@ -110,7 +117,7 @@ def _absorb(
     carry: Array = np.ones((1, 1))
     found = []
     for column in columns[::-1]:
-        isometry, carry = project(*column, carry, bond)
+        isometry, carry = project(*column, carry, bond, cutoff)
         if isometry is not None:
             found.append(isometry)
     share = carry.item()
@@ -139,13 +146,13 @@ def _triangular(rows: Array) -> Array:
 
 
 def _projected(
-    _: Site, product: Site, right: Array, norm: Array, carry: Array, bond: int
+    _: Site, product: Site, right: Array, norm: Array, carry: Array, bond: int, cutoff: float
 ) -> tuple[Site | None, Array]:
     matrix = carry.dot(product.reshape(len(product), -1)).reshape(-1, len(right)) / norm
     if product.shape[1] == 1:
         return None, matrix
-    vectors = split(matrix.dot(right), bond, _ROUNDING).left
-    return vectors.reshape(len(carry), 2, -1), vectors.T.dot(matrix)
+    vectors = split(matrix.dot(right), bond, cutoff).left
+    return vectors.reshape(len(carry), product.shape[1], -1), vectors.T.dot(matrix)
 
 
 _extend, _project = Step(_extended), Step(_projected, static=(5,))
