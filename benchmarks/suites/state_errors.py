@@ -93,7 +93,7 @@ def torus(sides: list[int], field: float) -> dict:
     return {"steps": n_steps, "stated": stated, "true": true, "seconds": seconds}
 
 
-def large_torus(shots: int = 20_000) -> dict:
+def large_torus(shots: int = 3000) -> dict:
     """m^2 of the machine of the critical 10x10 torus. Series expansion gives 0.1085(8)."""
     import jax
 
@@ -105,7 +105,7 @@ def large_torus(shots: int = 20_000) -> dict:
     samples = sx.sample(jax.random.key(0), state.distribution, shots)
     squares = (1 - 2.0 * samples.visible).mean(axis=1) ** 2
     error = squares.std() / samples.diagnostics.ess**0.5
-    return figures | {"m2": squares.mean(), "m2 error": float(error)}
+    return figures | {"m2": float(squares.mean()), "m2 error": float(error)}
 
 
 _HERE = "benchmarks.suites.state_errors"
