@@ -136,10 +136,18 @@ class TemperedSampler(Sampler):
 
     sweeps_per_step = tempering.SWEEPS_PER_SWAP
 
-    def __init__(self, target: Target, *arguments: Any, widen: bool = True) -> None:
+    def __init__(
+        self,
+        target: Target,
+        kernel: KernelChoice,
+        needed: int,
+        seed: Seed,
+        runner: Runner,
+        widen: bool = True,
+    ) -> None:
         self.betas = tempering.first_ladder(target.length)
         self.hardness, self._is_swapping = 1.0, True
-        super().__init__(target, *arguments, widen=widen)  # type: ignore[misc]
+        super().__init__(target, kernel, needed, seed, runner, widen)
 
     @property
     def rungs(self) -> int:

@@ -133,20 +133,20 @@ def test_samples_show_the_distance_between_two_states():
     ],
     ids=["Ising", "hopping"],
 )
-def test_monte_carlo_covers_the_true_error(hamiltonian):
+def test_monte_carlo_covers_the_true_error(hamiltonian, cpu_shapes):
     circuit, *_, stated = by_way(monte_carlo, hamiltonian, 1e-2)
     assert 0.15 * stated < true_error(hamiltonian, circuit) <= stated
 
 
 @pytest.mark.slow
-def test_monte_carlo_waits_for_a_barrier():
+def test_monte_carlo_waits_for_a_barrier(cpu_shapes):
     terms = barrier(16, 2, 2.0)
     _, step, n_steps, stated = by_way(monte_carlo, chain(*terms), 0.03)
     assert 0.15 * stated < chain_error(*terms, step, n_steps) <= stated
 
 
 @pytest.mark.slow
-def test_monte_carlo_counts_sweeps_of_projectors():
+def test_monte_carlo_counts_sweeps_of_projectors(cpu_shapes):
     hamiltonian = parent(9)
     sweeps = Sweeps.of(9, ground_spaces(hamiltonian))
     circuit, *_, stated = by_way(monte_carlo, hamiltonian, 0.03, sweeps)
