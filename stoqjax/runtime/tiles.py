@@ -23,8 +23,7 @@ _Carry = TypeVar("_Carry")
 class Tiles:
     """Arrays whose first axis runs over tiles.
 
-    If there is a `used` count, only so many of the first tiles hold work. That count is data, not
-    shape, so machines of different sizes can share a compiled program.
+    On a CPU their count is also held as data, in `used`, so that XLA leaves the loop as it is.
     """
 
     arrays: Any
@@ -51,10 +50,6 @@ class Tiles:
         if self.capacity == 1:
             return body(np.int32(0), self[np.int32(0)], carry)
         return loop(self.count, lambda index, carry: body(index, self[index], carry), carry)
-
-    def with_capacity(self, capacity: int) -> "Tiles":
-        arrays = jax.tree.map(lambda array: pad_rows(array, capacity), self.arrays)
-        return Tiles(arrays, np.int32(self.count))
 
 
 def tile_width(count: int) -> int:

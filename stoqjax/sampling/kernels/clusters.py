@@ -117,9 +117,9 @@ class Clusters:
 
 @jax.default_matmul_precision("highest")
 def bind_clusters(
-    plan: SweepPlan, factors: tuple[np.ndarray, ...], tables: list[Array], width: int | None = None
+    plan: SweepPlan, factors: tuple[np.ndarray, ...], tables: list[Array]
 ) -> Clusters:
-    """Split `finite_tables` into fields and the rest. `width` fixes the size of a CPU's tiles."""
+    """Split `finite_tables` into fields and the rest."""
     xp = namespace(tables)
     fields, ranks, bonds = np.zeros(plan.n_slots), _ranks(plan), []
     for nodes, energies in zip(factors, tables, strict=True):
@@ -137,12 +137,12 @@ def bind_clusters(
             )
             order = np.argsort(ranks[slots].max(axis=1), kind="stable")
             arrays = slots, working_precision(energies), working_precision(energies.max(axis=1))
-            tiles = tuple(cut(array[order], _width(len(slots), width)) for array in arrays)
+            tiles = tuple(cut(array[order], _width(len(slots))) for array in arrays)
             ends = np.sort(ranks[tiles[0]][:, _edges(arity)], axis=2).swapaxes(1, 2)
             lower, upper = ends.reshape(len(ends), 2, -1).swapaxes(0, 1)
             bonds.append(Bonds(Tiles.of((*tiles, lower, upper)), bool(lopsided)))
     biased = is_traced(fields) or np.abs(fields).max(initial=0) > _NEGLIGIBLE
-    width = _width(plan.n_slots, width)
+    width = _width(plan.n_slots)
     return Clusters(
         tuple(bonds),
         Tiles.of((cut(working_precision(fields), width), cut(ranks, width))),
@@ -151,8 +151,8 @@ def bind_clusters(
     )
 
 
-def _width(count: int, chosen: int | None) -> int:
-    return (chosen or tile_width(count)) if hardware().is_cpu else max(count, 1)
+def _width(count: int) -> int:
+    return tile_width(count) if hardware().is_cpu else max(count, 1)
 
 
 def _ranks(plan: SweepPlan) -> Int[np.ndarray, " slots"]:

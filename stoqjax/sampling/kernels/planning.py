@@ -57,7 +57,7 @@ class Plan(Static):
         work = kernel.cost(hardware()) if is_dense else sweep_cost(machine, self.name)
         return InSlots(kernel, sweep.slots, np.float32(work), sweep.n_slots)
 
-    def bind_in_slots(self, machine: Machine, cluster_width: int | None = None) -> Kernel:
+    def bind_in_slots(self, machine: Machine) -> Kernel:
         dbm = dense_layout.dense_dbm(machine)
         machine = dbm or to_hbm(machine)
         if _topology(machine) != self.topology:
@@ -67,7 +67,7 @@ class Plan(Static):
             return dense_layout.bind_matrices(layers, dbm)
         tables, factors = to_hbm(machine).tables, self.topology.factors
         finite = [finite_tables(table) for table in tables if self.clusters or layers]
-        clusters = bind_clusters(sweep, factors, finite, cluster_width) if self.clusters else None
+        clusters = bind_clusters(sweep, factors, finite) if self.clusters else None
         if not layers:
             return Sweep(bind_sweep(sweep, tables), clusters, sweep.n_clamped)
         products = dense_layout.bind_tables(layers, self.topology, finite)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import lax
 from jaxtyping import Int, Int8
 
 from stoqjax.arrays import Array, Scalar, is_traced, namespace
 from stoqjax.errors import TooLarge
-from stoqjax.runtime.hardware import Hardware, hardware
-from stoqjax.runtime.loops import Scratch, once_if
+from stoqjax.runtime.hardware import Hardware
+from stoqjax.runtime.loops import Scratch
 from stoqjax.runtime.ops import pad_rows, take
 from stoqjax.runtime.random import Stream
 from stoqjax.sampling.kernels.clusters import Clusters
@@ -31,15 +30,11 @@ class Slots(NamedTuple):
 
 @struct.dataclass
 class Sweep:
-    """Block Gibbs over the tapes, and then a cluster move: at every step, or once a period.
-
-    An accelerator waits for the host to learn whether a period is over.
-    """
+    """Block Gibbs over the tapes, and then a cluster move."""
 
     tapes: tuple[Tape | Colours, ...]
     clusters: Clusters | None
     n_clamped: int = struct.field(pytree_node=False)
-    cluster_period: Scalar | None = None
 
     @property
     def capacity(self) -> int:
@@ -68,19 +63,8 @@ class Sweep:
             )
         for index, tape in enumerate(self.tapes):
             bits, messages[index] = tape.sweep(stream, bits, beta[None], messages[index])
-        if clusters := self.clusters:
-
-            def move(bits: Array) -> Array:
-                return clusters.move(stream.fork(0), bits, beta[None])
-
-            if self.cluster_period is None:
-                bits = move(bits)
-            else:
-                is_due = stream.step % jnp.uint32(self.cluster_period) == 0
-                if hardware().is_cpu:
-                    bits = once_if(is_due, move, bits)
-                else:
-                    bits = lax.cond(is_due, move, lambda same: same, bits)
+        if self.clusters:
+            bits = self.clusters.move(stream.fork(0), bits, beta[None])
         return Slots(bits, state.scratch.written(messages)), {}
 
     def bits(self, state: Slots) -> Int8[Array, "slots chains"]:

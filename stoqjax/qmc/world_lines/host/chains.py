@@ -43,6 +43,8 @@ class HostChains:
 
     def __init__(self, plan: Plan, is_ordered: bool, needed: int, runner: Runner) -> None:
         self._plan, self._needed, self._runner = plan, needed, runner
+        # Having freed one large block, glibc keeps smaller ones and so spares their page faults.
+        np.empty(30 << 20, np.uint8)
         cores = int(devices.from_each_host(np.array([hardware().cores], np.int32)).sum())
         self.n_chains = -(-needed // cores) * cores
         trial = plan.trial(is_ordered, self.n_chains)

@@ -150,13 +150,16 @@ def _place(
     Whether an event is a kink, or is kept, cannot be predicted, so neither is a branch.
     """
     table, offer, kink, count, n_pins = breakups.elements, 0, 0, 0, 0
+    # Positive floats are ordered as their bits are, and integers are quicker to compare.
+    offer_times, kink_times = offered.times.view(np.int64), kinks.times.view(np.int64)
+    graph_times = graphs.times.view(np.int64)
     for row in range(len(stops)):
-        stop = setting.slice_times[row] if row < len(slices) else 1.5
+        stop = np.float64(setting.slice_times[row] if row < len(slices) else 1.5).view(np.int64)
         while True:
-            now = min(offered.times[at(offer)], kinks.times[at(kink)])
+            now = min(offer_times[at(offer)], kink_times[at(kink)])
             if now >= stop:
                 break
-            is_kink = signed(kinks.times[at(kink)] < offered.times[at(offer)])
+            is_kink = signed(kink_times[at(kink)] < offer_times[at(offer)])
             element = offered.elements[at(offer)]
             element += (kinks.elements[at(kink)] - element) & -is_kink
             offer, kink = offer + 1 - is_kink, kink + is_kink
@@ -168,7 +171,7 @@ def _place(
                 count, n_pins, kind = count + pins, n_pins + pins, FREEZE * (pins > 0)
             else:
                 bits[first], bits[second] = one ^ is_kink, other ^ is_kink
-            graphs.times[at(count)], graphs.elements[at(count)] = now, element
+            graph_times[at(count)], graphs.elements[at(count)] = now, element
             graphs.kinds[at(count)] = kind + _KINK * is_kink
             count += kind & PLACED
         stops[row] = count

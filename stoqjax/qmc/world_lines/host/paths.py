@@ -25,11 +25,14 @@ class Path(NamedTuple):
 
 
 class Lottery(NamedTuple):
-    """Walker's alias table, for draws in proportion to rates that add up to `total`."""
+    """Walker's alias table, for draws in proportion to rates that add up to `total`.
+
+    A row of `aliases` holds the choice itself and then its alias, so that a draw needs no branch.
+    """
 
     total: float
     thresholds: Float[np.ndarray, " choices"]
-    aliases: Int[np.ndarray, " choices"]
+    aliases: Int[np.ndarray, "choices 2"]
 
 
 @compiled
@@ -37,18 +40,19 @@ def lottery(rates: Float[np.ndarray, " choices"]) -> Lottery:
     count, total = len(rates), 0.0
     for rate in rates:
         total += rate
-    thresholds, aliases = np.empty(count), np.empty(count, np.int32)
+    thresholds, aliases = np.empty(count), np.empty((count, 2), np.int32)
     # Small entries are stacked from the front, and large ones from the back.
     stack, small, large = np.empty(count, np.int32), 0, count
     for choice in range(count):
-        thresholds[choice], aliases[choice] = rates[choice] * (count / total), choice
+        thresholds[choice] = rates[choice] * (count / total)
+        aliases[choice, 0] = aliases[choice, 1] = choice
         if thresholds[choice] < 1:
             stack[small], small = choice, small + 1
         else:
             stack[large - 1], large = choice, large - 1
     while small and large < count:
         taker, giver = stack[small - 1], stack[large]
-        aliases[taker] = giver
+        aliases[taker, 1] = giver
         thresholds[giver] -= 1 - thresholds[taker]
         if thresholds[giver] < 1:
             stack[small - 1], large = giver, large + 1
@@ -107,7 +111,8 @@ def offers(rng: Counter, choices: Lottery, time: float) -> tuple[np.ndarray, np.
     for index in range(count):
         place = fraction(word_at(counter, index)) * len(aliases)
         choice = np.int32(place)
-        drawn[index] = choice if place - choice < thresholds[at(choice)] else aliases[at(choice)]
+        is_alias = place - choice >= thresholds[at(choice)]
+        drawn[index] = aliases[at(choice), at(is_alias)]
     return times[: count + 1], drawn
 
 
