@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from scipy import signal
 
 import stoqjax as sx
+from stoqjax.stats.bins import Bins
 from stoqjax.stats.chains import History, Moments
 
 
@@ -51,3 +53,34 @@ def test_counts_past_float32_stay_exact():
     summary = history.summary(warm_up=0)
     assert summary.draws == 2**25 + 3
     assert summary.mean[0] * summary.draws == pytest.approx(2, rel=1e-6)
+
+
+def binned(draws):
+    bins = Bins(*draws.shape[1:])
+    count = bins.make_room(len(draws))
+    grouped = draws[: count * bins.size].reshape(count, bins.size, *draws.shape[1:])
+    bins.append(grouped.mean(axis=1), grouped.var(axis=1))
+    return bins
+
+
+@pytest.mark.parametrize("memory", [0.0, 0.9, 0.99])
+def test_binned_errors_are_the_scatter_of_correlated_series(memory):
+    noise = np.random.default_rng(0).normal(size=(8192, 300, 4))
+    found = binned(signal.lfilter([1], [1, -memory], noise, axis=0)).averages(1024)
+    assert 0.8 < np.std(found.mean / found.error) < 1.1
+    assert np.median(found.variance) == pytest.approx(1 / (1 - memory**2), rel=0.05)
+
+
+def test_chains_that_keep_apart_widen_the_binned_error():
+    rng = np.random.default_rng(0)
+    offsets = 0.2 * rng.normal(size=(1, 300, 4))
+    found = binned(rng.normal(size=(4096, 300, 4)) + offsets).averages(0)
+    assert np.mean(np.abs(found.mean) < 2 * found.error) > 0.9
+
+
+def test_a_noise_of_zero_mean_is_taken_out_of_the_first_quantity():
+    draws = np.random.default_rng(0).normal(size=(4096, 2, 4))
+    draws[:, 0] += 3 + 10 * draws[:, 1]
+    found = binned(draws).averages(0, 1)
+    assert found.error[0] == pytest.approx(1 / 128, rel=0.3)
+    assert abs(found.mean[0] - 3) < 3 * found.error[0]

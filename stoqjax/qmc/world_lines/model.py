@@ -218,7 +218,7 @@ class Model:
             return "with ones=, every flip must be a hop between two sites, and hops must join all"
         bound = groups.sites.matrix(n_sites) @ ~self.is_free
         doubtful = np.flatnonzero(bound & ~groups.is_simple)
-        if not len(doubtful) or self._is_blockade():
+        if not len(doubtful) or self._is_blockade(0) or self._is_blockade(1):
             return None
         moving = np.flatnonzero(groups.highest)
         rows = np.split(groups.sites.items, groups.sites.starts[1:-1])
@@ -229,11 +229,14 @@ class Model:
             "blockade, and its sites cannot flip alone"
         )
 
-    def _is_blockade(self) -> bool:
-        """Whether only single sites flip, and clearing a bit never forbids a flip."""
+    def _is_blockade(self, empty: int) -> bool:
+        """Whether only single sites flip, and giving a bit this value never forbids a flip."""
         for _, n_flipped, values in self.flips:
-            states, allowed = np.arange(values.shape[1]), np.asarray(values) > 0
-            bits = 1 << np.arange(values.shape[1].bit_length() - 1)
+            allowed = np.asarray(values)[:, :: 1 - 2 * empty] > 0
+            states, bits = (
+                np.arange(allowed.shape[1]),
+                1 << np.arange(allowed.shape[1].bit_length()),
+            )
             if n_flipped > 1 or any((allowed > allowed[:, states & ~bit]).any() for bit in bits):
                 return False
         return True
