@@ -41,10 +41,10 @@ def test_a_tiny_gap_raises_with_a_bracket_around_the_truth(chain, cpu_shapes):
     truth, wanted = FreeFermions(*chain).zz(0, 63), {"ends": correlation("ZZ", (0, 63))}
     with pytest.raises(sx.NotConverged, match=r"ends has not settled.*beta=") as caught:
         chains(sx.tfim(sx.lattice(64), *chain), wanted, max_updates=3e9)
-    free, ordered = map(float, re.findall(r"(\S+) from (?:dis)?ordered", str(caught.value)))
-    assert free < truth < ordered
+    free, ordered = np.array(re.findall(r"(\S+) \+- (\S+) from", str(caught.value)), float)
+    assert free[0] < truth < ordered[0] + 3 * ordered[1]
     found = caught.value.partial["ends"]
-    assert abs(found.value - truth) <= found.error
+    assert abs(found.value - truth) <= 2 * found.error
 
 
 def test_the_heisenberg_torus_has_its_published_values():

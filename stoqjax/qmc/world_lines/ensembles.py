@@ -15,6 +15,8 @@ from stoqjax.stats.bins import Bins
 MAX_R_HAT = 1.1
 # After the time has changed: sweeps that are not recorded, and the fewest that are.
 _BLIND_SWEEPS, _FIRST_DRAWS = 12, 36
+# Other moves than clusters have slow modes, which take this many times the sweeps to show.
+_LOCAL_MOVES = 4
 FEWEST_SWEEPS = _BLIND_SWEEPS + _FIRST_DRAWS
 # Chains have forgotten their start once each holds so many independent stretches.
 _SETTLED_STRETCHES = 4
@@ -44,7 +46,7 @@ class Ensemble:
 
     def __init__(self, plan: Plan, chains: Chains, runner: Runner) -> None:
         self.chains, self._plan, self._runner = chains, plan, runner
-        self.is_mixed, self._fewest = False, _FIRST_DRAWS
+        self.is_mixed, self._fewest = False, _FIRST_DRAWS * (1 if plan.has_labels else _LOCAL_MOVES)
         probes = 1 + plan.n_operators + np.arange(plan.n_probes)
         self._entries = np.delete(np.arange(plan.observables.size + plan.n_probes), probes)
 

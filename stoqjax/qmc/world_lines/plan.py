@@ -48,7 +48,7 @@ class Chains(Protocol):
         """What a sweep of the chains counts towards the budget."""
 
     def set_time(self, time: float) -> None:
-        """Go on from the same paths, stretched to another total time."""
+        """Go on from the same paths, at another total time."""
 
     def advance(self, sweeps: int) -> None: ...
 

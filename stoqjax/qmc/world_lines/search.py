@@ -20,6 +20,7 @@ from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Chains, Plan
 from stoqjax.quantum.observables import ENERGY, Tolerance
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.runner import Runner
+from stoqjax.stats import Estimate
 
 # Without a tolerance, an error may be this share of the value or of the spread of single draws.
 DEFAULT_SHARE = 0.02
@@ -99,7 +100,7 @@ class Search:
         while True:
             found = self._mixed(time)
             allowed, kept = self._allowed(found), fmean(e.kept for e in self.ensembles)
-            is_parted = found.gap > np.sqrt(4 + 2 * self._logs) * found.noise
+            is_parted = found.gap > np.sqrt(6 + 2 * self._logs) * found.noise
             is_short = found.gap * is_parted + found.drift > _TIME_SHARE * allowed
             needs = (found.noise / allowed) ** 2
             if is_open and (self._earlier is None or is_short.any()):
@@ -164,7 +165,7 @@ class Search:
         if self._earlier is not None:
             changes = means - np.stack([values.mean for values in self._earlier])
             doubts = np.hypot(errors, np.stack([values.error for values in self._earlier]))
-            beyond = np.abs(changes) - (1 + np.sqrt(self._logs) / 2)[None] * doubts
+            beyond = np.abs(changes) - (1.5 + np.sqrt(self._logs) / 2)[None] * doubts
             drift = np.maximum(beyond.min(axis=0), 0) * (np.sign(changes[0]) == np.sign(changes[1]))
         # Noise alone parts the ends by about `noise`.
         excess = np.sqrt(np.maximum(gap**2 - (1 + self._logs / 2) * noise**2, 0))
@@ -208,13 +209,15 @@ class Search:
         if self._runner.spent + work <= self._runner.limit and self._fits(time):
             self._runner.announce(work)
             return
-        free, ordered = (ensemble.values.mean[worst] for ensemble in self.ensembles)
+        free, ordered = (
+            Estimate(e.values.mean[worst], e.values.error[worst]) for e in self.ensembles
+        )
         remedy = "raise max_updates, or give" if self._fits(time) else "give"
         if not is_short.any():
             raise NotConverged(f"a second, longer imaginary time is out of reach; {remedy} beta=")
         raise NotConverged(
             f"{self._name(worst)} has not settled by an imaginary time of {found.time:.3g}: it is "
-            f"{free:.4g} from disordered ends and {ordered:.4g} from ordered ones, so the gap is "
+            f"{free} from disordered ends and {ordered} from ordered ones, so the gap is "
             f"tiny or the ground state degenerate; {remedy} beta= for a thermal state"
         )
 

@@ -1,6 +1,7 @@
 """Chains on the cores of every host, run in chunks under the runner's budget and checkpoint."""
 
 import io
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -49,7 +50,9 @@ class HostChains:
         self.n_chains = -(-needed // cores) * cores
         trial = plan.trial(is_ordered, self.n_chains)
         self._moves = Moves.of(plan, trial)
-        self._time, self._is_tempered, self._steps, self._stretched_at = 0.0, False, 0, 0
+        self._time, self._is_tempered, self._steps = math.inf, False, 0
+        # How often the paths are yet to be doubled, or None once they suit the time and the ladder.
+        self._doublings: int | None = None
         self._own = range(self.n_chains)[devices.host_number() :: devices.host_count()]
         bits = straight_lines(trial, plan.model.n_sites)
         rngs = counters(generator(plan.seed, 4, is_ordered), self.n_chains)
@@ -69,13 +72,14 @@ class HostChains:
         return UPDATES_PER_EVENT * self._needed * events
 
     def set_time(self, time: float) -> None:
-        self._time, self._stretched_at = time, self._steps
+        doublings = int(math.log2(max(time / self._time, 1))) * (self._plan.beta is None)
+        self._time, self._doublings = time, (self._doublings or 0) + doublings
 
     def rungs(self) -> int:
         return 1 if self._is_tempered or self._plan.has_labels else len(self._ladder(self._time))
 
     def temper(self) -> None:
-        self._is_tempered, self._stretched_at = True, self._steps
+        self._is_tempered, self._doublings = True, self._doublings or 0
 
     def advance(self, sweeps: int) -> None:
         self._run(sweeps, 1, None, np.empty(0))
@@ -142,9 +146,9 @@ class HostChains:
         period = self._moves.cluster_period(time)
 
         def work(chain: _Chain, first: int, count: int) -> _Chain:
-            ladder = _with_rungs(chain.ladder, len(times))
-            if self._steps + first == self._stretched_at:
-                ladder = ladder._replace(worm_history=np.ones((len(times), 3)))
+            ladder = chain.ladder
+            if self._doublings is not None and not first:
+                ladder = _restarted(ladder, self._doublings, len(times))
             totals = (chain.totals if first else nothing).copy()
             for start in range(first, first + count, batch if add else count):
                 size = min(batch if add else count, first + count - start)
@@ -163,7 +167,7 @@ class HostChains:
             request = first, count, stride, times, nothing.shape
             self._log.work(request, lambda f=first, c=count: self._chunk(work, f, c), self._restore)  # type: ignore[misc]
             self._runner.spend(count * updates)
-        self._steps += draws * stride
+        self._steps, self._doublings = self._steps + draws * stride, None
         if add is None:
             return nothing
         return self._log.result(
@@ -221,16 +225,22 @@ class HostChains:
         return evaluated
 
 
-def _with_rungs(ladder: Ladder, count: int) -> Ladder:
-    """A ladder of another length begins with the measured path on every rung."""
-    if len(ladder.bits) == count:
-        return ladder
-    kinks = ladder.starts[1]
+def _restarted(ladder: Ladder, doublings: int, rungs: int) -> Ladder:
+    """The measured path on every rung, after its middle half has been run back and forth.
+
+    That doubles an open path and keeps it typical. Stretching it would leave too few slow changes,
+    in all chains alike.
+    """
+    times, groups = ladder.times[: ladder.starts[1]], ladder.groups[: ladder.starts[1]]
+    for _ in range(doublings):
+        low, high = np.searchsorted(times, [0.25, 0.75])
+        times = np.concatenate([times[:high], 1.5 - times[low:high][::-1], 1 + times[low:]]) / 2
+        groups = np.concatenate([groups[:high], groups[low:high][::-1], groups[low:]])
     return Ladder(
         ladder.rng,
-        np.tile(ladder.bits[0], (count, 1)),
-        kinks * np.arange(count + 1),
-        np.tile(ladder.times[:kinks], count),
-        np.tile(ladder.groups[:kinks], count),
-        ladder.worm_history,
+        np.tile(ladder.bits[0], (rungs, 1)),
+        len(times) * np.arange(rungs + 1),
+        np.tile(np.minimum(times, 1 - 2.0**-53), rungs),
+        np.tile(groups, rungs),
+        np.ones((rungs, 3)),
     )

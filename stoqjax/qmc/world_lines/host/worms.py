@@ -60,7 +60,7 @@ class _Field(NamedTuple):
     last_bits: Int8[np.ndarray, " nodes"]
     found: Float[np.ndarray, " entries"]
     share: float
-    history: Float[np.ndarray, "3"]
+    leash: float
 
 
 @inner
@@ -79,14 +79,13 @@ def worm_moves(
     # Either end of an operator can be the tail.
     share = len(worms.hoppers) / (2 * count * (1 - 2 * setting.margin))
     links = link(vertices, setting.n_sites)
-    field = _Field(vertices, links, path.bits.copy(), last_bits, found, share, history)
-    leash = history[LEASH]
+    field = _Field(vertices, links, path.bits.copy(), last_bits, found, share, history[LEASH])
     visits = _run(rng, field, worms, setting, count)
-    if history[LEASH] < leash:
-        history[COUNT] = history[LENGTH] = 1.0
-    else:
-        history[COUNT], history[LENGTH] = history[COUNT] + count, history[LENGTH] + visits / size
     reading = Reading(worms.weights.level, events, (0.0, surplus, 0.0))
+    if visits < 0:
+        history[COUNT], history[LENGTH], history[LEASH] = 1.0, 1.0, history[LEASH] / 1.5
+        return path, reading
+    history[COUNT], history[LENGTH] = history[COUNT] + count, history[LENGTH] + visits / size
     return path_of(vertices, field.first_bits), reading
 
 
@@ -104,7 +103,10 @@ def _run(rng: Counter, field: _Field, worms: Worms, setting: Setting, count: int
             origin, stretch = -1.0, first if rises else last
         else:
             continue
-        visits += _crawl(rng, field, worms, setting, signed(site), stretch, rises, origin)
+        length = _crawl(rng, field, worms, setting, signed(site), stretch, rises, origin)
+        if length < 0:
+            return -1
+        visits += length
     return visits
 
 
@@ -119,7 +121,10 @@ def _crawl(
     rises: bool,
     origin: float,
 ) -> int:
-    """Move the head until it meets the tail at time `origin`, or leaves by an end if that is -1."""
+    """Move the head until it meets the tail at time `origin`, or leaves by an end if that is -1.
+
+    Return the vertices visited, or -1 if the worm is trapped.
+    """
     vertices, (starts, tops, top_times, below) = field.vertices, field.links
     tail_site, tail, first_rose, visits = site, stretch, rises, 0
     measures = len(field.found) > 0 and setting.margin < origin < 1 - setting.margin
@@ -137,15 +142,14 @@ def _crawl(
         _TRAPPED * (len(tops) + 16),
     )
     is_leashed = setting.keeps_ones or (origin > 0 and not wraps)
-    centre, alarm = origin if origin > 0 else 1.0 - rises, patience
+    centre = origin if origin > 0 else 1.0 - rises
     while True:
         visits += 1
-        if visits == alarm and not wraps:
-            is_leashed, alarm = True, alarm + patience
-            field.history[LEASH] /= 1.5
+        if visits > patience and not wraps:
+            return -1
         top, ahead = tops[at(stretch - 1 + rises)], top_times[at(stretch - 1 + rises)]
         distance = ((ahead if top >= 0 else 1.0 * rises) - centre) * (2 * rises - 1)
-        if is_leashed & (distance > field.history[LEASH]):
+        if is_leashed & (distance > field.leash):
             rises = not rises
         elif top >= 0:
             vertex = at(top >> 1)
