@@ -72,9 +72,10 @@ def test_binned_errors_are_the_scatter_of_correlated_series(memory):
 
 
 def test_chains_that_keep_apart_widen_the_binned_error():
+    """Moves that can be trapped run twelve chains."""
     rng = np.random.default_rng(0)
-    offsets = 0.2 * rng.normal(size=(1, 300, 4))
-    found = binned(rng.normal(size=(4096, 300, 4)) + offsets).averages(0)
+    offsets = 0.2 * rng.normal(size=(1, 300, 12))
+    found = binned(rng.normal(size=(1024, 300, 12)) + offsets).averages(0)
     assert np.mean(np.abs(found.mean) < 2 * found.error) > 0.9
 
 

@@ -115,6 +115,9 @@ def _error(
     squares = np.where(scale > 0, covariance[0], 1)
     pairs = _grouped(covariance, 2).sum(axis=1) / squares[None]
     time = np.maximum(2 * np.maximum(np.minimum.accumulate(pairs), 0).sum(axis=0) - 1, 1)
+    # The sequence ends where noise first hides it. The chains' means show what lies beyond that.
+    scatter = (deviations.sum(axis=0) ** 2).sum(axis=1) * n_chains / (n_chains - 1) / squares
+    time = np.maximum(time, scatter - 1.5 * time)
     # A variance that comes from a few rare events is as uncertain as one from a few stretches.
     fourths = np.where(scale > 0, ((deviations * deviations) ** 2).sum(axis=(0, 2)), 1e-30)
     stretches = np.minimum(n_bins * n_chains / time, 3 * squares**2 / fourths)
