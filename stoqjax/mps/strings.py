@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import compress
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -43,10 +44,11 @@ def _terms(
     rows, codes = np.nonzero(coefficients)
     sizes = _components(np.abs(matrices), np.abs(dual), locality)[rows, codes]
     words = codes[:, None] >> 2 * np.arange(locality)[::-1] & 3
-    columns = numbers[rows], places[rows], words, coefficients[rows, codes], sizes
+    order = np.argsort(places, axis=1)[rows]
+    ordered = (np.take_along_axis(part, order, axis=1) for part in (places[rows], words))
+    columns = numbers[rows], *ordered, coefficients[rows, codes], sizes
     for number, where, word, value, size in zip(*(c.tolist() for c in columns), strict=True):
-        string = tuple(sorted(pair for pair in zip(where, word, strict=True) if pair[1]))
-        yield (number, string), value, size
+        yield (number, tuple(compress(zip(where, word, strict=True), word))), value, size
 
 
 def _components(matrices: np.ndarray, dual: Letters, locality: int) -> np.ndarray:

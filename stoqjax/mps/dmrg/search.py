@@ -85,7 +85,7 @@ class Search:
             while True:
                 self._climb()
                 shortfall, cause = math.inf, ""
-                if len(self._best.rungs) > 1:
+                if self._can_judge():
                     found, shortfall, cause = self._judge()
                     if shortfall <= 1:
                         return found
@@ -310,13 +310,21 @@ class Search:
         readings = {n: r.allowed(best.readings[-1][n]) for n, r in goal.readings.items()}
         return {ENERGY: goal.energy(best.energy), STATE: goal.distance, **readings}
 
+    def _can_judge(self) -> bool:
+        """One bond is enough for an energy whose truncation costs far less than is allowed."""
+        if len((best := self._best).rungs) > 1 or self._goal.needs_state:
+            return len(best.rungs) > 1
+        return extrapolation.energy(best.rungs)[1] <= self._goal.energy(best.energy) / 10
+
     def _judge(self) -> tuple[Found, float, str]:
         """The estimates, the largest ratio of an error to what is allowed, and its cause."""
         best, readings, rungs = self._best, self._goal.readings, self._best.rungs
         rivals = [trial for trial in self._trials if trial is not best]
         energy, error = extrapolation.energy(rungs)
         values = {ENERGY: np.array([energy])}
-        distance = best.moved * extrapolation.still_to_come(rungs) + _LEAST_DISTANCE
+        distance = best.moved
+        if distance < math.inf:
+            distance = distance * extrapolation.still_to_come(rungs) + _LEAST_DISTANCE
         own: dict[str, Any] = {ENERGY: np.array([error + self._rounding]), STATE: distance}
         for name, reading in readings.items():
             pair = best.readings[0][name], best.readings[-1][name]
