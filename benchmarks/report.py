@@ -9,7 +9,7 @@ from typing import Any
 
 PACKAGES = (
     "stoqjax jax jaxlib optax numpy scipy netket cotengra cotengrust dwave-samplers dwave-system "
-    "numba pyalps peapods thrml hamon torch scikit-learn pandas"
+    "numba pyalps peapods thrml hamon torch scikit-learn pandas physics-tenpy block2"
 )
 
 

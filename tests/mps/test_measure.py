@@ -90,6 +90,16 @@ def test_tiny_gaps_with_default_settings(chain, ends):
     assert abs(found["z"].value) < 1e-12
 
 
+@pytest.mark.parametrize(("seed", "power"), [([6, 400], 4), ([16, 200], 2)])
+def test_weak_links_that_both_starts_could_miss(seed, power):
+    rng = np.random.default_rng(seed)
+    n_sites = int(rng.integers(32, 129))
+    chain = rng.random(n_sites - 1) ** power, rng.random(n_sites) ** power
+    pairs = np.stack(np.triu_indices(n_sites, 1), axis=1)[:: n_sites // 16]
+    found = sx.measure(KEY, ising(*chain), {"zz": correlation("ZZ", pairs)}, method="mps")
+    assert_covers(found["zz"], free_fermions.zz(*chain, pairs), atol=5e-3)
+
+
 @pytest.mark.parametrize("rtol", [1e-4, 1e-8])
 def test_the_bond_follows_the_tolerance(rtol):
     found = sx.measure(KEY, sx.tfim(sx.lattice(64), 1.0), rtol=rtol, method="mps")

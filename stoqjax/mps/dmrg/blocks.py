@@ -15,6 +15,8 @@ from stoqjax.quantum.statevector import VectorProgram
 _MOST_STEPS, _CARD_STEPS = 10, 5
 # Energy differences below this share of the largest coupling are rounding.
 _RESOLUTION = 1e-13
+# The amplitude with which states that the couplings could reach are offered for keeping.
+_OFFER = 1e-6
 
 Site = Float[np.ndarray, "before after bra ket"]
 
@@ -106,7 +108,12 @@ def _update(
         penalty = left.rotation.mT @ penalty @ right.rotation
     state, *figures = _davidson(guess, left, right, kets, penalty, precision)
     if is_fine:  # A density matrix would lose the weights below 1e-16, on which tunnelling rests.
-        vectors, values, _ = xp.linalg.svd(state, full_matrices=state.shape[1] > state.shape[2])
+        offered = xp.concatenate(
+            [state, *(_OFFER * _responses(left, kets) @ state[kets.places])], 2
+        )
+        vectors, values, _ = xp.linalg.svd(
+            offered, full_matrices=offered.shape[1] > offered.shape[2]
+        )
         ranks = xp.pad(values**2, ((0, 0), (0, vectors.shape[2] - values.shape[1])))
         vectors = vectors * left.real[:, :, None]
     else:
@@ -121,6 +128,16 @@ def _update(
 
 
 update = VectorProgram(_update, static=(6,))
+
+
+def _responses(block: Enlarged, kets: Lookup) -> Operators:
+    """How far each coupling would mix the block's levels, to first order but at most fully.
+
+    A distant cluster that flips at almost no cost then stays in the basis, though the state has no
+    weight there yet, until the sweep reaches whatever it is weakly tied to.
+    """
+    costs = block.levels[None, :, :, None] - block.levels[kets.places][:, :, None]
+    return block.couplings / (abs(costs) + abs(block.couplings) + _RESOLUTION)
 
 
 def _davidson(

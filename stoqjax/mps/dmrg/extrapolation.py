@@ -13,6 +13,8 @@ Values = Float[np.ndarray, " entries"]
 _LOSSES = 2.5
 # Less progress than this between two bonds is noise, and must not stretch the extrapolation.
 _WORST_RATIO = 0.8
+# A gap this far below the largest coupling comes from a weak link.
+_WEAK, _SLACK = 1e-2, 3
 
 
 class Rung(NamedTuple):
@@ -57,6 +59,19 @@ def reading(rungs: Sequence[Rung], before: Values, now: Values) -> tuple[Values,
     ratio, change = _ratio(rungs), now - before
     changes = np.maximum(np.abs(change), np.sqrt(np.mean(change**2)))
     return now + change * ratio / (1 - ratio), changes * still_to_come(rungs)
+
+
+def unseen(rungs: Sequence[Rung], gap: float) -> float:
+    """The change in a reading of size 1 that both bonds may have missed alike.
+
+    That is the discarded weight, unless a weak link makes the gap small. Its share of the state
+    must be built up beside the rest, so the last bond shows it only as finely as the one before
+    showed the rest. It is at most the residual over the gap.
+    """
+    before, last = (rung.discarded for rung in rungs[-2:])
+    return (
+        last if gap > _WEAK else min(_SLACK * math.sqrt(before), math.sqrt(last) / (gap + 1e-300))
+    )
 
 
 def still_to_come(rungs: Sequence[Rung]) -> float:

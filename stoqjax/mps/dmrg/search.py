@@ -40,6 +40,8 @@ _SAME_VALLEY, _MARGIN, _UNCANCELLED = 0.3, 3, 0.25
 # From this bond on, errors must fall by so much over two bonds.
 _PATIENT_BOND, _PROGRESS = 48, 0.7
 _SAMPLES = 64
+# The change of the state in a sweep that ends the first bond.
+_ROUGH = 3e-4
 
 
 @dataclass
@@ -75,7 +77,6 @@ class Search:
         # The least gap in each sector. It may show from one start only.
         self._gaps: dict[int, float] = defaultdict(lambda: math.inf)
         self._penalty: list[Tensor] | None = None
-        self._finest = min(goal.distance, 1e-2)
         mean, depth = rough_energy(model.stoquastic)
         self._guess, self._work = mean - depth, 0.0
 
@@ -228,11 +229,13 @@ class Search:
                 return None
         if len(done) > len(floors):
             last = done[-1]
-            is_calm = last.moved <= 3 * last.discarded + (0.1 * self._finest) ** 2
-            # A falling gap is a low state that is only now being built up.
-            is_calm = not is_careful or (is_calm and last.gap > done[-2].gap / 2)
+            # A weak link's share grows from next to nothing, so past the first bond the state must
+            # come to rest. A falling gap is such a low state, which is only now being built up.
+            blur = _ROUNDING / (last.gap + _ROUNDING) + _LEAST_READING
+            rest = blur if trial.rungs else _ROUGH
+            is_calm = last.moved <= 5 * last.discarded + rest**2 and last.gap > done[-2].gap / 2
             is_low = _remainder(trial, done) <= max(last.loss, 0.2 * allowed)
-            if (is_low and is_calm) or len(done) == _MOST_SWEEPS:
+            if (is_low and (is_calm or not is_careful)) or len(done) == _MOST_SWEEPS:
                 return None
         work = done[-1].work if done else self._work
         self._runner.reserve(work, f"matrix products of bond {self._bond}")
@@ -246,8 +249,6 @@ class Search:
             lambda: {n: r.read(store.state(trial.name)) for n, r in readings.items()}
         )
         trial.readings = [*trial.readings[-1:], values]
-        for name, reading in readings.items():
-            self._finest = min(self._finest, reading.allowed(values[name]) / reading.spread)
         if self._goal.distance < math.inf and len(trial.rungs) > 1:
             trial.moved = self._distance(trial.name, f"{trial.name} before")
 
@@ -329,7 +330,8 @@ class Search:
         for name, reading in readings.items():
             pair = best.readings[0][name], best.readings[-1][name]
             values[name], own[name] = extrapolation.reading(rungs, *pair)
-            own[name] += reading.spread * (rungs[-1].discarded + _LEAST_READING)
+            unseen = extrapolation.unseen(rungs, self._gaps[best.total])
+            own[name] += reading.spread * (unseen + _LEAST_READING)
         blur = min(_ROUNDING / (self._gaps[best.total] + 1e-300), 1)
         spreads = {STATE: 1.0} | {name: reading.spread for name, reading in readings.items()}
         sources = [
