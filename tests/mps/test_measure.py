@@ -90,7 +90,9 @@ def test_tiny_gaps_with_default_settings(chain, ends):
     assert abs(found["z"].value) < 1e-12
 
 
-@pytest.mark.parametrize(("seed", "power"), [([6, 400], 4), ([16, 200], 2)])
+@pytest.mark.parametrize(
+    ("seed", "power"), [([6, 400], 4), pytest.param([16, 200], 2, marks=pytest.mark.slow)]
+)
 def test_weak_links_that_both_starts_could_miss(seed, power):
     rng = np.random.default_rng(seed)
     n_sites = int(rng.integers(32, 129))
@@ -185,6 +187,7 @@ def test_the_state_is_within_its_stated_error():
     assert np.linalg.norm(contracted(found.state) - truth) <= found.error <= 1e-2
 
 
+@pytest.mark.slow
 def test_limits_name_their_cause():
     with pytest.raises(sx.NotConverged, match="max_updates"):
         sx.measure(KEY, sx.xxz(sx.lattice(6, 6)), rtol=1e-9, method="mps", max_updates=3e8)

@@ -48,6 +48,7 @@ def test_the_gaps_of_the_smallest_multiplets(n_sites, method):
     assert found.value == pytest.approx(0 if n_sites > 1 else 2, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_a_long_chain():
     chain = np.ones(39), np.linspace(1.0, 1.3, 40)
     found = sx.measure(KEY, ising(*chain), {"gap": gap()})
