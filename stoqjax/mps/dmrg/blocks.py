@@ -136,8 +136,9 @@ def _responses(block: Enlarged, kets: Lookup) -> Operators:
     A distant cluster that flips at almost no cost then stays in the basis, though the state has no
     weight there yet, until the sweep reaches whatever it is weakly tied to.
     """
+    xp = namespace(block.levels)
     costs = block.levels[None, :, :, None] - block.levels[kets.places][:, :, None]
-    return block.couplings / (abs(costs) + abs(block.couplings) + _RESOLUTION)
+    return block.couplings / (xp.abs(costs) + xp.abs(block.couplings) + _RESOLUTION)
 
 
 def _davidson(

@@ -59,7 +59,7 @@ def rotated(operators: Operators, vectors: Matrices, kets: Lookup) -> Operators:
     """The operators between these vectors. `kets` gives each one's ket for each sector."""
     if not _is_uneven(vectors):
         return vectors.mT[None] @ (operators @ kets.of(vectors))
-    rows, columns = _extents(vectors.any(axis=2)), _extents(vectors.any(axis=1))
+    rows, columns = (_extents(np.count_nonzero(vectors, axis=axis)) for axis in (2, 1))
     parts = [v[:r, :c] for v, r, c in zip(vectors, rows, columns, strict=True)]
     made = np.zeros((*operators.shape[:2], vectors.shape[2], vectors.shape[2]))
     for channels, bra, ket in _runs(kets):
@@ -99,7 +99,7 @@ def eigh(matrices: Matrices, real: Float[Array, "sectors size"]) -> tuple[Array,
             found = np.linalg.eigh(matrices[sector][rows][:, rows])
             values[sector, : len(rows)], vectors[sector, rows, : len(rows)] = found
         return values, vectors, is_real
-    ceiling = 1e-30 + 2 * abs(matrices).sum(axis=2).max()
+    ceiling = 1e-30 + 2 * xp.abs(matrices).sum(axis=2).max()
     padding = (ceiling * (1 - real))[:, :, None] * _identity(real.shape[1])
     values, vectors = xp.linalg.eigh(matrices + padding)
     return values * is_real, vectors * (real[:, :, None] * is_real[:, None]), is_real

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from stoqjax.arrays import Array
+from stoqjax.arrays import Array, Scalar
 from stoqjax.mps.dmrg import blocks
 from stoqjax.mps.dmrg.chains import Chain, resized
 from stoqjax.mps.dmrg.frames import Frame
@@ -187,7 +187,7 @@ class Sweeper:
         charges: Charges,
         tensor: Array,
         operators: Array,
-        shift: Array,
+        shift: Scalar,
     ) -> _Block:
         overlaps = block.overlaps
         if self._penalties:
