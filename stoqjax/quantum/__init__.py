@@ -5,7 +5,7 @@ from stoqjax.quantum.conversions import convert, to_boltzmann_machine, to_dbm, t
 from stoqjax.quantum.frustration import is_frustration_free
 from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.imaginary_time import trotter
-from stoqjax.quantum.models import lattice, rydberg, tfim, xxz
+from stoqjax.quantum.models import lattice, positions, rydberg, sublattices, tfim, xxz
 from stoqjax.quantum.parent import classical_hamiltonian, gibbs_machine, parent_hamiltonian
 from stoqjax.quantum.sectors import Sector
 
@@ -20,7 +20,9 @@ __all__ = [
     "is_frustration_free",
     "lattice",
     "parent_hamiltonian",
+    "positions",
     "rydberg",
+    "sublattices",
     "tfim",
     "to_boltzmann_machine",
     "to_dbm",

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from stoqjax.arrays import Array, is_traced, namespace, real_array
 from stoqjax.errors import InvalidInput
 from stoqjax.machines.labels import labels_of
+from stoqjax.quantum.models.lattices import check_graph, sublattices
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -30,8 +31,8 @@ class ModelGraph:
     """Sites follow `list(graph.nodes)`. It notes what is read, so that nothing is passed over."""
 
     def __init__(self, graph: "nx.Graph", ignore: Iterable[Hashable]) -> None:
-        if not hasattr(graph, "nodes") or not hasattr(graph, "edges"):
-            raise InvalidInput(f"expected a networkx graph, not {type(graph).__name__}")
+        check_graph(graph)
+        self._graph = graph
         self.nodes, self.edges = list(graph.nodes), list(graph.edges())
         site_of = {node: site for site, node in enumerate(self.nodes)}
         self.sites = np.arange(len(self.nodes), dtype=np.int32)[:, None]
@@ -66,6 +67,16 @@ class ModelGraph:
             given = [attributes[name] for attributes in self._attributes[owner]]
         self._read[owner].append(found := one_each(given, owners, what, owner))
         return found
+
+    def alternating_signs(self) -> Float[np.ndarray, " sites"]:
+        """+1 on sublattice 0 and -1 on sublattice 1, where every edge joins the two."""
+        labels = sublattices(self._graph)
+        if labels.max() > 1 or np.any(labels[self.pairs[:, 0]] == labels[self.pairs[:, 1]]):
+            raise InvalidInput(
+                "a staggered field needs two sublattices with every edge between them, unlike a "
+                "lattice with triangles or an odd periodic side; give `longitudinal` for each site"
+            )
+        return 1.0 - 2 * labels
 
     def check_nothing_is_left(self) -> None:
         """Refuse the attributes that look like terms, unless their values have been used."""

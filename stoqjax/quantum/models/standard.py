@@ -1,36 +1,21 @@
 """Standard models on networkx graphs. Sites follow `list(graph.nodes)`."""
 
-import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stoqjax.arrays import Array, is_traced, positive_number, real_array, whole_number
-from stoqjax.errors import InvalidInput, TooLarge
+from stoqjax.arrays import Array, is_traced, real_array
+from stoqjax.errors import InvalidInput
 from stoqjax.quantum.hamiltonian import Hamiltonian, pauli_terms
+from stoqjax.quantum.models import lattices
+from stoqjax.quantum.models.distances import pair_distances
 from stoqjax.quantum.models.parameters import ModelGraph, Parameter, one_each
-from stoqjax.quantum.terms import NEGATIVE, Terms, check_size
+from stoqjax.quantum.terms import NEGATIVE, Terms
 
 if TYPE_CHECKING:
     import networkx as nx
-
-MAX_LATTICE_SITES = 2**20
-
-
-def lattice(*sides: int, periodic: bool = False) -> "nx.Graph":
-    """The networkx graph of a box, with the last coordinate changing fastest.
-
-    Periodic boundaries add nothing along a side of 1 or 2: each pair of sites has at most one bond.
-    """
-    import networkx as nx
-
-    lengths = [whole_number(side, "a lattice's side", 1) for side in sides]
-    if math.prod(lengths) > MAX_LATTICE_SITES:
-        raise TooLarge(f"the lattice is past the limit of {MAX_LATTICE_SITES:,} sites")
-    lengths = [length for length in reversed(lengths) if length > 1] or [1]
-    return nx.grid_graph(lengths, periodic=[periodic and length > 2 for length in lengths])
 
 
 def tfim(
@@ -38,6 +23,8 @@ def tfim(
     field: Parameter,
     coupling: Parameter | None = None,
     *,
+    longitudinal: Parameter | None = None,
+    staggered: Parameter | None = None,
     ignore: Iterable[Hashable] = (),
 ) -> Hamiltonian:
     """The transverse-field Ising model, `-coupling sum ZZ - field sum X`.
@@ -46,11 +33,15 @@ def tfim(
     order of `graph.nodes` or `graph.edges`, a mapping from them, or the name of an attribute. By
     default the coupling is each edge's `weight`, or 1. Other attributes that look like terms are
     refused, unless they are listed in `ignore`.
+
+    `longitudinal` adds `-longitudinal sum Z`. `staggered` does the same on sublattice 0, and the
+    opposite on sublattice 1. Both are given like `field`.
     """
     model = ModelGraph(graph, ignore)
     batches = [
         _strings("ZZ", model.pairs, -model.couplings(coupling), model.edges),
         _strings("X", model.sites, -model.values(field, "field", "site"), model.nodes),
+        *_z_fields(model, longitudinal, staggered),
     ]
     model.check_nothing_is_left()
     return Hamiltonian.from_batches(batches, len(model.nodes))
@@ -61,22 +52,28 @@ def xxz(
     coupling: Parameter | None = None,
     anisotropy: Parameter = 1.0,
     *,
+    longitudinal: Parameter | None = None,
+    staggered: Parameter | None = None,
     ignore: Iterable[Hashable] = (),
 ) -> Hamiltonian:
-    """`coupling sum (XX + YY + anisotropy ZZ)`, each a number or one per edge as in `tfim`."""
+    """`coupling sum (XX + YY + anisotropy ZZ)`, each a number or one per edge as in `tfim`.
+
+    `longitudinal` and `staggered` add the same fields as in `tfim`.
+    """
     model = ModelGraph(graph, ignore)
     exchange = model.couplings(coupling)
     axial = exchange * model.values(anisotropy, "anisotropy", "edge")
+    fields = _z_fields(model, longitudinal, staggered)
     model.check_nothing_is_left()
     strengths = {"XX": exchange, "YY": exchange, "ZZ": axial}
     batches = [
         _strings(name, model.pairs, values, model.edges) for name, values in strengths.items()
     ]
-    return Hamiltonian.from_batches(batches, len(model.nodes))
+    return Hamiltonian.from_batches(batches + fields, len(model.nodes))
 
 
 def rydberg(
-    positions: ArrayLike | Array,
+    positions: "ArrayLike | Array | nx.Graph",
     rabi: Parameter,
     detuning: Parameter,
     c6: Parameter,
@@ -87,24 +84,23 @@ def rydberg(
     Bit 1 is the Rydberg state, `n = |1><1|`. `positions` has shape (atoms,) or (atoms, dimensions).
     `rabi` and `detuning` are numbers or one per atom. Every pair interacts, unless it is further
     apart than `cutoff`.
+
+    A graph stands for the `pos` of its nodes, which may then key `rabi` and `detuning`. On a
+    periodic `lattice`, each pair interacts once, by the shortest way around.
     """
+    names, periods = None, ()
+    if hasattr(positions, "nodes"):
+        graph = cast("nx.Graph", positions)
+        names, periods = list(graph.nodes), graph.graph.get("periods", ())
+        positions = lattices.positions(graph)
     points = real_array(positions, "positions")
     if points.ndim not in (1, 2) or not len(points):
         raise InvalidInput("positions must have shape (atoms,) or (atoms, dimensions)")
     points = points.reshape(len(points), -1)
-    atoms = range(len(points))
+    atoms = names or range(len(points))
     if not is_traced(points) and not np.isfinite(points).all():
         raise InvalidInput("positions must be finite")
-    if cutoff is None:
-        check_size(len(atoms) * (len(atoms) - 1) // 2, 2, "a pair")
-        pairs = np.stack(np.triu_indices(len(atoms), 1), axis=1).astype(np.int32)
-    else:
-        from scipy.spatial import KDTree
-
-        # The margin keeps pairs that lie at the cutoff but for rounding.
-        radius = positive_number(cutoff, "cutoff") * (1 + 1e-9)
-        pairs = KDTree(points).query_pairs(radius, output_type="ndarray")
-    squared = ((points[pairs[:, 0]] - points[pairs[:, 1]]) ** 2).sum(axis=1)
+    pairs, squared = pair_distances(points, periods, cutoff)
     if not is_traced(squared) and not squared.all():
         raise InvalidInput(f"atoms {tuple(pairs[squared.argmin()].tolist())} share a position")
 
@@ -120,6 +116,20 @@ def rydberg(
         excited(pairs.astype(np.int32), one_each(c6, pairs, "c6", "pair") / squared**3),
     ]
     return Hamiltonian.from_batches(batches, len(atoms))
+
+
+def _z_fields(
+    model: ModelGraph, longitudinal: Parameter | None, staggered: Parameter | None
+) -> list[Terms]:
+    fields = []
+    if longitudinal is not None:
+        fields.append(model.values(longitudinal, "longitudinal", "site"))
+    if staggered is not None:
+        values = model.values(staggered, "staggered", "site")
+        # A scan may pass 0 on any lattice.
+        if is_traced(values) or values.any():
+            fields.append(values * model.alternating_signs())
+    return [_strings("Z", model.sites, -values, model.nodes) for values in fields]
 
 
 def _strings(
