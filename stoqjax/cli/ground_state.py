@@ -1,29 +1,24 @@
 """`stoqjax ground-state`: the energy and other observables of a model or a file of Pauli terms."""
 
 import json
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 import jax
 
-from stoqjax import io
+from stoqjax.cli.bit_order import read_problem
 from stoqjax.cli.files import BIT_ORDER, SEED
+from stoqjax.cli.models import MODELS, OPTIONS, build_model, take_settings
 from stoqjax.cli.observables import parse_observables, parse_tolerances
-from stoqjax.errors import InvalidInput
 from stoqjax.ground import Measurement, measure, methods
 from stoqjax.ground.measurement import MAX_UPDATES
 from stoqjax.io.text import BitOrder
-from stoqjax.quantum import Hamiltonian, Sector, lattice, tfim, xxz
-from stoqjax.quantum.observables import DEFAULT_RTOL, ENERGY
+from stoqjax.quantum import Hamiltonian, Sector, tfim
+from stoqjax.quantum.observables import DEFAULT_RTOL, ENERGY, Observable
 from stoqjax.quantum.sectors import with_ones
 
-MODELS: dict[str, tuple[Callable[..., Hamiltonian], dict[str, float]]] = {
-    "tfim": (tfim, {"field": 1.0, "coupling": 1.0}),
-    "xxz": (xxz, {"coupling": 1.0, "anisotropy": 1.0}),
-}
 METHOD_NAMES = list(dict.fromkeys(method.name for method in methods.METHODS))
 METHODS = {
     "exact": "exact diagonalisation",
@@ -33,13 +28,8 @@ METHODS = {
 }
 
 
-@click.command("ground-state")
+@click.command("ground-state", params=list(OPTIONS))
 @click.argument("model")
-@click.option("--lattice", "sides", metavar="SIDES", help="Such as 10 (a chain), 12x12 or 4x4x4.")
-@click.option("--periodic", is_flag=True, help="Join opposite sides; the default is open.")
-@click.option("--field", type=float, help="Transverse field of tfim; default 1.")
-@click.option("--coupling", type=float, help="Coupling of tfim or xxz; default 1.")
-@click.option("--anisotropy", type=float, help="Weight of ZZ in xxz; default 1.")
 @click.option("--beta", type=float, help="Inverse temperature; default: the ground state.")
 @click.option("--ones", type=int, help="Fix a conserved number of ones.")
 @click.option(
@@ -64,21 +54,15 @@ METHODS = {
 @click.option("--max-updates", type=float, default=MAX_UPDATES, help="Work limit; default 1e11.")
 @click.option("--checkpoint", type=click.Path(dir_okay=False), help="Save here, and resume.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def ground_state(
-    model: str, sides: str | None, periodic: bool, seed: int, as_json: bool, **options: Any
-) -> None:
+def ground_state(model: str, seed: int, as_json: bool, **options: Any) -> None:
     """Print the energy of MODEL and other observables, with their error bars.
 
-    MODEL is tfim, xxz, a saved Hamiltonian, or a file of Pauli terms such as -1.5 [X0 Z1].
+    MODEL is tfim, xxz, rydberg, a saved Hamiltonian, or a file of Pauli terms like -1.5 [X0 Z1].
     """
-    given = {name: options.pop(name) for name in ("field", "coupling", "anisotropy")}
-    parameters = {name: value for name, value in given.items() if value is not None}
+    settings = take_settings(options)
     bit_order, observed = options.pop("bit_order"), options.pop("observe")
-    if bit_order and model.lower() in MODELS and not observed:
-        raise click.UsageError("--bit-order applies only to a file of Pauli terms")
-    operator, title = _hamiltonian(model, sides, periodic, parameters, bit_order)
+    operator, observables, title = _problem(model, settings, observed, bit_order)
     hamiltonian, options["ones"] = with_ones(operator, options["ones"])
-    observables = parse_observables(observed, hamiltonian, bit_order)
     options |= {name: parse_tolerances(options[name], f"--{name}") for name in ("rtol", "atol")}
     result = measure(jax.random.key(seed), hamiltonian, observables, **options)
     state = {name: options[name] for name in ("beta", "ones") if options[name] is not None}
@@ -96,29 +80,21 @@ def _entry(result: Measurement, name: str) -> dict[str, Any]:
     return {"value": result[name].value, "error": result[name].error} | chosen
 
 
-def _hamiltonian(
-    model: str, sides: str | None, periodic: bool, parameters: dict[str, float], bit_order: BitOrder
-) -> tuple[Hamiltonian | Sector, str]:
+def _problem(
+    model: str, settings: dict[str, Any], observed: Sequence[str], bit_order: BitOrder
+) -> tuple[Hamiltonian | Sector, dict[str, Observable], str]:
     if model.lower() not in MODELS:
         if not Path(model).is_file():
             raise click.UsageError(f"{model!r} is neither a file nor one of {', '.join(MODELS)}")
-        if sides or periodic or parameters:
+        if settings:
             raise click.UsageError("a file fixes the whole model; drop the lattice and couplings")
-        if not isinstance(found := io.read_model(model, bit_order=bit_order), Hamiltonian | Sector):
-            raise InvalidInput(
-                f"expected a Hamiltonian, but {model} holds a {type(found).__name__}"
-            )
-        return found, model
-    build, defaults = MODELS[model.lower()]
-    if foreign := parameters.keys() - defaults.keys():
-        raise click.UsageError(f"--{foreign.pop()} does not apply to {model}")
-    if not sides or not re.fullmatch(r"[0-9]{1,12}([xX][0-9]{1,12})*", sides):
-        raise click.UsageError("--lattice must give the sides, such as 10 or 12x12")
-    graph = lattice(*map(int, sides.lower().split("x")), periodic=periodic)
-    settings = defaults | parameters
-    words = [f"{model.lower()} {sides}", "periodic" if periodic else "open"]
-    words += [f"{name} {value:g}" for name, value in settings.items()]
-    return build(graph, **settings), ", ".join(words)
+        return *read_problem(model, observed, bit_order), model
+    if bit_order and not observed:
+        raise click.UsageError("--bit-order applies only to a file of Pauli terms")
+    hamiltonian, graph, title = build_model(model.lower(), settings)
+    # Atoms interact beyond their neighbours, so a staggered order follows the lattice's bonds.
+    bonds = tfim(graph, 0.0) if graph and observed else hamiltonian
+    return hamiltonian, parse_observables(observed, bonds, bit_order), title
 
 
 def _report(title: str, n_sites: int, names: list[str], result: Measurement) -> str:
