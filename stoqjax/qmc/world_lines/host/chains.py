@@ -16,6 +16,7 @@ from stoqjax.qmc.world_lines.ends import straight_lines
 from stoqjax.qmc.world_lines.estimators import HIGHEST_POWER, N_NOISES, Snapshots
 from stoqjax.qmc.world_lines.host.moves import Moves
 from stoqjax.qmc.world_lines.host.sweeps import Ladder, Schedule, sweep
+from stoqjax.qmc.world_lines.host.worms import HISTORY
 from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Plan
 from stoqjax.quantum.observables import Function, Order, evaluate_compiled
 from stoqjax.runtime import devices
@@ -58,7 +59,10 @@ class HostChains:
         rngs = counters(generator(plan.seed, 4, is_ordered), self.n_chains)
         no_kinks = np.zeros(2, np.int64), np.empty(0), np.empty(0, np.int32)
         self._chains = [
-            _Chain(Ladder(rngs[chain], bits[chain, None], *no_kinks, np.ones((1, 3))), np.empty(0))
+            _Chain(
+                Ladder(rngs[chain], bits[chain, None], *no_kinks, np.ones((1, HISTORY))),
+                np.empty(0),
+            )
             for chain in self._own
         ]
         self._log = runner.log(plan.identity if runner.checkpoint else None, self._moves, bits)
@@ -242,5 +246,5 @@ def _restarted(ladder: Ladder, doublings: int, rungs: int) -> Ladder:
         len(times) * np.arange(rungs + 1),
         np.tile(np.minimum(times, 1 - 2.0**-53), rungs),
         np.tile(groups, rungs),
-        np.ones((rungs, 3)),
+        np.ones((rungs, HISTORY)),
     )

@@ -25,7 +25,7 @@ class Ladder(NamedTuple):
     starts: Int[np.ndarray, " rungs+1"]
     times: Float[np.ndarray, " kinks"]
     groups: Int[np.ndarray, " kinks"]
-    worm_history: Float[np.ndarray, "rungs 3"]
+    worm_history: Float[np.ndarray, "rungs history"]
 
 
 class Schedule(NamedTuple):

@@ -24,11 +24,13 @@ from stoqjax.runtime.sequential import Counter, in_place, inner, uniform
 
 # The worms of a sweep visit each vertex about so often.
 _VISITS = 2.0
+# Starting a worm takes as long as so many visits.
+_START = 4
 # A worm with so many visits to each vertex has found a lower sector, and would stay there.
 _TRAPPED = 40
-# A history counts earlier worms, adds up their visits to a vertex, and holds the leash: how far in
-# time a head may go from its tail. It starts as ones, and settles.
-COUNT, LENGTH, LEASH = range(3)
+# A history counts earlier worms, and adds up their visits to a vertex, for closed ones and then for
+# those from an end. Last is the leash: how far in time a head may go. It starts as ones, and settles.
+COUNT, LENGTH, LEASH, HISTORY = 0, 2, 4, 5
 
 
 class Sightings(NamedTuple):
@@ -70,33 +72,37 @@ def worm_moves(
     time: float,
     worms: Worms,
     setting: Setting,
-    history: Float[np.ndarray, "3"],
+    history: Float[np.ndarray, " history"],
     found: Float[np.ndarray, " entries"],
 ) -> tuple[Path, Reading]:
     vertices, last_bits, events, surplus = scatter(rng, path, worms.weights, setting.sites, time)
-    size = len(vertices.times) + len(worms.hoppers)
-    count = int(_VISITS * history[COUNT] / history[LENGTH]) + 1
-    # Either end of an operator can be the tail.
-    share = len(worms.hoppers) / (2 * count * (1 - 2 * setting.margin))
-    links = link(vertices, setting.n_sites)
-    field = _Field(vertices, links, path.bits.copy(), last_bits, found, share, history[LEASH])
-    visits = _run(rng, field, worms, setting, count)
-    reading = Reading(worms.weights.level, events, (0.0, surplus, 0.0))
-    if visits < 0:
-        history[COUNT], history[LENGTH], history[LEASH] = 1.0, 1.0, history[LEASH] / 1.5
-        return path, reading
-    history[COUNT], history[LENGTH] = history[COUNT] + count, history[LENGTH] + visits / size
-    return path_of(vertices, field.first_bits), reading
+    size, links = len(vertices.times) + len(worms.hoppers), link(vertices, setting.n_sites)
+    reading, bits = Reading(worms.weights.level, events, (0.0, surplus, 0.0)), path.bits.copy()
+    # Open time also takes worms that run from an end to an end, and so change the sector.
+    for from_end in range(2 - setting.ends.is_periodic):
+        count = int(_VISITS * history[COUNT + from_end] / history[LENGTH + from_end]) + 1
+        # Either end of an operator can be the tail.
+        share = len(worms.hoppers) / (2 * count * (1 - 2 * setting.margin))
+        field = _Field(vertices, links, bits, last_bits, found, share, history[LEASH])
+        visits = _run(rng, field, worms, setting, count, from_end > 0)
+        if visits < 0:
+            history[LEASH] /= 1.5
+            history[COUNT + from_end] = history[LENGTH + from_end] = 1.0
+            return path, reading
+        history[COUNT + from_end] += count
+        history[LENGTH + from_end] += visits / size
+    return path_of(vertices, bits), reading
 
 
 @in_place
-def _run(rng: Counter, field: _Field, worms: Worms, setting: Setting, count: int) -> int:
-    """Open time also takes worms that run from an end to an end, and so change the sector."""
-    links, visits = field.links, 0
-    for number in range(count if setting.ends.is_periodic else 2 * count):
+def _run(
+    rng: Counter, field: _Field, worms: Worms, setting: Setting, count: int, from_end: bool
+) -> int:
+    links, visits = field.links, _START * count
+    for _ in range(count):
         site, rises = worms.hoppers[int(uniform(rng) * len(worms.hoppers))], uniform(rng) < 0.5
         first, last = links.starts[site], links.starts[site + 1] - 1
-        if setting.ends.is_periodic or number % 2:
+        if not from_end:
             origin = uniform(rng)
             stretch = first + count_before(links.top_times, first, last - first, origin)
         elif _flips_end(rng, field, worms, setting.ends.factors, site, not rises):
