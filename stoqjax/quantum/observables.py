@@ -227,7 +227,9 @@ def function_range(function: Function, n_sites: int) -> Float[np.ndarray, " entr
     if isinstance(function, Order):
         return np.abs(function.pattern).mean(keepdims=True) ** function.power
     values = np.asarray(evaluate_compiled((function,), probes(n_sites).T), float)
-    return np.ptp(np.where(np.isfinite(values), values, 0), axis=1)
+    values = np.where(np.isfinite(values), values, 0)
+    # What these few states never change may yet be the indicator of a rare one.
+    return np.where(np.ptp(values, axis=1) > 0, np.ptp(values, axis=1), 1.0 * (values[:, 0] == 0))
 
 
 evaluate_compiled = Program(evaluate, static=(0,))

@@ -130,3 +130,50 @@ def test_tempered_lines_and_functions_resume_bit_for_bit(tmp_path, monkeypatch):
 def test_a_time_that_would_not_fit_is_refused_at_once():
     with pytest.raises(sx.TooLarge, match="smaller beta"):
         chains(sx.tfim(sx.lattice(30), 1.0), beta=1e9)
+
+
+def hops(pairs, anisotropy=0.0):
+    return sx.xxz(nx.Graph(pairs), -0.5, anisotropy)
+
+
+def test_fixed_ones_that_separate_are_seen_to():
+    ferromagnet = hops([(site, site + 1) for site in range(11)], 1.05)
+    wanted = {"ends": correlation("ZZ", (0, 11))}
+    truth = sx.measure(KEY, ferromagnet, wanted, ones=6)["ends"].value
+    found = chains(ferromagnet, wanted, 1e-2, ones=6, atol={"ends": 0.05})["ends"]
+    assert_covers(found, truth, atol=0.05)
+
+
+def test_weak_singlets_are_not_taken_for_settled(cpu_shapes):
+    graph = nx.path_graph(10)
+    graph.add_edge(0, 3)
+    heisenberg = sx.xxz(graph, [1e-3 if min(edge) < 4 else 1.0 for edge in graph.edges])
+    wanted = {"zz": correlation("ZZ", [(0, 1), (0, 2)])}
+    truth = sx.measure(KEY, heisenberg, wanted)["zz"].value
+    assert_covers(chains(heisenberg, wanted, atol={"zz": 0.05})["zz"], truth, atol=0.05)
+
+
+@pytest.mark.parametrize(("beta", "ones"), [(1.0, None), (0.5, 2), (0.01, 2)])
+def test_worms_sight_every_state(beta, ones):
+    repulsion = sx.Hamiltonian.from_paulis([("ZZ", (site, site + 2), 0.5) for site in range(4)])
+    bosons = hops([(site, site + 1) for site in range(5)], -1.0) + repulsion
+    wanted = {"hop": correlation("XX+YY", [(0, 2), (1, 4)])}
+    truth = sx.measure(KEY, bosons, wanted, beta=beta, ones=ones)["hop"].value
+    found = chains(bosons, wanted, beta=beta, ones=ones, atol={"hop": 0.004, "energy": 0.5})["hop"]
+    assert_covers(found, truth, atol=0.004)
+
+
+def test_a_parity_that_weak_fields_cannot_change_is_refused():
+    flips = [("XXXX", sites, -1) for sites in ((0, 1, 2, 3), (2, 3, 4, 5), (0, 1, 4, 5))]
+    stars = sx.Hamiltonian.from_paulis(flips + [("X", (site,), -0.1) for site in range(6)])
+    with pytest.raises(sx.TooLarge, match="can be undone"):
+        chains(stars, beta=0.7)
+
+
+def test_an_event_that_was_never_seen_has_an_error():
+    chain, wanted = (
+        sx.tfim(sx.lattice(12), 0.5),
+        {"rare": lambda x: jnp.all(x == jnp.arange(12) % 2)},
+    )
+    truth = sx.measure(KEY, chain, wanted)["rare"].value
+    assert_covers(chains(chain, wanted, 1e-2)["rare"], truth, atol=0.01)

@@ -19,11 +19,13 @@ _SOFT = 1.5
 class Trial(NamedTuple):
     """An amplitude `exp(-sum of tables)`, summed over the hidden nodes, which follow the sites.
 
-    `states` are some that it allows, for chains to begin from.
+    `states` are some that it allows, for chains to begin from. If it `is_shuffled`, its factors are
+    pairs of opposite bits, and it is summed over all ways to match their first and second nodes.
     """
 
     factors: list[Batch]
     states: Int8[np.ndarray, "chains nodes"]
+    is_shuffled: bool = False
 
 
 class Ends(NamedTuple):
@@ -33,6 +35,7 @@ class Ends(NamedTuple):
     """
 
     is_periodic: bool
+    is_shuffled: bool
     factors: Factors
 
     @classmethod
@@ -43,7 +46,7 @@ class Ends(NamedTuple):
             for shift in (1, 1 + n_hidden)
             for nodes, tables in trial.factors
         ]
-        return cls(is_periodic, Factors.of(batches))
+        return cls(is_periodic, trial.is_shuffled, Factors.of(batches))
 
 
 def straight_lines(trial: Trial, n_sites: int) -> Int8[np.ndarray, "chains nodes"]:
@@ -76,7 +79,9 @@ def ordered(model: Model, pattern: np.ndarray, free: Trial, rng: np.random.Gener
     if is_hard or not free.factors:
         ones = _highest(rng.random((len(free.states), n_sites)) + pattern[None] - 0.5, model.ones)
         free = Trial([], ones)
-    tables = np.where(pattern[:, None] == np.arange(2)[None], 0.0, np.inf if is_hard else _SOFT)
+    # To favour one parity, or any sector that is no count, less than one bit in all may differ.
+    soft = _SOFT if model.keeps_ones else max(_SOFT, np.log(2 * n_sites))
+    tables = np.where(pattern[:, None] == np.arange(2)[None], 0.0, np.inf if is_hard else soft)
     even, odd = np.flatnonzero(model.is_even), np.flatnonzero(~model.is_even)
     labels, signs = np.unique(model.components[even], return_inverse=True)
     to_signs = np.stack([free.states.shape[1] + signs, even], axis=1)
@@ -104,7 +109,8 @@ def valence_bonds(
 ) -> Trial:
     """Pairs that share one particle each: singlets, once the signs are restored.
 
-    Pairs of neighbours are disordered. Pairs drawn from the whole system have Neel order.
+    Pairs of neighbours are disordered. The sum over all pairings is the singlet part of the Neel
+    state, and has the most order.
     """
     from scipy.sparse.csgraph import maximum_bipartite_matching
 
@@ -113,12 +119,12 @@ def valence_bonds(
     if is_short:
         joined = graphs.adjacency(model.n_sites, model.bonds.pairs)[first][:, second]
         partners = maximum_bipartite_matching(joined.tocsr(), "column")
-    partners[partners < 0] = rng.permutation(np.setdiff1d(np.arange(len(second)), partners))
+    partners[partners < 0] = np.setdiff1d(np.arange(len(second)), partners)
     states = np.empty((n_chains, model.n_sites), np.int8)
     states[:, first] = random_bits(rng, n_chains, len(first)) * is_short
     states[:, second[partners]] = 1 - states[:, first]
     tables = np.tile([np.inf, 0, 0, np.inf], (len(first), 1))
-    return Trial([(np.stack([first, second[partners]], axis=1), tables)], states)
+    return Trial([(np.stack([first, second[partners]], axis=1), tables)], states, not is_short)
 
 
 def _highest(scores: np.ndarray, ones: int | None) -> Int8[np.ndarray, "chains sites"]:

@@ -84,9 +84,14 @@ class Model:
         return self.hamiltonian.n_sites
 
     @cached_property
+    def frequencies(self) -> Float[np.ndarray, " sites"]:
+        """About the largest energy of an excitation of each site."""
+        return site_scales(self.hamiltonian).frequency
+
+    @cached_property
     def frequency(self) -> float:
-        """The typical energy of a local excitation."""
-        frequencies = site_scales(self.hamiltonian).frequency
+        """The typical one."""
+        frequencies = self.frequencies
         return float(np.median(frequencies[frequencies > 0])) if frequencies.any() else 1.0
 
     @cached_property
@@ -211,23 +216,40 @@ class Model:
         )
         return None if bits is None else bits[:-1] ^ bits[-1]
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, is_periodic: bool) -> str | None:
         """Why the moves might not reach every state, if so."""
         groups, n_sites = self.groups, self.n_sites
         if self.ones is not None and not (self.keeps_ones and not self.hopping_components.any()):
             return "with ones=, every flip must be a hop between two sites, and hops must join all"
         bound = groups.sites.matrix(n_sites) @ ~self.is_free
+        if groups.is_simple.all():
+            return None
+        rows = np.split(groups.sites.items, groups.sites.starts[1:-1])
+        if is_periodic and (group := self._frozen_parity(rows)) is not None:
+            return (
+                f"the flip of sites {tuple(rows[group].tolist())} can be undone by others of "
+                "several sites, and the transverse fields on them are below a quarter of it"
+            )
         doubtful = np.flatnonzero(bound & ~groups.is_simple)
         if not len(doubtful) or self._is_blockade(0) or self._is_blockade(1):
             return None
         moving = np.flatnonzero(groups.highest)
-        rows = np.split(groups.sites.items, groups.sites.starts[1:-1])
         if groups.lowest[moving].all() and _are_independent([rows[group] for group in moving]):
             return None
         return (
             f"the term that flips sites {tuple(rows[doubtful[0]].tolist())} is neither a hop nor a "
             "blockade, and its sites cannot flip alone"
         )
+
+    def _frozen_parity(self, rows: list[np.ndarray]) -> int | None:
+        """A group whose kinks can be odd in number without single flips, which are weak.
+
+        Only a cycle through single flips changes that parity, at the product of their amplitudes.
+        """
+        groups, n_sites = self.groups, self.n_sites
+        fields = np.minimum.reduceat(groups.highest[groups.sites.items], groups.sites.starts[:-1])
+        weak = np.flatnonzero(~groups.is_simple & (4 * fields < groups.highest))
+        return None if not len(weak) or _are_independent(rows[n_sites:]) else int(weak[0])
 
     def _is_blockade(self, empty: int) -> bool:
         """Whether only single sites flip, and giving a bit this value never forbids a flip."""

@@ -125,7 +125,7 @@ class Readout:
             self.loops.append(simple._replace(values=simple.values[:, 1:]).chosen(rows))
         if (rows := take(is_simple & is_multiple)).any():
             self.kinks.append(Terms(terms.entries, numbers[:, None], ratios[:, None]).chosen(rows))
-        if (rows := take(is_simple & model.only_hops)).any():
+        if (rows := take(is_simple & (model.only_hops and not model.wide))).any():
             self.sightings.append(simple.chosen(rows))
         for is_direct, suits in ((True, is_covered), (False, model.is_free[sites].all(axis=1))):
             if (rows := take(suits)).any():
@@ -134,7 +134,7 @@ class Readout:
             raise TooLarge(
                 f"observable {name!r} flips sites {tuple(sites[left.argmax()].tolist())}, which "
                 "no move of the world lines does; they can measure the Hamiltonian's own flips, "
-                "flips of sites that have a transverse field, and two-site hops"
+                "flips of sites that have a transverse field, and hops where all terms are on pairs"
             )
 
     def rates(self, terms: Terms, n_flipped: int, is_direct: bool) -> Float[np.ndarray, " terms"]:
@@ -142,4 +142,5 @@ class Readout:
         sites, highest = np.sort(terms.places[:, :n_flipped]), self.model.groups.highest
         if is_direct:
             return highest[self.model.groups_of(sites)]
-        return np.prod(highest[sites] / self.model.frequency, axis=1) * self.model.frequency
+        fastest = self.model.frequencies[sites].max(axis=1)
+        return np.prod(highest[sites] / fastest[:, None], axis=1) * fastest

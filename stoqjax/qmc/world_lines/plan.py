@@ -98,9 +98,10 @@ class Plan:
     ) -> "Plan":
         """Raises `TooLarge` if no move or estimator applies."""
         model = Model.of(stoquastic, ones)
-        if start is not None and ones is None and model.keeps_ones:
+        is_joined = not model.hopping_components.any()
+        if start is not None and ones is None and model.keeps_ones and is_joined:
             ones = only_count(start)
-        if ones is not None and not model.hopping_components.any():
+        if ones is not None and is_joined:
             start = None  # The sector has one ground state, and hard constraints would trap worms.
         half = ends.sublattice(model) if beta is None else None
         if half is not None and ones == half.sum():
@@ -112,7 +113,7 @@ class Plan:
             start,
             seed,
         )
-        if obstacle := plan.model.obstacle():
+        if obstacle := plan.model.obstacle(beta is not None):
             raise TooLarge(f"no move of the world lines can reach every state: {obstacle}")
         plan._read(np.arange(model.n_sites)[None])
         return plan
@@ -169,8 +170,9 @@ class Plan:
     @cached_property
     def pattern(self) -> Int8[np.ndarray, " sites"]:
         """A low state of the diagonal terms."""
-        if self.model.pattern is not None:
-            return self.model.pattern
+        satisfying = self.model.pattern
+        if satisfying is not None and self.model.ones in (None, satisfying.sum()):
+            return satisfying
         from stoqjax.qmc.world_lines.host.patterns import low_pattern
 
         return low_pattern(self.model, generator(self.seed, 0))

@@ -37,6 +37,8 @@ _AFFORDABLE_RUNS = 16
 _FORESIGHT = 8
 # The share of the budget that is spent before a tolerance is called too tight.
 _LEAST_SHARE = 1e-3
+# A relative tolerance on a value of 0 counts as this many times too tight.
+_HOPELESS = 1e6
 _BYTES_PER_EVENT = 80
 
 
@@ -102,14 +104,14 @@ class Search:
             allowed, kept = self._allowed(found), fmean(e.kept for e in self.ensembles)
             is_parted = found.gap > np.sqrt(6 + 2 * self._logs) * found.noise
             is_short = found.gap * is_parted + found.drift > _TIME_SHARE * allowed
-            needs = (found.noise / allowed) ** 2
+            needs = np.minimum(found.noise / allowed, _HOPELESS) ** 2
             if is_open and (self._earlier is None or is_short.any()):
                 sweeps = min(kept * needs.max(), _AFFORDABLE_RUNS * FEWEST_SWEEPS)
                 self._check_longer(found, is_short, sweeps)
                 return None
             if (found.error <= allowed).all():
                 return found
-            growth = max(needs.max(), min((found.error / allowed).max() ** 2, 1.5))
+            growth = max(needs.max(), min((found.error / allowed).max(), 1.2) ** 2)
             self._check_noise(found, growth, kept * self._updates(time))
             is_roomy = is_open and self._plan.cluster_events(time) < _ROOMY_EVENTS
             if is_roomy and needs[0] > max(_SPARE_LENGTH, 2 * needs[1:].max(initial=0)):

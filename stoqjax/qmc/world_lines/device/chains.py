@@ -199,6 +199,7 @@ class DeviceChains:
             self._limits.rounds,
             bool(plan.model.bonds.flips.any()),
             plan.is_even,
+            plan.half is not None,
         )
 
     def _observer(self) -> Binning | Shots:

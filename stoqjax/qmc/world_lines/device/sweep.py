@@ -104,6 +104,7 @@ class Sweep:
     rounds: int = struct.field(pytree_node=False)
     has_hops: bool = struct.field(pytree_node=False)
     is_even: bool = struct.field(pytree_node=False)
+    may_shuffle: bool = struct.field(pytree_node=False)
 
     def __call__(self, stream: Stream, state: State) -> State:
         bits, times, groups = map(transposed, state.paths)
@@ -193,7 +194,18 @@ class Sweep:
             states = 2 * states + bits[:, tips]
         holds = uniform(stream, offsets) > take(ties.looseness, offsets + states)
         first, second = (pieces[:, tips] for tips in ties.tips.T)
-        return first, jnp.where(holds, second, first)
+        edges = first, jnp.where(holds, second, first)
+        if not self.may_shuffle:
+            return edges
+        # Sorted by end and by bit, first and second tips stand beside partners of opposite bits.
+        slots = numbers(*states.shape)
+        ends, noise = _int(2 * slots >= slots.shape[1]), _int(words(stream, slots)[0] >> 3)
+        one, other = (bits[:, tips] for tips in ties.tips.T)
+        keys = jnp.stack([(2 * ends + one) << 29 | noise, (2 * ends + 1 - other) << 29])
+        matched = lax.sort((keys, jnp.stack([first, second])), is_stable=True)[1]
+        return jnp.where(ties.is_shuffled, matched[0], first), jnp.where(
+            ties.is_shuffled, matched[1], edges[1]
+        )
 
     def _kinks(
         self, events: Events, is_kink: Marks, room: int

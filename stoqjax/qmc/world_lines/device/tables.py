@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Bool, Float, Int, UInt32
 
 from stoqjax.arrays import Array
 from stoqjax.qmc.world_lines.breakups import FIRST, SECOND, Breakups
@@ -43,7 +43,7 @@ class Elements(NamedTuple):
             kinds,
             group,
             _whole(offers.thresholds),
-            offers.aliases,
+            offers.aliases[:, 1],
             _whole(breakups.first_choice),
             np.array(len(breakups.rates), np.int32),
             np.array(breakups.n_cuts, np.int32),
@@ -61,6 +61,7 @@ class Ties(NamedTuple):
     reads: Int[Array, "ties arity"]
     offsets: Int[Array, " ties"]
     looseness: Float[Array, " entries"]
+    is_shuffled: Bool[Array, ""]
 
     @classmethod
     def of(cls, ends: Ends, ghost: int, n_nodes: int) -> "Ties":
@@ -81,6 +82,7 @@ class Ties(NamedTuple):
             np.pad(reads[owners[kept]], ((0, len(closed)), (0, 0)), constant_values=ghost),
             pad_rows(1 + factors.offsets[owners[kept]], kept.sum() + len(closed)),
             np.append(0, np.exp(gains)),
+            np.array(ends.is_shuffled),
         )
 
     def padded(self, others: "list[Ties]", ghost: int) -> "Ties":
@@ -92,6 +94,7 @@ class Ties(NamedTuple):
             np.pad(self.reads, widths, constant_values=ghost).astype(np.int32),
             pad_rows(self.offsets, count).astype(np.int32),
             pad_rows(self.looseness, max(len(ties.looseness) for ties in others)),
+            self.is_shuffled,
         )
 
 

@@ -12,11 +12,12 @@ import numpy as np
 from jaxtyping import Float, Int8
 
 from stoqjax.arrays import Array
+from stoqjax.errors import NotConverged
 from stoqjax.qmc.world_lines.ends import straight_lines
 from stoqjax.qmc.world_lines.estimators import HIGHEST_POWER, N_NOISES, Snapshots
 from stoqjax.qmc.world_lines.host.moves import Moves
 from stoqjax.qmc.world_lines.host.sweeps import Ladder, Schedule, sweep
-from stoqjax.qmc.world_lines.host.worms import HISTORY
+from stoqjax.qmc.world_lines.host.worms import FULL_LEASH, HISTORY, LEASH
 from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Plan
 from stoqjax.quantum.observables import Function, Order, evaluate_compiled
 from stoqjax.runtime import devices
@@ -29,6 +30,7 @@ from stoqjax.runtime.sequential import counters, words
 _BATCH_VALUES = 1 << 17
 # Neighbouring rungs differ by about this many standard deviations of the log weight.
 _RUNG_SPACING = 1.2
+_FEWEST_HOPS = 3
 
 
 class _Chain(NamedTuple):
@@ -104,6 +106,8 @@ class HostChains:
                     totals[owners[starts], column] += np.add.reduceat(values, starts, axis=1).T
 
         totals = self._run(bins * size, 1, add, np.zeros((bins, 2, n_quantities))) / size
+        if plan.readout.sightings:
+            self._check_leashes()
         means, squares = totals.transpose(2, 1, 3, 0)
         with np.errstate(all="ignore"):
             return means, np.maximum(squares - means * means, 0)
@@ -114,6 +118,18 @@ class HostChains:
 
         nothing = np.zeros((count, self._plan.model.n_sites), np.int8)
         return self._run(count, stride, add, nothing, np.array([0.5])).swapaxes(0, 1)
+
+    def _check_leashes(self) -> None:
+        """On a leash of a few hops' time, a worm misses some of what it should sight."""
+        own = [[chain.ladder.worm_history[0, LEASH]] for chain in self._chains]
+        leash = FULL_LEASH * self._log.result(lambda: float(np.min(self._gathered(own))))
+        bonds = self._plan.model.bonds
+        hops = leash * self._time * np.median(bonds.amplitudes[bonds.flips].max(axis=1))
+        if leash < 1.5 and hops < _FEWEST_HOPS:
+            raise NotConverged(
+                "worms are trapped by other numbers of ones, as where phases separate, and cannot "
+                "measure hops beyond the Hamiltonian's own; drop those observables, or ones="
+            )
 
     def _ladder(self, time: float) -> Float[np.ndarray, " rungs"]:
         """Total times down to one at which nothing is ordered, evenly spaced for swaps.
@@ -163,6 +179,8 @@ class HostChains:
                 ladder = sweep(ladder, schedule, setting, *self._moves.tables, records)
                 if add:
                     add(totals, start, records, (words(ladder.rng, size) >> 34).astype(np.int32))
+            if add is None and first + count == draws:  # A warm-up's trapped worms are forgotten.
+                ladder.worm_history[:, LEASH] = 1
             return _Chain(ladder, totals)
 
         longest = max(int(hardware().chunk / updates), 1)

@@ -103,7 +103,12 @@ def cluster_move(
 
     parents, pieces = np.empty(n_nodes + size, np.int32), np.empty(n_nodes, np.int32)
     parents = parents[: _link(graphs, breakups.elements, stops, parents, pieces, labels)]
-    _tie_ends(rng, setting.ends, setting.n_sites, path.bits, bits, parents, pieces)
+    if setting.ends.is_shuffled:
+        pairs = setting.ends.factors.nodes.items[: setting.n_sites]
+        _match(rng, pairs, path.bits, parents, np.arange(n_nodes).astype(np.int32))
+        _match(rng, pairs, bits, parents, pieces)
+    else:
+        _tie_ends(rng, setting.ends, setting.n_sites, path.bits, bits, parents, pieces)
     if setting.keeps_ones:
         _freeze_charged(path.bits, setting.n_sites, parents)
     flatten(parents)
@@ -266,6 +271,23 @@ def _tie_ends(
             for item in range(starts[factor], starts[factor + 1]):
                 piece = last_pieces[nodes[item]] if is_last else nodes[item]
                 anchor = piece if anchor < 0 else join(parents, anchor, piece)
+
+
+@inner
+def _match(
+    rng: Counter, pairs: np.ndarray, bits: np.ndarray, parents: np.ndarray, pieces: np.ndarray
+) -> None:
+    """Join each first node of the `pairs` to a random second one with the opposite bit."""
+    waiting, counts = np.empty((2, len(pairs)), np.int32), np.zeros(2, np.int64)
+    for node in pairs[1::2]:
+        waiting[bits[node], counts[bits[node]]] = node
+        counts[bits[node]] += 1
+    for node in pairs[::2]:
+        bit = 1 - bits[node]
+        chosen = int(uniform(rng) * counts[bit])
+        join(parents, pieces[node], pieces[waiting[bit, chosen]])
+        counts[bit] -= 1
+        waiting[bit, chosen] = waiting[bit, counts[bit]]
 
 
 @inner

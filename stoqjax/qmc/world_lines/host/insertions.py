@@ -20,11 +20,15 @@ _INSTANT = 2.0**-50
 
 
 class Insertions(NamedTuple):
-    """Each factor flips the sites of a group, and adds to an entry of the results."""
+    """Each factor flips the sites of a group, and adds to an entry of the results.
+
+    Kinks are gathered from within its `reach`, a time in which little happens to those sites.
+    """
 
     values: Factors
     groups: Int[np.ndarray, " factors"]
     entries: Int[np.ndarray, " factors"]
+    reaches: Float[np.ndarray, " factors"]
 
 
 @in_place
@@ -49,7 +53,7 @@ def add_insertions(
                 value = read(kinks, tables, insertions.values, factor, now)[0]
                 total += value / amplitude(kinks, tables, group, now)[0]
             else:
-                reach = setting.reach / time
+                reach = insertions.reaches[factor] / time
                 total += _gathered(rng, kinks, tables, insertions, factor, now, reach, time)
         found[insertions.entries[factor]] += total * stride / (time * (1 - 2 * setting.margin))
 

@@ -145,4 +145,8 @@ def _insertions(plan: Plan, first_inserted: int) -> Insertions:
         Factors.of([(terms.places, terms.values) for terms, _, _ in listed]),
         np.concatenate(groups, dtype=np.int64),
         np.concatenate([terms.entries for terms, _, _ in listed], dtype=np.int64),
+        1
+        / np.concatenate(
+            [plan.model.frequencies[t.places[:, :k]].max(axis=1) for t, k, _ in listed]
+        ),
     )

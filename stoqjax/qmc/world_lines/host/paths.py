@@ -152,18 +152,3 @@ def bits_at(path: Path, sites: Rows, times: np.ndarray) -> Int8[np.ndarray, "tim
         for node in range(len(bits)):
             found[row, node] = bits[node]
     return found
-
-
-@inner
-def rotated(path: Path, sites: Rows, origin: float) -> Path:
-    """The same periodic path, with its time counted from `origin`."""
-    count, bits = len(path.times), path.bits.copy()
-    times, groups = np.empty(count), np.empty(count, np.int32)
-    before = count_before(path.times, 0, count, origin)
-    for kink in range(count):
-        place = kink - before + count * (kink < before)
-        times[place] = min(path.times[kink] - origin + (kink < before), 1 - 2.0**-53)
-        groups[place] = path.groups[kink]
-        if kink < before:
-            flip(bits, sites, path.groups[kink])
-    return Path(bits, times, groups)

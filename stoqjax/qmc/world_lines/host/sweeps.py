@@ -11,7 +11,7 @@ from stoqjax.qmc.world_lines.host.insertions import Insertions, add_insertions
 from stoqjax.qmc.world_lines.host.kinks import by_group, by_time
 from stoqjax.qmc.world_lines.host.lines import line_moves
 from stoqjax.qmc.world_lines.host.neighbourhoods import Neighbourhoods
-from stoqjax.qmc.world_lines.host.paths import Path, bits_at, rotated
+from stoqjax.qmc.world_lines.host.paths import Path, bits_at
 from stoqjax.qmc.world_lines.host.readings import Reading, Setting
 from stoqjax.qmc.world_lines.host.worms import Worms, worm_moves
 from stoqjax.runtime.sequential import Counter, compiled, in_place, inner, uniform
@@ -74,8 +74,6 @@ def sweep(
                     rng, path, time, clusters, setting, bits[:wanted], labels[:wanted]
                 )
             if worms is not None:
-                if setting.ends.is_periodic and setting.keeps_ones:
-                    path = rotated(path, setting.sites, uniform(rng))
                 path, readings[rung] = worm_moves(
                     rng, path, time, worms, setting, history[rung], found
                 )

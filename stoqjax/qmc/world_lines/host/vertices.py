@@ -53,7 +53,9 @@ class Weights(NamedTuple):
             :, None
         ]
         energies = fields @ signs.T + bonds.couplings[:, None] * signs.prod(axis=1)[None]
-        ceilings = energies.max(axis=1) + bonds.amplitudes.sum(axis=1) / 2
+        # No diagonal weight may be 0, or worms could not reach every state that they should sight.
+        spare = np.where(bonds.flips, bonds.amplitudes.sum(axis=1), np.abs(bonds.couplings))
+        ceilings = energies.max(axis=1) + spare / 2
         tables = np.zeros((len(ceilings), 16))
         tables[:, ::5] = ceilings[:, None] - energies
         tables[:, [0b0011, 0b1100, 0b0110, 0b1001]] = bonds.amplitudes[:, [0, 0, 1, 1]]

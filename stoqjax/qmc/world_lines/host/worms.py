@@ -27,10 +27,12 @@ _VISITS = 2.0
 # Starting a worm takes as long as so many visits.
 _START = 4
 # A worm with so many visits to each vertex has found a lower sector, and would stay there.
-_TRAPPED = 40
-# A history counts earlier worms, and adds up their visits to a vertex, for closed ones and then for
-# those from an end. Last is the leash: how far in time a head may go. It starts as ones, and settles.
+_TRAPPED = 400
+# A history counts earlier worms and adds up their visits to a vertex: for closed ones, and then for
+# those from an end. Last is the share of its leash that a worm is left. It starts as ones.
 COUNT, LENGTH, LEASH, HISTORY = 0, 2, 4, 5
+# The most particles or holes that a worm may add, on average over the time.
+FULL_LEASH = 2.5
 
 
 class Sightings(NamedTuple):
@@ -65,6 +67,15 @@ class _Field(NamedTuple):
     leash: float
 
 
+class _Tail(NamedTuple):
+    """Where a worm begins, and whether it sets off upwards. At an end of the time, `time` is -1."""
+
+    site: int
+    stretch: int
+    rises: bool
+    time: float
+
+
 @inner
 def worm_moves(
     rng: Counter,
@@ -79,11 +90,11 @@ def worm_moves(
     size, links = len(vertices.times) + len(worms.hoppers), link(vertices, setting.n_sites)
     reading, bits = Reading(worms.weights.level, events, (0.0, surplus, 0.0)), path.bits.copy()
     # Open time also takes worms that run from an end to an end, and so change the sector.
-    for from_end in range(2 - setting.ends.is_periodic):
+    for from_end in range(2 - (setting.ends.is_periodic or setting.ends.is_shuffled)):
         count = int(_VISITS * history[COUNT + from_end] / history[LENGTH + from_end]) + 1
         # Either end of an operator can be the tail.
         share = len(worms.hoppers) / (2 * count * (1 - 2 * setting.margin))
-        field = _Field(vertices, links, bits, last_bits, found, share, history[LEASH])
+        field = _Field(vertices, links, bits, last_bits, found, share, FULL_LEASH * history[LEASH])
         visits = _run(rng, field, worms, setting, count, from_end > 0)
         if visits < 0:
             history[LEASH] /= 1.5
@@ -98,10 +109,17 @@ def worm_moves(
 def _run(
     rng: Counter, field: _Field, worms: Worms, setting: Setting, count: int, from_end: bool
 ) -> int:
-    links, visits = field.links, _START * count
-    for _ in range(count):
+    """Return the visits to vertices, or -1 if a worm was trapped.
+
+    A worm that winds round the time changes the number of ones. If that is fixed, further worms run
+    until it is back. They reach the states that worms of the one sector would never sight.
+    """
+    links, visits, excess, patience = field.links, 0, 0, 0
+    while count + abs(excess):
+        if not excess:
+            count, patience = count - 1, _TRAPPED * (len(links.tops) + 16)
         site, rises = worms.hoppers[int(uniform(rng) * len(worms.hoppers))], uniform(rng) < 0.5
-        first, last = links.starts[site], links.starts[site + 1] - 1
+        first, last, visits = links.starts[site], links.starts[site + 1] - 1, visits + _START
         if not from_end:
             origin = uniform(rng)
             stretch = first + count_before(links.top_times, first, last - first, origin)
@@ -109,10 +127,11 @@ def _run(
             origin, stretch = -1.0, first if rises else last
         else:
             continue
-        length = _crawl(rng, field, worms, setting, signed(site), stretch, rises, origin)
+        tail = _Tail(signed(site), stretch, rises, origin)
+        length, excess = _crawl(rng, field, worms, setting, tail, excess, patience)
         if length < 0:
             return -1
-        visits += length
+        visits, patience = visits + length, patience - length
     return visits
 
 
@@ -122,17 +141,16 @@ def _crawl(
     field: _Field,
     worms: Worms,
     setting: Setting,
-    site: int,
-    stretch: int,
-    rises: bool,
-    origin: float,
-) -> int:
-    """Move the head until it meets the tail at time `origin`, or leaves by an end if that is -1.
+    tail: _Tail,
+    excess: int,
+    patience: int,
+) -> tuple[int, int]:
+    """Move the head until it meets the tail, or leaves by an end if it began at one.
 
-    Return the vertices visited, or -1 if the worm is trapped.
+    Return the vertices visited, or -1 past `patience`, and the new `excess` over the fixed ones.
     """
     vertices, (starts, tops, top_times, below) = field.vertices, field.links
-    tail_site, tail, first_rose, visits = site, stretch, rises, 0
+    (site, stretch, rises, origin), visits, laps = tail, 0, 0
     measures = len(field.found) > 0 and setting.margin < origin < 1 - setting.margin
     # The charge is the bit just before the head in time. At the start it is that after the tail.
     top, under = tops[stretch], tops[stretch - 1]
@@ -143,18 +161,15 @@ def _crawl(
     else:
         bit = signed(field.first_bits[site])
     charge = first_charge = bit ^ rises
-    wraps, patience = (
-        setting.ends.is_periodic and not setting.keeps_ones,
-        _TRAPPED * (len(tops) + 16),
-    )
+    wraps, sign = setting.ends.is_periodic, (2 * charge - 1) * setting.keeps_ones
     is_leashed = setting.keeps_ones or (origin > 0 and not wraps)
-    centre = origin if origin > 0 else 1.0 - rises
+    centre = (origin if origin > 0 else 1.0 - rises) - sign * excess
     while True:
         visits += 1
-        if visits > patience and not wraps:
-            return -1
+        if visits > patience and (is_leashed or not wraps):
+            return -1, excess
         top, ahead = tops[at(stretch - 1 + rises)], top_times[at(stretch - 1 + rises)]
-        distance = ((ahead if top >= 0 else 1.0 * rises) - centre) * (2 * rises - 1)
+        distance = (laps + (ahead if top >= 0 else 1.0 * rises) - centre) * (2 * rises - 1)
         if is_leashed & (distance > field.leash):
             rises = not rises
         elif top >= 0:
@@ -170,21 +185,21 @@ def _crawl(
             stretch, charge = below[vertex, at(leg & 1)] + rises, legs >> leg & 1 ^ (not rises)
         elif wraps:
             field.first_bits[site] ^= 1
-            stretch = starts[site] if rises else starts[site + 1] - 1
+            stretch, laps = starts[site] if rises else starts[site + 1] - 1, laps + 2 * rises - 1
         elif (
             origin < 0
-            and not (setting.keeps_ones and rises == first_rose)
+            and not (setting.keeps_ones and rises == tail.rises)
             and _flips_end(rng, field, worms, setting.ends.factors, site, rises)
         ):
-            return visits
+            return visits, excess
         else:
             rises = not rises
         bottom = top_times[at(stretch - 1)]
         if (origin > 0) & (origin <= top_times[at(stretch)]) & ((bottom < origin) | (bottom > 1)):
-            if stretch == tail:
-                return visits
-            if measures:
-                key = tail_site * setting.n_sites + site
+            if stretch == tail.stretch:
+                return visits, excess + sign * laps
+            if measures and excess + sign * laps == 0:
+                key = tail.site * setting.n_sites + site
                 _sight(field, worms.sightings, key, charge == first_charge)
 
 
