@@ -4,6 +4,7 @@ A sharded array has one entry on its first axis for each device. Chains never ta
 so a program holds no collective operation; only `fetch` does.
 """
 
+import io
 import weakref
 from collections.abc import Callable
 from functools import cache, wraps
@@ -80,14 +81,23 @@ def from_each_host(array: np.ndarray) -> np.ndarray:
     return multihost_utils.process_allgather(array)
 
 
-def bytes_from_each_host(data: bytes) -> list[bytes]:
-    """Every host's bytes, of any length. All hosts must call it together."""
+def gather_dealt(own: list[list[Any]]) -> list[list[np.ndarray]]:
+    """Items that were dealt to the hosts in turn, in their first order. All must call it together.
+
+    Each host has as many items, and each item as many arrays, of any shapes.
+    """
     if host_count() == 1:
-        return [data]
+        return own
+    np.savez(buffer := io.BytesIO(), *(array for item in own for array in item))
+    data, width = buffer.getvalue(), len(own[0])
     lengths = from_each_host(np.frombuffer(len(data).to_bytes(8), np.uint8))
     sizes = [int.from_bytes(row.data) for row in lengths]
-    words = np.frombuffer(data.ljust(max(sizes) // 4 * 4 + 4, b"\0"), np.uint32)
-    return [row.tobytes()[:size] for row, size in zip(from_each_host(words), sizes, strict=True)]
+    rows = from_each_host(np.frombuffer(data.ljust(max(sizes) // 4 * 4 + 4, b"\0"), np.uint32))
+    hosts = [
+        list(np.load(io.BytesIO(row.tobytes()[:size])).values())
+        for row, size in zip(rows, sizes, strict=True)
+    ]
+    return [host[width * turn :][:width] for turn in range(len(own)) for host in hosts]
 
 
 def from_first_host(data: bytes) -> bytes:

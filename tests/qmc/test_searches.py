@@ -43,8 +43,7 @@ def test_a_tiny_gap_raises_with_a_bracket_around_the_truth(chain, cpu_shapes):
         chains(sx.tfim(sx.lattice(64), *chain), wanted, max_updates=3e9)
     free, ordered = np.array(re.findall(r"(\S+) \+- (\S+) from", str(caught.value)), float)
     assert free[0] < truth < ordered[0] + 3 * ordered[1]
-    found = caught.value.partial["ends"]
-    assert abs(found.value - truth) <= 2 * found.error
+    assert caught.value.partial["ends"].error == np.inf
 
 
 def test_the_heisenberg_torus_has_its_published_values():

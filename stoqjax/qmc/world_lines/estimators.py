@@ -5,7 +5,7 @@ Where clusters flip independently, values are averaged over all their flips.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from stoqjax.quantum.observables import Function, Order, evaluate
 
 N_NOISES = 3
 # Higher powers would lose their digits to cancellation.
-HIGHEST_POWER = 8
+_HIGHEST_POWER = 8
 # Odd, so that the slices of one sweep take different permutations.
 _TURN_STRIDE = 40_503
 
@@ -97,7 +97,7 @@ class Estimators:
         spins, dtype = 1 - 2 * bits, snapshots.energy.dtype
         parts = [self._operators(bits, spins, labels, dtype)]
         for function in self.functions:
-            if isinstance(function, Order) and function.power <= HIGHEST_POWER:
+            if has_cluster_form(function):
                 parts.append(_order(function, spins.astype(dtype), labels)[None])
             else:
                 parts.append(evaluate((function,), bits).astype(dtype))
@@ -134,6 +134,10 @@ class Estimators:
                 states = 2 * states + bits[sites].astype(np.int32)
             total += table.by_entry(xp.take_along_axis(table.values, states, 1))
         return total
+
+
+def has_cluster_form(function: Function) -> TypeGuard[Order]:
+    return isinstance(function, Order) and function.power <= _HIGHEST_POWER
 
 
 def _order(

@@ -211,6 +211,9 @@ class Search:
         if self._runner.spent + work <= self._runner.limit and self._fits(time):
             self._runner.announce(work)
             return
+        # Ends that stay apart need not enclose the truth.
+        assert self.finding is not None
+        self.finding = found._replace(error=np.where(is_short, np.inf, self.finding.error))
         free, ordered = (
             Estimate(e.values.mean[worst], e.values.error[worst]) for e in self.ensembles
         )

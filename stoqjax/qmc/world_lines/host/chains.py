@@ -1,25 +1,25 @@
 """Chains on the cores of every host, run in chunks under the runner's budget and checkpoint."""
 
-import io
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int8
+from jaxtyping import Int8
 
 from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged
 from stoqjax.qmc.world_lines.ends import straight_lines
-from stoqjax.qmc.world_lines.estimators import HIGHEST_POWER, N_NOISES, Snapshots
+from stoqjax.qmc.world_lines.estimators import N_NOISES, Snapshots, has_cluster_form
+from stoqjax.qmc.world_lines.host.ladders import restarted, total_times
 from stoqjax.qmc.world_lines.host.moves import Moves
 from stoqjax.qmc.world_lines.host.sweeps import Ladder, Schedule, sweep
 from stoqjax.qmc.world_lines.host.worms import FULL_LEASH, HISTORY, LEASH
 from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Plan
-from stoqjax.quantum.observables import Function, Order, evaluate_compiled
+from stoqjax.quantum.observables import Function, evaluate_compiled
 from stoqjax.runtime import devices
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.random import generator
@@ -28,8 +28,7 @@ from stoqjax.runtime.sequential import counters, words
 
 # Values that estimators work on at once, which should stay in the cache.
 _BATCH_VALUES = 1 << 17
-# Neighbouring rungs differ by about this many standard deviations of the log weight.
-_RUNG_SPACING = 1.2
+# A leash must leave worms the time for so many hops.
 _FEWEST_HOPS = 3
 
 
@@ -52,7 +51,7 @@ class HostChains:
         cores = int(devices.from_each_host(np.array([hardware().cores], np.int32)).sum())
         self.n_chains = -(-needed // cores) * cores
         trial = plan.trial(is_ordered, self.n_chains)
-        self._moves = Moves.of(plan, trial)
+        self._moves, self._functions = Moves.of(plan, trial), _compiled(plan)
         self._time, self._is_tempered, self._steps = math.inf, False, 0
         # How often the paths are yet to be doubled, or None once they suit the time and the ladder.
         self._doublings: int | None = None
@@ -74,7 +73,12 @@ class HostChains:
         return self._moves.names + ("tempering",) * self._is_tempered
 
     def updates(self, time: float) -> float:
-        events = sum(map(self._moves.events, self._ladder(time) if self._is_tempered else [time]))
+        events = sum(
+            map(
+                self._moves.events,
+                total_times(self._plan.model, time) if self._is_tempered else [time],
+            )
+        )
         return UPDATES_PER_EVENT * self._needed * events
 
     def set_time(self, time: float) -> None:
@@ -82,7 +86,11 @@ class HostChains:
         self._time, self._doublings = time, (self._doublings or 0) + doublings
 
     def rungs(self) -> int:
-        return 1 if self._is_tempered or self._plan.has_labels else len(self._ladder(self._time))
+        return (
+            1
+            if self._is_tempered or self._plan.has_labels
+            else len(total_times(self._plan.model, self._time))
+        )
 
     def temper(self) -> None:
         self._is_tempered, self._doublings = True, self._doublings or 0
@@ -92,10 +100,8 @@ class HostChains:
 
     def observe(self, bins: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         plan, functions = self._plan, self._functions
-        window, n_quantities = (
-            plan.window(self._time),
-            plan.observables.size + plan.n_probes + N_NOISES,
-        )
+        window = plan.window(self._time)
+        n_quantities = plan.observables.size + plan.n_probes + N_NOISES
 
         def add(totals: np.ndarray, first: int, records: Snapshots, turns: np.ndarray) -> None:
             with np.errstate(all="ignore"):  # The caller names what is not finite.
@@ -122,7 +128,7 @@ class HostChains:
     def _check_leashes(self) -> None:
         """On a leash of a few hops' time, a worm misses some of what it should sight."""
         own = [[chain.ladder.worm_history[0, LEASH]] for chain in self._chains]
-        leash = FULL_LEASH * self._log.result(lambda: float(np.min(self._gathered(own))))
+        leash = FULL_LEASH * self._log.result(lambda: float(np.min(devices.gather_dealt(own))))
         bonds = self._plan.model.bonds
         hops = leash * self._time * np.median(bonds.amplitudes[bonds.flips].max(axis=1))
         if leash < 1.5 and hops < _FEWEST_HOPS:
@@ -130,23 +136,6 @@ class HostChains:
                 "worms are trapped by other numbers of ones, as where phases separate, and cannot "
                 "measure hops beyond the Hamiltonian's own; drop those observables, or ones="
             )
-
-    def _ladder(self, time: float) -> Float[np.ndarray, " rungs"]:
-        """Total times down to one at which nothing is ordered, evenly spaced for swaps.
-
-        The log weight's variance is about the number of kinks, plus a classical specific heat.
-        """
-        model = self._plan.model
-        times = np.geomspace(time, min(time, 1 / model.frequency), 200)
-        heat = model.n_sites / 2 * np.minimum(times * model.frequency / 6, 1) ** 2
-        spreads = np.sqrt(times * model.groups.highest.sum() / 2 + heat)
-        lengths = np.append(0, np.cumsum(spreads[1:] * np.log(times[:-1] / times[1:])))
-        count = 1 + int(np.ceil(lengths[-1] / _RUNG_SPACING))
-        return (
-            np.interp(np.linspace(0, lengths[-1], count), lengths, times)
-            if count > 1
-            else times[:1]
-        )
 
     def _run(
         self,
@@ -158,7 +147,7 @@ class HostChains:
     ) -> np.ndarray:
         """Take draws, which `add` folds into each chain's totals. Those come back stacked."""
         plan, time, updates = self._plan, self._time, stride * self.updates(self._time)
-        times = self._ladder(time) if self._is_tempered else np.array([time])
+        times = total_times(self._plan.model, time) if self._is_tempered else np.array([time])
         if slice_times is None:
             slice_times = plan.slice_times(time, self._moves.events(time))
         setting = self._moves.setting._replace(slice_times=slice_times)
@@ -168,7 +157,7 @@ class HostChains:
         def work(chain: _Chain, first: int, count: int) -> _Chain:
             ladder = chain.ladder
             if self._doublings is not None and not first:
-                ladder = _restarted(ladder, self._doublings, len(times))
+                ladder = restarted(ladder, self._doublings, len(times))
             totals = (chain.totals if first else nothing).copy()
             for start in range(first, first + count, batch if add else count):
                 size = min(batch if add else count, first + count - start)
@@ -187,13 +176,15 @@ class HostChains:
         for first in range(0, draws, longest):
             count = min(longest, draws - first)
             request = first, count, stride, times, nothing.shape
-            self._log.work(request, lambda f=first, c=count: self._chunk(work, f, c), self._restore)  # type: ignore[misc]
+            self._log.work(request, partial(self._chunk, work, first, count), self._restore)
             self._runner.spend(count * updates)
         self._steps, self._doublings = self._steps + draws * stride, None
         if add is None:
             return nothing
         return self._log.result(
-            lambda: np.stack([c[0] for c in self._gathered([[c.totals] for c in self._chains])])
+            lambda: np.stack(
+                [c[0] for c in devices.gather_dealt([[c.totals] for c in self._chains])]
+            )
         )
 
     def _chunk(
@@ -203,66 +194,26 @@ class HostChains:
             self._chains = chains = list(
                 pool.map(lambda chain: work(chain, first, count), self._chains)
             )
-        return lambda: self._gathered([[*chain.ladder, chain.totals] for chain in chains])
+        return lambda: devices.gather_dealt([[*chain.ladder, chain.totals] for chain in chains])
 
     def _restore(self, saved: list[list[np.ndarray]]) -> None:
         arrays = ([np.array(array) for array in saved[chain]] for chain in self._own)
         self._chains = [_Chain(Ladder(*own[:-1]), own[-1]) for own in arrays]
 
-    def _gathered(self, own: list[list[np.ndarray]]) -> list[list[np.ndarray]]:
-        """The arrays of every host's chains, in the order of the chains."""
-        if (n_hosts := devices.host_count()) == 1:
-            return own
-        np.savez(buffer := io.BytesIO(), *(array for arrays in own for array in arrays))
-        hosts = [
-            list(np.load(io.BytesIO(data)).values())
-            for data in devices.bytes_from_each_host(buffer.getvalue())
-        ]
-        width = len(own[0])
-        return [
-            hosts[chain % n_hosts][chain // n_hosts * width :][:width]
-            for chain in range(self.n_chains)
-        ]
 
-    @cached_property
-    def _functions(self) -> Callable[[tuple[Function, ...], Array], Array]:
-        """The user's functions at one width, compiled here since JAX's settings are a thread's."""
-        plan = self._plan
-        width = int(np.clip(_BATCH_VALUES // plan.slice_work, 1, 256))
-        like = np.zeros((plan.model.n_sites, width), np.int8)
-        programs = {
-            id(function): evaluate_compiled.jitted((function,), like)
-            .lower((function,), like)
-            .compile()
-            for function in plan.estimators.functions
-            if not (isinstance(function, Order) and function.power <= HIGHEST_POWER)
-        }
+def _compiled(plan: Plan) -> Callable[[tuple[Function, ...], Array], Array]:
+    """The user's functions at one width, compiled now since JAX's settings are a thread's."""
+    width = int(np.clip(_BATCH_VALUES // plan.slice_work, 1, 256))
+    like, programs = np.zeros((plan.model.n_sites, width), np.int8), {}
+    for function in plan.estimators.functions:
+        if not has_cluster_form(function):
+            jitted = evaluate_compiled.jitted((function,), like)
+            programs[id(function)] = jitted.lower((function,), like).compile()
 
-        def evaluated(functions: tuple[Function, ...], bits: Array) -> Array:
-            count, program = bits.shape[1], programs[id(functions[0])]
-            padded = np.pad(bits, ((0, 0), (0, -count % width)), "edge")
-            parts = [program(padded[:, start : start + width]) for start in range(0, count, width)]
-            return np.concatenate(jax.device_get(parts), axis=1)[:, :count]
+    def evaluated(functions: tuple[Function, ...], bits: Array) -> Array:
+        count, program = bits.shape[1], programs[id(functions[0])]
+        padded = np.pad(bits, ((0, 0), (0, -count % width)), "edge")
+        parts = [program(padded[:, start : start + width]) for start in range(0, count, width)]
+        return np.concatenate(jax.device_get(parts), axis=1)[:, :count]
 
-        return evaluated
-
-
-def _restarted(ladder: Ladder, doublings: int, rungs: int) -> Ladder:
-    """The measured path on every rung, after its middle half has been run back and forth.
-
-    That doubles an open path and keeps it typical. Stretching it would leave too few slow changes,
-    in all chains alike.
-    """
-    times, groups = ladder.times[: ladder.starts[1]], ladder.groups[: ladder.starts[1]]
-    for _ in range(doublings):
-        low, high = np.searchsorted(times, [0.25, 0.75])
-        times = np.concatenate([times[:high], 1.5 - times[low:high][::-1], 1 + times[low:]]) / 2
-        groups = np.concatenate([groups[:high], groups[low:high][::-1], groups[low:]])
-    return Ladder(
-        ladder.rng,
-        np.tile(ladder.bits[0], (rungs, 1)),
-        len(times) * np.arange(rungs + 1),
-        np.tile(np.minimum(times, 1 - 2.0**-53), rungs),
-        np.tile(groups, rungs),
-        np.ones((rungs, HISTORY)),
-    )
+    return evaluated
