@@ -119,8 +119,21 @@ def test_an_order_that_both_ends_oppose_is_not_lost(monkeypatch):
     with pytest.raises(sx.errors.NotConverged, match="boundary state") as caught:
         boundary(machine, 100.0)
     assert caught.value.partial is None
-    monkeypatch.setattr(Ladder, "_covers", lambda *_: True)
+    monkeypatch.setattr(ladder.Scouts, "show_a_loss", lambda *_: False)
     assert boundary(machine, 100.0).value < least - 10
+
+
+def test_an_order_that_is_lost_in_one_region_alone_is_noticed(monkeypatch):
+    """No scout is good as a whole, since a patch that is joined on prefers the other order."""
+    rows, columns = np.divmod(np.arange(1600), 40)
+    trap = np.where(abs(rows - 19.5) + abs(columns - 19.5) > 24, -0.3, 0.15)
+    edges = np.vstack([square_edges(40), 1600 + square_edges(12), [1599, 1600]])
+    machine = sx.Ising.from_arrays(np.r_[trap, np.full(144, -1.0)], edges, -3.0)
+    least = 3.0 * (len(edges) - 2) + trap.sum() + 144
+    with pytest.raises(sx.errors.NotConverged, match="boundary state"):
+        boundary(machine, 0.1)
+    monkeypatch.setattr(ladder.Scouts, "show_a_loss", lambda *_: False)
+    assert boundary(machine, 0.1).value < least - 10
 
 
 def misfit(bits, machine):

@@ -26,7 +26,6 @@ _COMPARED_CUTS = 32
 # The least work that a node takes, in node updates: its plan and two sweeps.
 _LEAST_WORK = 1e5
 _ROUNDING = 1e-14
-_WITNESSES = 8
 
 
 class Ladder:
@@ -145,15 +144,10 @@ class Ladder:
         error = np.abs(np.subtract([before.log_z, *joined], last.log_z)).max()
         error = max(error, last.discarded) + _ROUNDING * (abs(last.log_z) + len(self.free))
         if np.isfinite(error) and not self._is_covered:
-            self._is_covered = self._covers(last.log_z)
+            self._is_covered = not self._scouts.show_a_loss(last.log_z, self.propose)
         is_known = np.isfinite(error) and self._is_covered
         self.estimate = Estimate(last.log_z, float(error)) if is_known else None
 
     @cached_property
     def _scouts(self) -> Scouts:
         return Scouts(Target.of(self.machine, None))
-
-    def _covers(self, log_z: float) -> bool:
-        """Whether the boundary can draw every mode that scouts find to be heavy."""
-        modes = self._scouts.within_reach(log_z)
-        return not modes.size or not self._scouts.show_a_loss(*self.propose(_WITNESSES, modes))
