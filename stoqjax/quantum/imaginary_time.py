@@ -83,11 +83,8 @@ class Splitting(NamedTuple):
         tables = (_energies(b.blocks[rows], times[at, None, None, None]) for b, (at, rows) in banks)
         return Circuit(wiring, tuple(tables), np.zeros(())), places
 
-    def circuit(self, step: Scalar, n_steps: int, keep_slices: bool = False) -> Circuit:
-        """`n_steps` symmetric steps. The first layer is outermost, and its halves merge.
-
-        With `keep_slices`, only diagonal halves merge, so each step begins on a set of nodes.
-        """
+    def circuit(self, step: Scalar, n_steps: int) -> Circuit:
+        """`n_steps` symmetric steps. The first layer is outermost, and its halves merge."""
         # Each bank holds its half steps, then its whole steps.
         layer_of = np.concatenate(
             [np.empty(0, int), *(np.tile(bank.layers, 2) for bank in self.generators)]
@@ -95,7 +92,7 @@ class Splitting(NamedTuple):
         is_whole = np.concatenate(
             [np.empty(0, bool), *(np.repeat([False, True], len(b.sites)) for b in self.generators)]
         )
-        layers = [i for i in range(self.n_layers) if i or keep_slices or np.any(layer_of == 0)]
+        layers = [i for i in range(self.n_layers) if i or np.any(layer_of == 0)]
         halves = [np.flatnonzero((layer_of == i) & ~is_whole) for i in layers]
         wholes = [np.flatnonzero((layer_of == i) & is_whole) for i in layers]
         size = n_steps * len(layer_of) // 2

@@ -128,7 +128,7 @@ class Sweeps(Splitting):
         layout = Layout(n_sites, sites, tuple(map(entry_signs, matrices)))
         return cls(*split(Hamiltonian(layout, matrices)))
 
-    def circuit(self, step: Scalar, n_steps: int, keep_slices: bool = False) -> Circuit:
+    def circuit(self, step: Scalar, n_steps: int) -> Circuit:
         """`n_steps` sweeps, whatever the step. Each ends on the diagonal projectors."""
         banks = self.generators
         layers = np.concatenate([np.empty(0, int), *(bank.layers for bank in banks)])
