@@ -151,19 +151,20 @@ class _Sampler:
 
     def __init__(self, task: Task, plan: Plan) -> None:
         self._task, self._plan, self._rng = task, plan, generator(_SEED)
+        self._effort = _FEWEST_SAMPLES
         self.features = Features(task.stoquastic, task.splitting, plan.pattern)
         ends = () if task.has_projectors else (False, True)
         self._chains = [new_chains(plan, is_ordered, task.runner) for is_ordered in ends]
 
     def bracket(self, time: float) -> _Point:
-        effort = _FEWEST_SAMPLES
+        """Effort never falls: longer paths mix more slowly, and chains that are stuck agree."""
         while True:
-            count = min(effort, _MOST_SAMPLES)
-            free, ordered = map(self.features, self._both(time, count, effort // count))
+            count = min(self._effort, _MOST_SAMPLES)
+            free, ordered = map(self.features, self._both(time, count, self._effort // count))
             apart = contrast(free, ordered)
             if apart.noise <= max(2 * _PRECISION * apart.square, _RESOLUTION**2):
                 return _Point(time, apart, free, ordered)
-            effort *= 4
+            self._effort *= 4
 
     def of_circuit(self, start: Machine | None, step: float, n_steps: int, count: int) -> _Bits:
         runner = self._task.runner
