@@ -93,6 +93,7 @@ class _Options(NamedTuple):
     literal: bool = False
     verified_sites: int = VERIFIED_SITES
     max_updates: float = MAX_UPDATES
+    progress: bool | None = None
 
 
 def ground_state(
@@ -109,6 +110,7 @@ def ground_state(
     literal: bool = False,
     verified_sites: int = VERIFIED_SITES,
     max_updates: float = MAX_UPDATES,
+    progress: bool | None = None,
 ) -> GroundState:
     """The ground state as a circuit and as machines, to within `epsilon`.
 
@@ -116,7 +118,7 @@ def ground_state(
     wavefunction. A degenerate ground space gives the projection of |+>. Up to `verified_sites`
     sites the error is computed from state vectors; beyond, it is measured on the whole system,
     by matrix products or by Monte Carlo. If `max_updates` do not establish it, `NotConverged` says
-    what is known.
+    what is known. `progress` turns the bar of that measurement on or off.
 
     `start` is a machine whose output replaces |+>; a fitted one needs fewer steps. `tune` gives
     each layer of a verified circuit the time of lowest energy, which needs far fewer still.
@@ -127,7 +129,16 @@ def ground_state(
     found to be frustration-free; True promises that it is. `literal` gives the paper's padded form.
     """
     options = _Options(
-        start, tune, gap, overlap, unique, projectors, literal, verified_sites, max_updates
+        start,
+        tune,
+        gap,
+        overlap,
+        unique,
+        projectors,
+        literal,
+        verified_sites,
+        max_updates,
+        progress,
     )
     recipe = _Recipe(hamiltonian, epsilon, norm, options)
     step, n_steps, _ = recipe.schedule
@@ -165,7 +176,7 @@ class _Recipe:
 
     @statevector.one_thread()
     def __init__(self, hamiltonian: Hamiltonian, epsilon: float, norm: str, options: _Options):
-        start, tune, gap, overlap, unique, projectors, literal, verified_sites, _ = options
+        start, tune, gap, overlap, unique, projectors, literal, verified_sites, *_ = options
         epsilon = positive_number(epsilon, "epsilon")
         if norm not in ("tv", "l2"):
             raise InvalidInput(f"norm must be 'tv' or 'l2', not {norm!r}")
@@ -226,7 +237,8 @@ class _Recipe:
         elif search:
             self.schedule, kind = search.cheapest(), "exact"
         else:
-            with Runner(positive_number(options.max_updates, "max_updates")) as runner:
+            limit = positive_number(options.max_updates, "max_updates")
+            with Runner(limit, options.progress, "ground state") as runner:
                 task = Task(stoquastic, self.splitting, start, epsilon, runner)
                 self.schedule, kind = measured_schedule(task), "estimated"
         self.tuned = None

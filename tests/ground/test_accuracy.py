@@ -80,6 +80,12 @@ def test_a_tiny_gap_is_refused_with_what_is_known():
         sx.ground_state_size(sx.tfim(sx.lattice(30), 1.0), max_updates=1e5)
 
 
+def test_the_measurement_shows_its_progress(capsys):
+    for progress in (True, False):
+        sx.ground_state(sx.tfim(sx.lattice(26), 3.0), 0.1, progress=progress)
+        assert ("ground state" in capsys.readouterr().err) == progress
+
+
 def wide_rbm():
     rng = np.random.default_rng(0)
     return sx.RBM.from_arrays(*(rng.normal(0, 0.4, shape) for shape in ((9, 4), 9, 4)))
