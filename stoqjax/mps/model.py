@@ -59,9 +59,9 @@ class Model:
         return (mpo := compress(strings, self.n_sites, self.symmetry)), mpo.mirrored()
 
     @cached_property
-    def uncharged(self) -> tuple[MPO, MPO]:
-        """The same, for states that have no definite charge."""
-        return (mpo := compress(self.paulis, self.n_sites, NONE)), mpo.mirrored()
+    def uncharged(self) -> MPO:
+        """The Hamiltonian for states that have no definite charge."""
+        return compress(self.paulis, self.n_sites, NONE)
 
     def sector(self, total: int) -> int:
         """Two sectors that flipping exchanges go by the lower charge."""

@@ -32,6 +32,13 @@ class MPO(NamedTuple):
         """Whether the sites before a cut may flip on their own, a symmetry that |+> has too."""
         return self.symmetry is FLIP and 1 not in self.shifts[cut]
 
+    def plus(self, matrix: Float[np.ndarray, "2 2"]) -> "MPO":
+        """With this term on every site. It must not change the charge."""
+        tensors = [tensor.copy() for tensor in self.tensors]
+        for tensor in tensors:
+            tensor[IDENTITY, OWN] += matrix / self.scale
+        return self._replace(tensors=tensors)
+
     def mirrored(self) -> "MPO":
         """The same operator, read from the other end."""
         tensors = []

@@ -15,6 +15,7 @@ from stoqjax.mps.dmrg import extrapolation, starts
 from stoqjax.mps.dmrg.chains import Chain
 from stoqjax.mps.dmrg.extrapolation import Rung, Values
 from stoqjax.mps.dmrg.goals import Found, Goal
+from stoqjax.mps.dmrg.scouts import Scout, counts_of
 from stoqjax.mps.dmrg.sweeps import Sweep, Sweeper
 from stoqjax.mps.dmrg.trials import Trials
 from stoqjax.mps.model import Model
@@ -30,7 +31,7 @@ from stoqjax.runtime.runner import Runner
 STATE = "\0"
 
 _FIRST_BOND, _GROWTH = 8, (1.4, 2.0)
-_MOST_SWEEPS, _SCOUTING = 12, 4
+_MOST_SWEEPS = 12
 # The floors of a product state's first sweeps, whose noise lets distant couplings be felt.
 _WARM_UP = (1e-4, 1e-6)
 # The least squared error of an update, and what rounding leaves of energies, readings and overlaps.
@@ -40,6 +41,8 @@ _SAME_VALLEY, _MARGIN, _UNCANCELLED = 0.3, 3, 0.25
 # From this bond on, errors must fall by so much over two bonds.
 _PATIENT_BOND, _PROGRESS = 48, 0.7
 _SAMPLES = 64
+# Ones hardly cross a cut where their count varies less than this. Counts so far apart differ by one.
+_FROZEN, _MISPLACED = 0.05, 0.6
 # The change of the state in a sweep that ends the first bond.
 _ROUGH = 3e-4
 
@@ -69,9 +72,7 @@ class Search:
         self._trials: list[_Trial] = []
         # The sectors that have had a disordered start, and an ordered one.
         self._tried, self._opposed = set[int](), set[int]()
-        # A scout's mean counts of ones up to each cut, and its energy, which must be beaten.
-        self._counts: np.ndarray | None = None
-        self._ceiling = math.inf
+        self._scout: Scout | None = None
         # How far from the best the starts were that are no longer followed.
         self._settled: dict[str, Any] = {}
         # The least gap in each sector. It may show from one start only.
@@ -132,13 +133,19 @@ class Search:
 
     def _begin(self) -> None:
         model = self._model
-        if model.symmetry is not ONES or model.ones is not None:
-            return self._add_disordered(model.ones or 0)
+        if model.symmetry is not ONES:
+            return self._add_disordered(0)
+        if model.ones is not None:
+            self._add_disordered(model.ones)
+            if not model.has_flip and 0 < model.ones < model.n_sites and self._is_frozen():
+                self._scout = Scout(model, self._store)
+                self._add_disordered(model.ones)
+            return None
         if model.has_flip:
             self._add_disordered(model.n_sites // 2)
         else:
-            self._counts = self._scout()
-            self._add_disordered(round(self._counts[-1]))
+            self._scout = Scout(model, self._store)
+            self._add_disordered(round(self._scout.counts[-1]))
         # An attraction can make the energy concave in the count, which no neighbour would show.
         bits = self._classical(None)
         if (total := model.sector(int(bits.sum()))) not in self._tried:
@@ -146,18 +153,20 @@ class Search:
             own = bits if bits.sum() == total else 1 - bits
             self._add(total, partial(starts.ordered, model, total, own))
 
-    def _scout(self) -> np.ndarray:
-        """The mean counts of ones up to each cut, in a rough state that may have any number."""
-        model, store = self._model, self._store
-        store.put("scout", partial(starts.disordered, model.uncharged[0], 0))
-        sweeper = partial(Sweeper, model.uncharged, bond=_FIRST_BOND)
-        sweeps = store.relax("scout", sweeper, lambda done: _WARM_UP[-1] * (len(done) < _SCOUTING))
-        self._ceiling = sweeps[-1].energy
-        bits = store.ask(lambda: self._samples(self._scouted()))
-        return np.append(0, bits.mean(axis=0).cumsum())
+    def _is_frozen(self) -> bool:
+        """Whether some cut is a barrier, so that sweeps cannot mend the count on each side."""
+        store, name = self._store, self._best.name
+        bits = store.ask(lambda: self._samples(store.state(name)))
+        return bool(bits.cumsum(axis=1)[:, :-1].var(axis=0).min() < _FROZEN)
 
-    def _scouted(self) -> MPS:
-        return self._store.chain("scout").dense(self._model.order.sites, NONE)
+    def _is_trapped(self, rival: _Trial) -> bool:
+        """Whether it is clearly higher, with ones elsewhere than the best and the scout have them."""
+        if (scout := self._scout) is None or self._unclear(rival) >= 1:
+            return False
+        store, sites, names = self._store, self._model.order.sites, (self._best.name, rival.name)
+        counts = store.ask(lambda: np.stack([counts_of(store.state(n), sites) for n in names]))
+        best, other = np.abs(counts - scout.counts).max(axis=1)
+        return bool(best < _MISPLACED < other)
 
     def _add_rival(self) -> bool:
         model, total = self._model, self._best.total
@@ -191,10 +200,10 @@ class Search:
 
     def _add_disordered(self, total: int) -> None:
         self._tried.add(total)
-        mpo, sites, counts = self._model.operators[0], self._model.order.sites, self._counts
-        if counts is None:
+        mpo, sites, scout = self._model.operators[0], self._model.order.sites, self._scout
+        if scout is None:
             return self._add(total, partial(starts.disordered, mpo, total))
-        self._add(total, lambda: starts.scouted(mpo, total, self._scouted().along(sites), counts))
+        self._add(total, lambda: starts.scouted(mpo, total, scout.state().along(sites), scout.counts))
 
     def _add(self, total: int, start: Callable[[], Chain]) -> None:
         trial = _Trial(str(next(self._names)), total)
@@ -273,6 +282,7 @@ class Search:
     def _prune_sectors(self) -> None:
         total = self._best.total
         self._drop([t for t in self._trials if t.total != total and self._unclear(t) < 1])
+        self._drop([t for t in self._trials if t.total == total and self._is_trapped(t)])
 
     def _prune_twins(self) -> None:
         """Follow no further a start that has come to agree with the best, but remember how well."""
@@ -359,7 +369,7 @@ class Search:
             for rival in (trial for trial in rivals if trial.total != best.total):
                 worst = max(worst, (1 + self._unclear(rival), _SECTORS))
                 errors |= {name: np.maximum(errors[name], size) for name, size in spreads.items()}
-        if (excess := energy - self._ceiling) > errors[ENERGY].item():
+        if self._scout and (excess := energy - self._scout.ceiling) > errors[ENERGY].item():
             worst = max(worst, (2 + excess / allowed[ENERGY], _DISAGREEMENT))
             errors[ENERGY] = np.array([excess])
         if len(best.readings) == 1:  # Its sector has only just become the lowest.
