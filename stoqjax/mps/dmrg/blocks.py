@@ -7,8 +7,7 @@ from jaxtyping import Float
 
 from stoqjax.arrays import Array, Scalar
 from stoqjax.mps.dmrg import sectors
-from stoqjax.mps.dmrg.sectors import Lookup, Matrices, Operators, namespace
-from stoqjax.mps.operators import COUPLINGS, IDENTITY, OWN
+from stoqjax.mps.dmrg.sectors import Lookup, Matrices, Operators, Site, namespace
 from stoqjax.quantum.statevector import VectorProgram
 
 # Davidson's steps. The host stops sooner if it can, and a card, which would have to wait, does not.
@@ -17,8 +16,6 @@ _MOST_STEPS, _CARD_STEPS = 10, 5
 _RESOLUTION = 1e-13
 # The amplitude with which states that the couplings could reach are offered for keeping.
 _OFFER = 1e-6
-
-Site = Float[np.ndarray, "before after bra ket"]
 
 
 class Enlarged(NamedTuple):
@@ -30,7 +27,7 @@ class Enlarged(NamedTuple):
     rotation: Matrices
     real: Float[Array, "sectors size"]
     levels: Float[Array, "sectors size"]
-    couplings: Operators
+    couplings: Operators | sectors.Ragged
     shift: Scalar
 
 
@@ -48,25 +45,12 @@ class Report(NamedTuple):
     moved: Scalar
 
 
-def _joined(operators: Operators, site: Site, parents: Lookup) -> Operators:
-    """The operators of a block and a site, with the site's bit as the slower index.
-
-    `parents` are the block's sectors, for each bit of the site and each sector of the two.
-    """
-    before, after = site.shape[:2]
-    count, size = parents.places.shape[1], operators.shape[-1]
-    parts = (operators[:, parents.places] * parents.present[None]).swapaxes(0, 1)
-    joined = site.transpose(2, 1, 3, 0).reshape(2, -1, before) @ parts.reshape(2, before, -1)
-    joined = joined.reshape(2, after, 2, count, size, size).transpose(1, 3, 0, 4, 2, 5)
-    return joined.reshape(after, count, 2 * size, 2 * size)
-
-
 @VectorProgram
 def enlarged(operators: Operators, site: Site, parents: Lookup, kets: Lookup) -> Enlarged:
-    joined = _joined(operators, site, parents)
-    levels, rotation, real = sectors.eigh(joined[OWN], joined[IDENTITY].diagonal(0, 1, 2))
-    shift, couplings = levels.min(), sectors.rotated(joined[COUPLINGS], rotation, kets)
-    return Enlarged(rotation, real, levels - shift, couplings, shift)
+    joined = sectors.Joined(operators, site, parents)
+    levels, rotation, real = sectors.eigh(joined.own, joined.real)
+    shift = levels.min()
+    return Enlarged(rotation, real, levels - shift, joined.couplings(rotation, kets), shift)
 
 
 @VectorProgram
@@ -74,9 +58,11 @@ def extended(
     operators: Operators, site: Site, parents: Lookup, kets: Lookup, tensor: Matrices
 ) -> tuple[Operators, Scalar]:
     """The operators of a block that `tensor` makes a site longer, and how far it was lowered."""
-    joined, identity = _joined(operators, site, parents), (tensor * tensor).sum(axis=1).round()
-    own, identity = tensor.mT @ joined[OWN] @ tensor, sectors.diagonal(identity)
-    shift, couplings = own[0, 0, 0], sectors.rotated(joined[COUPLINGS], tensor, kets)
+    joined = sectors.Joined(operators, site, parents)
+    identity = sectors.diagonal((tensor * tensor).sum(axis=1).round())
+    own = tensor.mT @ joined.own @ tensor
+    shift = own[0, 0, 0]
+    couplings = sectors.filled(joined.couplings(tensor, kets))
     parts = [identity[None], (own - shift * identity)[None], couplings]
     return namespace(tensor).concatenate(parts), shift
 
@@ -119,7 +105,7 @@ def _update(
     else:
         # White's correction offers the states that couplings to distant sites will need.
         density = state @ state.mT
-        extra = sectors.coupled(left.couplings, density, left.couplings, kets, (left.real,) * 2)
+        extra = sectors.coupled(left.couplings, left.couplings, kets)(density)
         extra = extra * (precision / (extra.trace(axis1=1, axis2=2).sum() + 1e-300))
         lowered, vectors, _ = sectors.eigh(-density - extra, left.real)
         ranks = -lowered
@@ -136,9 +122,9 @@ def _responses(block: Enlarged, kets: Lookup) -> Operators:
     A distant cluster that flips at almost no cost then stays in the basis, though the state has no
     weight there yet, until the sweep reaches whatever it is weakly tied to.
     """
-    xp = namespace(block.levels)
+    xp, couplings = namespace(block.levels), sectors.filled(block.couplings)
     costs = block.levels[None, :, :, None] - block.levels[kets.places][:, :, None]
-    return block.couplings / (xp.abs(costs) + xp.abs(block.couplings) + _RESOLUTION)
+    return couplings / (xp.abs(costs) + xp.abs(couplings) + _RESOLUTION)
 
 
 def _davidson(
@@ -155,13 +141,14 @@ def _davidson(
     So dividing by it finds, in a step or two, rearrangements whose energies are far too small for
     Lanczos iteration to see.
     """
-    xp, shape, real = namespace(guess), guess.shape, (left.real, right.real)
+    xp, shape = namespace(guess), guess.shape
+    coupled = sectors.coupled(left.couplings, right.couplings, kets)
     own = left.levels[:, :, None] + right.levels[:, None]
     diagonal = _diagonal(left, right, kets).ravel()
 
     def apply(vector: Array) -> Array:
         state = vector.reshape(shape)
-        image = own * state + sectors.coupled(left.couplings, state, right.couplings, kets, real)
+        image = own * state + coupled(state)
         if penalty is not None:
             image = image + xp.vdot(penalty, state) * penalty
         return image.reshape(1, -1)
@@ -198,8 +185,7 @@ def _davidson(
 
 def _diagonal(left: Enlarged, right: Enlarged, kets: Lookup) -> Matrices:
     """The energies of the products of the two blocks' eigenstates, infinite in the padding."""
-    stays = (kets.places == np.arange(len(left.real))[None]).astype(float)[:, :, None]
-    ends = left.couplings.diagonal(0, 2, 3) * stays, right.couplings.diagonal(0, 2, 3)
+    ends = sectors.diagonals(left.couplings, kets), sectors.diagonals(right.couplings, kets)
     coupled = ends[0].transpose(1, 2, 0) @ ends[1].transpose(1, 0, 2)
     energies = left.levels[:, :, None] + right.levels[:, None] + coupled
     is_real = left.real[:, :, None] * right.real[:, None] > 0
@@ -209,21 +195,29 @@ def _diagonal(left: Enlarged, right: Enlarged, kets: Lookup) -> Matrices:
 @VectorProgram
 def gaps(
     state: Matrices, left: Enlarged, right: Enlarged, kets: Lookup, energy: Scalar
-) -> tuple[Scalar, Scalar]:
+) -> tuple[Scalar, Scalar, Scalar, Scalar]:
     """Two estimates of the least cost of a rearrangement that only this cut holds in place.
 
     They are the height of the second product of eigenstates above `energy`, and its splitting from
-    the first. The latter also sees a weak link that is spread over many sites.
+    the first. The latter also sees a weak link that is spread over many sites. Then follow the
+    splittings between the first two sectors of each block.
     """
     xp, diagonal = namespace(state), _diagonal(left, right, kets)
     if diagonal.size < 2:
-        return np.inf, np.inf
+        return np.inf, np.inf, np.inf, np.inf
     lowest = xp.argpartition(diagonal.ravel(), 1)[:2]
     first, second = diagonal.ravel()[lowest]
     (bra, ket), rows, columns = xp.unravel_index(lowest, diagonal.shape)
-    products = left.couplings[:, bra, *rows] * right.couplings[:, bra, *columns]
+    ends = sectors.filled(left.couplings), sectors.filled(right.couplings)
+    products = ends[0][:, bra, *rows] * ends[1][:, bra, *columns]
     between = xp.where(kets.places[:, bra] == ket, products, 0).sum()
-    return abs(second - energy), xp.hypot(second - first, 2 * between)
+    splitting = xp.hypot(second - first, 2 * between)
+    return abs(second - energy), splitting, _splitting(left), _splitting(right)
+
+
+def _splitting(block: Enlarged) -> Scalar:
+    levels, count = block.levels[:2, 0], block.real[:2, 0].sum()
+    return namespace(levels).where(count == 2, abs(levels[0] - levels[-1]), np.inf)
 
 
 @VectorProgram

@@ -31,6 +31,8 @@ from stoqjax.runtime.runner import Runner
 STATE = "\0"
 
 _FIRST_BOND, _GROWTH = 8, (1.4, 2.0)
+# The next bond aims this far below the tolerance. Errors tend to fall faster than they have so far.
+_SPARE = 1.3
 _MOST_SWEEPS = 12
 # The floors of a product state's first sweeps, whose noise lets distant couplings be felt.
 _WARM_UP = (1e-4, 1e-6)
@@ -41,7 +43,7 @@ _SAME_VALLEY, _MARGIN, _UNCANCELLED = 0.3, 3, 0.25
 # From this bond on, errors must fall by so much over two bonds.
 _PATIENT_BOND, _PROGRESS = 48, 0.7
 _SAMPLES = 64
-# Ones hardly cross a cut where their count varies less than this. Counts so far apart differ by one.
+# Ones hardly cross a cut where their count varies less than this. Counts so far apart differ.
 _FROZEN, _MISPLACED = 0.05, 0.6
 # The change of the state in a sweep that ends the first bond.
 _ROUGH = 3e-4
@@ -160,7 +162,7 @@ class Search:
         return bool(bits.cumsum(axis=1)[:, :-1].var(axis=0).min() < _FROZEN)
 
     def _is_trapped(self, rival: _Trial) -> bool:
-        """Whether it is clearly higher, with ones elsewhere than the best and the scout have them."""
+        """Whether it is higher, and its ones are not where the best and the scout agree."""
         if (scout := self._scout) is None or self._unclear(rival) >= 1:
             return False
         store, sites, names = self._store, self._model.order.sites, (self._best.name, rival.name)
@@ -203,7 +205,9 @@ class Search:
         mpo, sites, scout = self._model.operators[0], self._model.order.sites, self._scout
         if scout is None:
             return self._add(total, partial(starts.disordered, mpo, total))
-        self._add(total, lambda: starts.scouted(mpo, total, scout.state().along(sites), scout.counts))
+        self._add(
+            total, lambda: starts.scouted(mpo, total, scout.state().along(sites), scout.counts)
+        )
 
     def _add(self, total: int, start: Callable[[], Chain]) -> None:
         trial = _Trial(str(next(self._names)), total)
@@ -382,7 +386,7 @@ class Search:
         model, rungs, growth = self._model, self._best.rungs, _GROWTH[1]
         if len(rungs) > 1:
             power = max(extrapolation.decay(rungs), 1)
-            growth = float(np.clip((2 * shortfall) ** (1 / power), *_GROWTH))
+            growth = float(np.clip((_SPARE * shortfall) ** (1 / power), *_GROWTH))
             excess = extrapolation.energy(rungs)[1] / self._allowed()[ENERGY]
             if self._bond >= _PATIENT_BOND and excess > 1:
                 needed = excess ** (0.5 / power)

@@ -6,7 +6,7 @@ many and large, the host goes through them one by one instead, and skips the pad
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from types import ModuleType
 from typing import NamedTuple
@@ -16,12 +16,14 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from stoqjax.arrays import Array
+from stoqjax.mps.operators import COUPLINGS, IDENTITY, OWN
 
 Charges = tuple[int, ...]
 Operators = Float[Array, "channels sectors size size"]
 Matrices = Float[Array, "sectors rows columns"]
+Site = Float[np.ndarray, "before after bra ket"]
 
-_LEAST_UNEVEN_SIZE = 36
+_LEAST_UNEVEN_SIZE = 30
 
 
 class Lookup(NamedTuple):
@@ -55,33 +57,147 @@ def namespace(array: Array) -> ModuleType:
     return np if isinstance(array, np.ndarray) else jnp
 
 
-def rotated(operators: Operators, vectors: Matrices, kets: Lookup) -> Operators:
-    """The operators between these vectors. `kets` gives each one's ket for each sector."""
-    if not _is_uneven(vectors):
-        return vectors.mT[None] @ (operators @ kets.of(vectors))
-    rows, columns = (_extents(np.count_nonzero(vectors, axis=axis)) for axis in (2, 1))
-    parts = [v[:r, :c] for v, r, c in zip(vectors, rows, columns, strict=True)]
-    made = np.zeros((*operators.shape[:2], vectors.shape[2], vectors.shape[2]))
-    for channels, bra, ket in _runs(kets):
-        block = operators[channels, bra, : rows[bra], : rows[ket]]
-        made[channels, bra, : columns[bra], : columns[ket]] = parts[bra].T @ (block @ parts[ket])
+class Ragged(NamedTuple):
+    """Operators on the host without their padding, as a part for each of `_blocks(kets)`."""
+
+    parts: list[Float[np.ndarray, "rows channels columns"]]
+    kets: Lookup
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
+def filled(operators: Operators | Ragged) -> Operators:
+    """With the padding."""
+    if not isinstance(operators, Ragged):
+        return operators
+    made = np.zeros((*operators.kets.places.shape, operators.size, operators.size))
+    for (channels, bra, _), part in zip(_blocks(operators.kets), operators.parts, strict=True):
+        made[channels, bra, : len(part), : part.shape[2]] = part.swapaxes(0, 1)
     return made
+
+
+def diagonals(operators: Operators | Ragged, kets: Lookup) -> Float[Array, "channels sectors size"]:
+    """Zero for the operators that change the sector."""
+    if not isinstance(operators, Ragged):
+        stays = kets.places == np.arange(kets.places.shape[1])[None]
+        return operators.diagonal(0, 2, 3) * stays.astype(float)[:, :, None]
+    made = np.zeros((*kets.places.shape, operators.size))
+    for (channels, bra, ket), part in zip(_blocks(kets), operators.parts, strict=True):
+        if bra == ket:
+            made[channels, bra, : len(part)] = part.diagonal(0, 0, 2)
+    return made
+
+
+class Joined:
+    """A block and a site, with the site's bit as the slower index.
+
+    `parents` are the block's sectors, for each bit of the site and each sector of the two. `own` is
+    their Hamiltonian, and `real` marks the rows that are not padding.
+    """
+
+    def __init__(self, operators: Operators, site: Site, parents: Lookup) -> None:
+        self._operators, self._site, self._parents = operators, site, parents
+        marks = operators[IDENTITY].diagonal(0, 1, 2)[parents.places] * parents.present[..., 0]
+        self.real = marks.swapaxes(0, 1).reshape(marks.shape[1], -1)
+        self._padded: Operators | None = None
+        if _is_uneven(self.real):
+            self._sizes = list(zip(*map(_extents, marks), strict=True))
+            self._halves = [self._rows(sector) for sector in range(len(self.real))]
+            self.own: Matrices = np.zeros((*self.real.shape, self.real.shape[1]))
+            for own, halves in zip(self.own, self._halves, strict=True):
+                for part, half in zip(own.reshape(2, -1, 2, len(own) // 2), halves, strict=True):
+                    part[: half.shape[2]] = half[OWN].swapaxes(0, 1)
+        else:
+            self._padded = self._all()
+            self.own = self._padded[OWN]
+
+    def couplings(self, vectors: Matrices, kets: Lookup) -> Operators | Ragged:
+        """Those across the next cut, between these vectors."""
+        if self._padded is not None:
+            return rotated(self._padded[COUPLINGS], vectors, kets)
+        columns, size = _extents(vectors.any(axis=1)), vectors.shape[1] // 2
+        bases = [
+            np.concatenate([v[:zeros, :count], v[size : size + ones, :count]])
+            for v, (zeros, ones), count in zip(vectors, self._sizes, columns, strict=True)
+        ]
+        parts = []
+        for channels, bra, ket in _blocks(kets):
+            part = np.empty((len(bases[bra]), channels.stop - channels.start, len(bases[ket])))
+            (first, _), (zeros, ones) = self._sizes[bra], self._sizes[ket]
+            for rows, half in zip((part[:first], part[first:]), self._halves[bra], strict=True):
+                half = half[COUPLINGS][channels].transpose(1, 2, 0, 3)
+                rows[..., :zeros], rows[..., zeros:] = half[0, ..., :zeros], half[1, ..., :ones]
+            parts.append(_between(bases[bra], part, bases[ket]))
+        return Ragged(parts, kets, vectors.shape[2])
+
+    def _all(self) -> Operators:
+        operators, site, parents = self._operators, self._site, self._parents
+        before, after = site.shape[:2]
+        count, size = parents.places.shape[1], operators.shape[-1]
+        parts = (operators[:, parents.places] * parents.present[None]).swapaxes(0, 1)
+        joined = site.transpose(2, 1, 3, 0).reshape(2, -1, before) @ parts.reshape(2, before, -1)
+        joined = joined.reshape(2, after, 2, count, size, size).transpose(1, 3, 0, 4, 2, 5)
+        return joined.reshape(after, count, 2 * size, 2 * size)
+
+    def _rows(self, sector: int) -> list[Float[np.ndarray, "channels 2 rows size"]]:
+        """The real rows of one sector's operators, for each bit of the site."""
+        (before, after), size, halves = self._site.shape[:2], self._operators.shape[-1], []
+        for bit, rows in enumerate(self._sizes[sector]):
+            part = self._operators[:, self._parents.places[bit, sector], :rows]
+            mixed = self._site[:, :, bit].reshape(before, -1).T @ part.reshape(before, rows * size)
+            halves.append(mixed.reshape(after, 2, rows, size))
+        return halves
+
+
+def rotated(operators: Operators | Ragged, vectors: Matrices, kets: Lookup) -> Operators:
+    """The operators between these vectors. `kets` gives each one's ket for each sector."""
+    if not isinstance(operators, Ragged):
+        return vectors.mT[None] @ (operators @ kets.of(vectors))
+    bases = [v[:, :count] for v, count in zip(vectors, _extents(vectors.any(axis=1)), strict=True)]
+    parts = [
+        _between(bases[bra][: len(part)], part, bases[ket][: part.shape[2]])
+        for (_, bra, ket), part in zip(_blocks(kets), operators.parts, strict=True)
+    ]
+    return filled(Ragged(parts, kets, vectors.shape[2]))
+
+
+def _between(bras: Array, part: np.ndarray, kets: Array) -> np.ndarray:
+    (rows, channels, columns), count = part.shape, kets.shape[1]
+    half = (part.reshape(rows * channels, columns) @ kets).reshape(rows, channels * count)
+    return (bras.T @ half).reshape(bras.shape[1], channels, count)
 
 
 def coupled(
-    left: Operators, state: Matrices, right: Operators, kets: Lookup, real: tuple[Array, Array]
-) -> Matrices:
-    """The sum over channels of `left @ state @ right.T`. `real` marks its rows and its columns."""
-    if not _is_uneven(state):
-        return (left @ state[kets.places] @ right.mT).sum(axis=0)
-    (rows, columns), made = map(_extents, real), np.zeros(state.shape)
-    for channels, bra, ket in _runs(kets):
-        half = (
-            left[channels, bra, : rows[bra], : rows[ket]] @ state[ket, : rows[ket], : columns[ket]]
+    left: Operators | Ragged, right: Operators | Ragged, kets: Lookup
+) -> Callable[[Matrices], Matrices]:
+    """What takes a state to the sum over channels of `left @ state @ right.T`."""
+    if not (isinstance(left, Ragged) and isinstance(right, Ragged)):
+        first, second = filled(left), filled(right).mT
+        return lambda state: (first @ state[kets.places] @ second).sum(axis=0)
+    steps = [
+        (
+            bra,
+            ket,
+            before.reshape(-1, before.shape[2]),
+            after.reshape(len(after), -1).T,
+            len(before),
+            after.shape[2],
         )
-        whole = half @ right[channels, bra, : columns[bra], : columns[ket]].mT
-        made[bra, : rows[bra], : columns[bra]] += whole.sum(axis=0)
-    return made
+        for (_, bra, ket), before, after in zip(_blocks(kets), left.parts, right.parts, strict=True)
+        if before.size and after.size
+    ]
+
+    def apply(state: Matrices) -> Matrices:
+        made = np.zeros(state.shape)
+        for bra, ket, before, after, rows, columns in steps:
+            half = before @ state[ket, : before.shape[1], :columns]
+            made[bra, :rows, : after.shape[1]] += half.reshape(rows, -1) @ after
+        return made
+
+    return apply
 
 
 def eigh(matrices: Matrices, real: Float[Array, "sectors size"]) -> tuple[Array, Matrices, Array]:
@@ -124,11 +240,16 @@ def _extents(marks: Array) -> list[int]:
     return ((marks > 0) * np.arange(1, marks.shape[1] + 1)).max(axis=1).tolist()
 
 
-def _runs(kets: Lookup) -> Iterator[tuple[slice, int, int]]:
+def _blocks(kets: Lookup) -> list[tuple[slice, int, int]]:
     """Neighbouring channels that join the same two sectors, with those of the bra and the ket."""
-    first = 0
-    for row, equal in itertools.groupby(
-        np.where(kets.present[..., 0, 0], kets.places, -1).tolist()
-    ):
+    table = np.where(kets.present[..., 0, 0], kets.places, -1)
+    return _runs(table.tobytes(), table.shape)
+
+
+@lru_cache(1 << 12)
+def _runs(table: bytes, shape: tuple[int, int]) -> list[tuple[slice, int, int]]:
+    first, found = 0, []
+    for row, equal in itertools.groupby(np.frombuffer(table, int).reshape(shape).tolist()):
         channels = slice(first, first := first + len(list(equal)))
-        yield from ((channels, bra, ket) for bra, ket in enumerate(row) if ket >= 0)
+        found += [(channels, bra, ket) for bra, ket in enumerate(row) if ket >= 0]
+    return found

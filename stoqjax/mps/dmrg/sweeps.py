@@ -14,11 +14,13 @@ from stoqjax.mps.dmrg.frames import Frame
 from stoqjax.mps.dmrg.sectors import Charges, Lookup
 from stoqjax.mps.operators import MPO
 from stoqjax.mps.states import Tensor
-from stoqjax.mps.symmetries import ONES, PARITY
+from stoqjax.mps.symmetries import FLIP, ONES, PARITY
 from stoqjax.runtime.hardware import hardware
 
 # The least weights that a density matrix, and singular values, can tell from rounding.
 _COARSE, _FINE = 1e-15, 1e-30
+# A block's lowest level has left its basis if it seems to have risen by this factor.
+_LOST = 100
 # Enlarged blocks are kept for the way back while they take at most this share of the memory.
 _KEPT_SHARE = 1 / 16
 
@@ -138,10 +140,10 @@ class Sweeper:
             vectors, centre, report = blocks.update(
                 guess, first, second, kets, penalty, precision, is_fine
             )
-            gaps = blocks.gaps(guess, first, second, kets, report.after) if self._seeks else (1, 1)
+            gaps = blocks.gaps(guess, first, second, kets, report.after) if self._seeks else [1] * 4
             report, gaps, *shifts = frame.fetched((report, gaps, first.shift, second.shift))
             # A flip that the charge leaves out has levels of its own, which are no concern here.
-            gap = gaps[0] if mpo.symmetry is ONES or mpo.symmetry is PARITY else min(gaps)
+            gap = gaps[0] if mpo.symmetry is ONES or mpo.symmetry is PARITY else min(gaps[:2])
             is_kept = _largest(report.ranks, self._bond, _FINE if is_fine else _COARSE)
             dropped, sizes = float(report.weights[~is_kept].sum()), is_kept.sum(axis=1)
             kept = tuple(charge for charge, size in zip(charges, sizes, strict=False) if size)
@@ -153,12 +155,17 @@ class Sweeper:
             shift = left.shift + right.shift + sum(shifts)
             work = update_work(len(mpo.tensors[cut]), 2.0 * sizes)
             figures = shift + report.before, shift + report.after, dropped, report.moved, gap
-            rows.append((*figures, work))
+            rows.append((*figures, work, *gaps[2:]))
 
         self._blocks, self._last = new, self._last_tensor(np.asarray(centre), new[-1].charges)
-        before, after, discarded, moved, least, works = np.array(rows).T
+        before, after, discarded, moved, seen, works, *splittings = np.array(rows).T
+        least = seen.min()
+        if self._seeks and mpo.symmetry is FLIP:
+            parted = [cut for cut in range(1, n_sites) if mpo.flips_apart(cut)]
+            for ends in np.split(np.array(splittings), parted, axis=1):
+                least = min(least, _forgotten_gap(ends, seen.min()))
         energy, loss = mpo.constant + mpo.scale * after[-1], np.sum(before[1:] - after[:-1])
-        sums = energy, discarded.sum(), mpo.scale * abs(loss), moved.sum(), least.min(), works.sum()
+        sums = energy, discarded.sum(), mpo.scale * abs(loss), moved.sum(), least, works.sum()
         return Sweep(*map(float, sums))
 
     def _joining(
@@ -208,6 +215,19 @@ class Sweeper:
         halves = centre.reshape(*centre.shape[:2], 2, -1)[..., 0]
         last = halves[ends.places[:, 0], :, np.arange(2)] * ends.present[:, 0, 0]
         return last.reshape(1, -1, 1) / np.linalg.norm(last)
+
+
+def _forgotten_gap(splittings: Float[np.ndarray, "2 cuts"], seen: float) -> float:
+    """The cost of flipping two clusters too far apart for any cut to see both.
+
+    The cost of flipping a block only falls as the block grows. Where it rises again, above the gaps
+    that were `seen`, the basis has lost a cluster that is all but free.
+    """
+    least = np.array(
+        [np.minimum.accumulate(splittings[0]), np.minimum.accumulate(splittings[1, ::-1])[::-1]]
+    )
+    is_lost = (splittings > np.maximum(_LOST * least, seen / 3)) & np.isfinite(splittings)
+    return float(least.sum(axis=0)[is_lost.any(axis=0)].min(initial=np.inf))
 
 
 def _largest(ranks: Array, most: int, floor: float) -> np.ndarray:
