@@ -91,7 +91,8 @@ def test_tiny_gaps_with_default_settings(chain, ends):
 
 
 @pytest.mark.parametrize(
-    ("seed", "power"), [([6, 400], 4), pytest.param([16, 200], 2, marks=pytest.mark.slow)]
+    ("seed", "power"),
+    [([6, 400], 4), ([7001, 200], 2), pytest.param([16, 200], 2, marks=pytest.mark.slow)],
 )
 def test_weak_links_that_both_starts_could_miss(seed, power):
     rng = np.random.default_rng(seed)
@@ -121,6 +122,16 @@ def test_localised_bosons_find_their_number_and_places():
     found = sx.measure(KEY, hamiltonian, {"z": each("Z", 1, 1.0)}, 1e-6, method="mps")
     assert_covers(found["energy"], fields.sum() + levels[levels < 0].sum(), 1e-6)
     assert_covers(found["z"], 1 - 2 * np.sum(orbitals[0, levels < 0] ** 2), atol=1e-3)
+
+
+@pytest.mark.parametrize(("steepness", "tilt", "ones"), [(30, 0.3, 7), (60, 2.0, 6)])
+def test_a_fixed_number_of_bosons_is_shared_between_wells(steepness, tilt, ones):
+    places = np.linspace(-1, 1, 50)
+    fields = tilt * places - steepness * (places**2 - 0.5) ** 2
+    levels = np.linalg.eigvalsh(-2 * (np.diag(fields) + np.eye(50, k=1) + np.eye(50, k=-1)))
+    hamiltonian = sx.xxz(sx.lattice(50), -1.0, 0.0) + each("Z", 50, fields)
+    found = sx.measure(KEY, hamiltonian, rtol=1e-7, ones=ones, method="mps")
+    assert_covers(found["energy"], fields.sum() + levels[:ones].sum(), 1e-7)
 
 
 def test_separate_parts_flip_separately():
