@@ -118,7 +118,7 @@ class Joined:
         """Those across the next cut, between these vectors."""
         if self._padded is not None:
             return rotated(self._padded[COUPLINGS], vectors, kets)
-        columns, size = _extents(vectors.any(axis=1)), vectors.shape[1] // 2
+        columns, size = _extents(np.count_nonzero(vectors, axis=1)), vectors.shape[1] // 2
         bases = [
             np.concatenate([v[:zeros, :count], v[size : size + ones, :count]])
             for v, (zeros, ones), count in zip(vectors, self._sizes, columns, strict=True)
@@ -156,7 +156,10 @@ def rotated(operators: Operators | Ragged, vectors: Matrices, kets: Lookup) -> O
     """The operators between these vectors. `kets` gives each one's ket for each sector."""
     if not isinstance(operators, Ragged):
         return vectors.mT[None] @ (operators @ kets.of(vectors))
-    bases = [v[:, :count] for v, count in zip(vectors, _extents(vectors.any(axis=1)), strict=True)]
+    bases = [
+        v[:, :count]
+        for v, count in zip(vectors, _extents(np.count_nonzero(vectors, axis=1)), strict=True)
+    ]
     parts = [
         _between(bases[bra][: len(part)], part, bases[ket][: part.shape[2]])
         for (_, bra, ket), part in zip(_blocks(kets), operators.parts, strict=True)
