@@ -92,7 +92,7 @@ def test_tiny_gaps_with_default_settings(chain, ends):
 
 @pytest.mark.parametrize(
     ("seed", "power"),
-    [([6, 400], 4), ([7001, 200], 2), pytest.param([16, 200], 2, marks=pytest.mark.slow)],
+    [([6, 400], 4), pytest.param([16, 200], 2, marks=pytest.mark.slow)],
 )
 def test_weak_links_that_both_starts_could_miss(seed, power):
     rng = np.random.default_rng(seed)
@@ -101,6 +101,14 @@ def test_weak_links_that_both_starts_could_miss(seed, power):
     pairs = np.stack(np.triu_indices(n_sites, 1), axis=1)[:: n_sites // 16]
     found = sx.measure(KEY, ising(*chain), {"zz": correlation("ZZ", pairs)}, method="mps")
     assert_covers(found["zz"], free_fermions.zz(*chain, pairs), atol=5e-3)
+
+
+def test_far_clusters_that_no_update_joins_are_refused():
+    rng = np.random.default_rng([8011, 200])
+    n_sites = int(rng.integers(32, 129))
+    chain = ising(rng.random(n_sites - 1) ** 2, rng.random(n_sites) ** 2)
+    with pytest.raises(sx.NotConverged, match="gap is lost"):
+        sx.measure(KEY, chain, {"zz": correlation("ZZ", [(50, 74)])}, method="mps")
 
 
 @pytest.mark.parametrize("rtol", [1e-4, 1e-8])
