@@ -111,8 +111,7 @@ def _report(title: str, n_sites: int, names: list[str], result: Measurement) -> 
             ("moves", ", ".join(result.moves) + f" on {result.device}" * bool(result.device))
         )
     if chosen := result.choices.get(ENERGY):
-        step = f"time step {chosen.step:.3g}" if chosen.step else "continuous time"
         work = f"R-hat {chosen.r_hat:.2f}, {result.updates:.1e} node updates"
-        rows.append(("chosen", f"{step}, imaginary time {chosen.time:.3g}, {work}"))
+        rows.append(("chosen", f"imaginary time {chosen.time:.3g}, {work}"))
     width = max(len(label) for label, _ in rows)
     return "\n".join(f"{label:{width}}  {text}" for label, text in rows)

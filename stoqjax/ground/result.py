@@ -13,8 +13,8 @@ from stoqjax.storage import storable
 class Choices(NamedTuple):
     """What was chosen for one observable, and the parts of its error (the largest, for an array).
 
-    `step` is the finest of three, and `time` the total imaginary time of bra and ket. `r_hat` and
-    `ess` are the worst over the runs that were combined. Guided walkers have a step of 0.
+    `time` is the total imaginary time of bra and ket, and `r_hat` the worst of the runs. `step` and
+    `step_error` are 0, but for results that releases with a time step have saved.
     """
 
     step: float
