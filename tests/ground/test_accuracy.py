@@ -71,6 +71,7 @@ def test_a_chain_s_stated_error_is_true_and_tight(terms, epsilon):
     assert 0.9 * found.error.value <= true <= found.error.value <= epsilon
 
 
+@pytest.mark.slow
 def test_a_tiny_gap_is_refused_with_what_is_known():
     rng = np.random.default_rng(32)
     couplings, fields = rng.uniform(size=63), rng.uniform(size=64)
@@ -102,6 +103,7 @@ def wide_rbm():
     ],
     ids=["hopping", "far couplings", "strip", "start", "projectors"],
 )
+@pytest.mark.slow
 def test_matrix_products_follow_any_circuit(hamiltonian, start):
     found = sx.ground_state(hamiltonian, 1e-2, "l2", start=start, verified_sites=0)
     true = true_error(hamiltonian, found.circuit, start)
@@ -139,6 +141,7 @@ def test_samples_show_the_distance_between_two_states():
     ],
     ids=["Ising", "hopping"],
 )
+@pytest.mark.slow
 def test_monte_carlo_covers_the_true_error(hamiltonian, cpu_shapes):
     circuit, *_, stated = by_way(monte_carlo, hamiltonian, 1e-2)
     assert 0.15 * stated < true_error(hamiltonian, circuit) <= stated

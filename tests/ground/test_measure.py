@@ -99,7 +99,7 @@ CHAIN_OBSERVABLES = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_chains_against_free_fermions(name, method):
     oracle, hamiltonian = FreeFermions(*CHAINS[name]), sx.tfim(nx.path_graph(40), *CHAINS[name])
-    result = sx.measure(KEY, hamiltonian, CHAIN_OBSERVABLES, method=method)
+    result = sx.measure(KEY, hamiltonian, CHAIN_OBSERVABLES, {"zz": 0.1}, method=method)
     assert_covers(result["energy"], oracle.energy, 1e-3)
     assert_covers(result["x"], oracle.x(20), 0.1)
     assert_covers(result["z"], 0.0, atol=0.03)
@@ -147,6 +147,7 @@ def test_a_tolerance_by_name_is_met():
         sx.rydberg(np.arange(8.0), rabi=2, detuning=1, c6=4, cutoff=2),
     ],
 )
+@pytest.mark.slow
 def test_chains_against_dense_diagonalisation(hamiltonian):
     energy, state = lowest_state(hamiltonian.to_sparse().toarray())
     strings = [("XX", (0, 1), 1), ("XZ", (2, 3), 1), ("", (), 0.5)]

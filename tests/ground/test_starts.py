@@ -76,7 +76,8 @@ def test_a_start_picks_among_degenerate_ground_states():
 
 
 def test_world_lines_begin_from_a_deep_machine():
-    result = sx.measure(KEY, CHAIN, {"x": X3}, 3e-3, method="chains", start=random_dbm())
+    rtol = {"energy": 3e-3, "x": 0.01}
+    result = sx.measure(KEY, CHAIN, {"x": X3}, rtol, method="chains", start=random_dbm())
     assert_covers(result["energy"], ENERGY, 3e-3)
     assert_covers(result["x"], TRUTH @ X3.to_sparse() @ TRUTH, 0.03)
 

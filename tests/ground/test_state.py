@@ -80,6 +80,7 @@ def test_estimated_errors_cover_the_true_ones(hamiltonian):
     assert 0.003 < distance(found, truth) <= found.error.value <= 0.03
 
 
+@pytest.mark.slow
 def test_the_estimate_sees_a_weak_bond():
     couplings = np.where(np.arange(63) == 16, 0.01, 1.0)
     found = sx.ground_state(sx.tfim(nx.path_graph(64), 0.5, couplings), 0.1, "l2")

@@ -51,6 +51,7 @@ def test_six_chains_on_four_devices(tmp_path):
     assert_as_on_one_device(tmp_path / "0.npz")
 
 
+@pytest.mark.slow
 def test_two_processes_of_two_devices(tmp_path):
     assert run_pair(save_chains, str(tmp_path), n_devices=2) == [0, 0]
     for process in (0, 1):

@@ -248,7 +248,7 @@ class Model:
         """
         groups, n_sites = self.groups, self.n_sites
         fields = np.minimum.reduceat(groups.highest[groups.sites.items], groups.sites.starts[:-1])
-        weak = np.flatnonzero(~groups.is_simple & (4 * fields < groups.highest))
+        weak = np.flatnonzero(~groups.is_simple & (fields > 0) & (4 * fields < groups.highest))
         return None if not len(weak) or _are_independent(rows[n_sites:]) else int(weak[0])
 
     def _is_blockade(self, empty: int) -> bool:
