@@ -26,7 +26,7 @@ def chains(model: str, side: int, beta: float, on_host: bool = False) -> "Chains
 
     system, signs = stoquastic_form(qmc.hamiltonian(model, side))
     wanted = {"m2": sx.observables.order(qmc.pattern(model, side))}
-    observables = Observables.read(wanted, side**2, signs)
+    observables = Observables.read(wanted, system, signs)
     plan = Plan.of(system, observables, beta, None, None, seed_of(jax.random.key(0)))
     made = (HostChains if on_host else DeviceChains)(plan, False, NEEDED, Runner())
     made.set_time(beta)

@@ -1,17 +1,49 @@
 """Observables in forms that the methods of `measure` can read, and so estimate with less noise."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from stoqjax.arrays import real_array, whole_number
-from stoqjax.errors import InvalidInput
+from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines.topology import MAX_NODES
-from stoqjax.quantum.observables import Gap, Operators, Order, Renyi, Summands
+from stoqjax.quantum import Hamiltonian, Sector, positions
+from stoqjax.quantum.observables import MAX_COMPONENTS, Derived, Operators, Order, Summands
+from stoqjax.quantum.properties import (
+    FidelitySusceptibility,
+    Gap,
+    Renyi,
+    SpecificHeat,
+    Stiffness,
+    Susceptibility,
+    TimeCorrelation,
+)
+from stoqjax.stats.resampling import Formula
 
-__all__ = ["correlation", "gap", "order", "renyi"]
+if TYPE_CHECKING:
+    import networkx as nx
+
+__all__ = [
+    "binder",
+    "correlation",
+    "derived",
+    "fidelity_susceptibility",
+    "gap",
+    "order",
+    "renyi",
+    "specific_heat",
+    "stiffness",
+    "structure_factor",
+    "susceptibility",
+    "time_correlation",
+]
+
+_MOST_PHASES = 1 << 25
 
 _PAULIS = dict(
     zip(
@@ -30,10 +62,105 @@ def order(pattern: ArrayLike, power: int = 2) -> Order:
     >>> float(order([1, -1, 1, -1])(np.array([0, 1, 0, 0])))
     0.25
     """
-    weights = np.asarray(real_array(pattern, "pattern"))
-    if not weights.ndim or not weights.size or not np.isfinite(weights).all():
-        raise InvalidInput("pattern must hold one finite number for each site")
-    return Order(weights.ravel(), whole_number(power, "power", 1))
+    return Order(_pattern(pattern), whole_number(power, "power", 1))
+
+
+def binder(pattern: ArrayLike) -> Derived:
+    """Binder's cumulant `1 - <m**4> / (3 <m**2>**2)` of `m = sum_i pattern[i] Z_i`."""
+    return Derived(_cumulant, {"m2": order(pattern, 2), "m4": order(pattern, 4)})
+
+
+def derived(function: Formula) -> Derived:
+    """A function of the other observables' values by name, which may then have a tolerance.
+
+    It sees the energy, all that are measured, and the derived ones that are listed before it.
+    """
+    if not callable(function):
+        raise InvalidInput("derived takes a function of the values, such as lambda v: v['m2'] ** 2")
+    return Derived(function, {})
+
+
+def structure_factor(
+    graph: "nx.Graph | ArrayLike", wavevectors: ArrayLike, paulis: str = "ZZ"
+) -> Derived:
+    """`sum_ij cos(q . (r_i - r_j)) <Z_i Z_j> / n_sites`, for each row q of `wavevectors`.
+
+    `graph` is a lattice, or the sites' positions. `paulis` replaces ZZ, as in `correlation`. The
+    result has the shape of `wavevectors` without its last axis, which a chain may leave out.
+    """
+    points = positions(graph) if hasattr(graph, "nodes") else real_array(graph, "positions")
+    points = np.asarray(points[:, None] if points.ndim == 1 else points)
+    if points.ndim != 2 or not points.size or not np.isfinite(points).all():
+        raise InvalidInput("structure_factor needs a lattice, or a row of numbers for each site")
+    (n_sites, dimensions), q = points.shape, np.asarray(real_array(wavevectors, "wavevectors"))
+    q = q[..., None] if dimensions == 1 and (q.ndim < 2 or q.shape[-1] != 1) else q
+    if q.shape[-1:] != (dimensions,) or not q.size or not np.isfinite(q).all():
+        raise InvalidInput(
+            f"wavevectors must be finite, with {dimensions} components on the last axis as the "
+            f"positions have, but have the shape {q.shape}"
+        )
+    if (count := math.prod(q.shape[:-1])) > min(_MOST_PHASES // n_sites, MAX_COMPONENTS // 4):
+        raise TooLarge(f"{count:,} wavevectors are too many for {n_sites:,} sites; give fewer")
+    phases = q @ points.T
+    waves = np.stack([np.cos(phases), np.sin(phases)])
+    if np.array_equal(_pair_matrices(paulis)[0], _pair_matrices("ZZ")[0]):
+        return Derived(partial(_summed, n_sites), {"waves": Order(waves, 2)})
+    if n_sites**2 >= MAX_COMPONENTS:
+        raise TooLarge(f"a structure factor of {paulis} takes up to 255 sites, not {n_sites:,}")
+    pairs = np.moveaxis(np.indices((n_sites, n_sites)), 0, -1)
+    return Derived(partial(_transformed, waves), {"pairs": correlation(paulis, pairs)})
+
+
+def susceptibility(pattern: ArrayLike) -> Susceptibility:
+    """The integral of `time_correlation(pattern, t)` from 0 to beta.
+
+    That is `d<M>/dh / n_sites` for a term `-h M`, with `M = sum_i pattern[i] Z_i`.
+    """
+    return Susceptibility(_pattern(pattern))
+
+
+def time_correlation(pattern: ArrayLike, times: ArrayLike) -> TimeCorrelation:
+    """`(<M(t) M(0)> - <M>**2) / n_sites` at imaginary times, with `M = sum_i pattern[i] Z_i`."""
+    lags = np.asarray(real_array(times, "times"))
+    if not lags.size or not ((lags >= 0) & (lags < np.inf)).all():
+        raise InvalidInput("times must hold one finite number or more, none of them negative")
+    return TimeCorrelation(_pattern(pattern), lags)
+
+
+def specific_heat() -> SpecificHeat:
+    """`beta**2 (<H**2> - <H>**2) / n_sites`."""
+    return SpecificHeat()
+
+
+def stiffness(graph: "nx.Graph", axis: int | None = None) -> Stiffness:
+    """`d2F/dphi2 / n_sites`, where a hop over a distance x takes the phase `exp(i phi x)`.
+
+    `graph` is a periodic lattice, and `axis` counts its periodic axes. Without it, the stiffness is
+    averaged over all periodic directions.
+    """
+    points = positions(graph)
+    periods = np.asarray(real_array(graph.graph.get("periods", ()), "the graph's periods"))
+    if periods.ndim != 2 or periods.shape[1] != points.shape[1]:
+        raise InvalidInput(
+            "a stiffness needs a periodic axis, since open ends undo any twist; build the graph "
+            "with lattice(..., periodic=True), or list its translations in graph.graph['periods']"
+        )
+    if axis is not None and whole_number(axis, "axis") >= len(periods):
+        raise InvalidInput(f"axis must be below {len(periods)}, the number of periodic axes")
+    twisted = periods if axis is None else periods[axis, None]
+    return Stiffness(points, periods, np.linalg.qr(twisted.T)[0].T)
+
+
+def fidelity_susceptibility(perturbation: Hamiltonian | Sector) -> FidelitySusceptibility:
+    """How fast the state of `H + x V` changes with x, for each site. V is the `perturbation`.
+
+    In the ground state that is `sum_n |<n|V|0>|**2 / (E_n - E_0)**2 / n_sites`. With beta it is the
+    integral of `t (<V(t) V(0)> - <V>**2) / n_sites` from 0 to beta / 2.
+    """
+    operator = perturbation.hamiltonian if isinstance(perturbation, Sector) else perturbation
+    if not isinstance(operator, Hamiltonian):
+        raise InvalidInput("the perturbation must be a Hamiltonian, such as the terms of a field")
+    return FidelitySusceptibility(operator)
 
 
 def correlation(paulis: str, pairs: ArrayLike) -> Operators:
@@ -88,6 +215,25 @@ def gap() -> Gap:
     Every symmetry sector counts, and a degenerate ground state gives 0.
     """
     return Gap()
+
+
+def _pattern(pattern: ArrayLike) -> np.ndarray:
+    weights = np.asarray(real_array(pattern, "pattern"))
+    if not weights.ndim or not weights.size or not np.isfinite(weights).all():
+        raise InvalidInput("pattern must hold one finite number for each site")
+    return weights.ravel()
+
+
+def _cumulant(moments: Mapping[str, Any]) -> float:
+    return 1 - moments["m4"] / (3 * moments["m2"] ** 2)
+
+
+def _summed(n_sites: int, parts: Mapping[str, Any]) -> np.ndarray:
+    return n_sites * parts["waves"].sum(axis=0)
+
+
+def _transformed(waves: np.ndarray, parts: Mapping[str, Any]) -> np.ndarray:
+    return np.sum(waves @ parts["pairs"] * waves, axis=(0, -1)) / waves.shape[-1]
 
 
 def _pair_matrices(paulis: str) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from stoqjax.arrays import Key, positive_number, real_array, whole_number
 from stoqjax.errors import InvalidInput, NotConverged, NotSaved
+from stoqjax.ground.deriving import run_and_derive
 from stoqjax.ground.methods import METHODS, WORLD_LINES
 from stoqjax.ground.methods.protocol import Knowing, Method, Problem, Shooting
 from stoqjax.ground.result import Choices, Measurement
@@ -69,7 +70,7 @@ def measure(
     tolerances = problem.observables.tolerances(rtol, atol)
     return _first_to_succeed(
         _ranked(_able(problem), problem.method, lambda known: known.forecast(problem, tolerances)),
-        lambda known, runner: known.run(runner, problem, tolerances),
+        lambda known, runner: run_and_derive(known, runner, problem, tolerances),
         lambda: Runner(limit, progress, "measure", checkpoint),
     )
 
@@ -127,7 +128,7 @@ def _problem(
     check_start(start, stoquastic.n_sites)
     ones = None if ones is None else checked_ones(ones, stoquastic)
     wanted = Observables.read(
-        {} if observables is None else observables, stoquastic.n_sites, signs, ones
+        {} if observables is None else observables, stoquastic, signs, ones, beta
     )
     method = "chains" if guided else method
     return Problem(stoquastic, wanted, start, seed, method, guided, beta, ones)

@@ -1,12 +1,13 @@
 """What `measure` returns."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stoqjax.machines import Machine
 from stoqjax.stats import Estimate
-from stoqjax.storage import storable
+from stoqjax.stats.resampling import Formula, Runs, derive
+from stoqjax.storage import OPTIONAL, storable
 
 
 @storable
@@ -29,10 +30,11 @@ class Choices(NamedTuple):
 @storable
 @dataclass(frozen=True, eq=False)
 class Measurement(Mapping[str, Estimate]):
-    """Estimates by name. `method` is "exact", "chains" or "contraction".
+    """Estimates by name. `method` is "exact", "contraction", "mps" or "chains".
 
     `guide` is the fitted wavefunction, if the energy came from guided walkers. `moves` names the
-    Monte Carlo moves that ran, and `device` where they ran.
+    Monte Carlo moves that ran, and `device` where they ran. `bins` holds, for each name that was
+    sampled, an array (bins, chains, ...) from each independent run.
     """
 
     estimates: dict[str, Estimate]
@@ -42,6 +44,14 @@ class Measurement(Mapping[str, Estimate]):
     guide: Machine | None = None
     moves: tuple[str, ...] = ()
     device: str = ""
+    bins: dict[str, Runs] | None = field(default=None, metadata=OPTIONAL)
+
+    def derive(self, function: Formula) -> Estimate:
+        """`function(values by name)`, with correlations and systematic errors carried through.
+
+        The error is infinite where the function is not finite within the error bars.
+        """
+        return derive(function, self.estimates, self.bins or {})[0]
 
     def __getitem__(self, name: str) -> Estimate:
         return self.estimates[name]

@@ -12,7 +12,8 @@ from stoqjax.mps.model import Model
 from stoqjax.mps.states import MPS
 from stoqjax.mps.strings import PAULI, expand
 from stoqjax.mps.symmetries import PARITY
-from stoqjax.quantum.observables import Operators, Order, Renyi, Tolerance
+from stoqjax.quantum.observables import Operators, Order, Tolerance
+from stoqjax.quantum.properties import Renyi
 
 # Without a tolerance, the error allowed as a share of the value or of the spread.
 _DEFAULT_SHARE = 0.005
@@ -43,12 +44,12 @@ def _renyi(sites: tuple[int, ...], state: MPS) -> np.ndarray:
 
 
 def _order(order: Order, model: Model) -> _Parts:
-    weights = order.pattern / model.n_sites
+    weights = order.rows / model.n_sites
 
     def read(state: MPS) -> np.ndarray:
-        return np.array([expectations.moment(state, weights, order.power)])
+        return np.array([expectations.moment(state, row, order.power) for row in weights])
 
-    return read, float(np.linalg.norm(weights)) ** order.power, True
+    return read, float(np.linalg.norm(weights, axis=1).max()) ** order.power, True
 
 
 def _operators(array: Operators, model: Model) -> _Parts:

@@ -1,7 +1,7 @@
 """What a user asks `measure` for: operators, functions of the bits, and tolerances."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,11 +15,13 @@ from jaxtyping import Float, Int
 from stoqjax.arrays import Array, Scalar, Static, bit_table, positive_number, reordering
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
+from stoqjax.quantum.properties import Context, Property
 from stoqjax.quantum.sectors import Sector
 from stoqjax.quantum.signs import conjugate
 from stoqjax.quantum.terms import Terms, entry_signs
 from stoqjax.runtime.programs import Program, program
 from stoqjax.runtime.random import generator
+from stoqjax.stats.resampling import Formula
 
 if TYPE_CHECKING:
     from jax.experimental import checkify
@@ -35,15 +37,22 @@ Function = Callable[[Int[jax.Array, " sites"]], Scalar]
 
 @dataclass(frozen=True, eq=False)
 class Order(Static):
-    """`(sum_i pattern[i] Z_i / n_sites) ** power`: a function, in a form that methods can read."""
+    """`(sum_i pattern[i] Z_i / n_sites) ** power`: a function, in a form that methods can read.
 
-    pattern: Float[np.ndarray, " sites"]
+    A stack of patterns gives an array.
+    """
+
+    pattern: Float[np.ndarray, "*stack sites"]
     power: int
 
-    def __call__(self, bits: Int[jax.Array, " sites"]) -> Scalar:
-        return (
-            jnp.mean(jnp.asarray(self.pattern, float) * (1 - 2 * bits.astype(float))) ** self.power
-        )
+    def __call__(self, bits: Int[jax.Array, " sites"]) -> Array:
+        spins = 1 - 2 * bits.astype(float)
+        sums = jnp.matmul(jnp.asarray(self.pattern, float), spins, precision="highest")
+        return (sums / len(spins)) ** self.power
+
+    @property
+    def rows(self) -> Float[np.ndarray, "entries sites"]:
+        return self.pattern.reshape(-1, self.pattern.shape[-1])
 
 
 class Summands(NamedTuple):
@@ -99,21 +108,15 @@ class Operators:
         return Hamiltonian.from_batches(batches, n_sites)
 
 
-@dataclass(frozen=True)
-class Renyi:
-    """The second Renyi entropy of these sites."""
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """A formula of its own `parts` by name, or without any, of the observables before it."""
 
-    sites: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Gap:
-    """The second lowest level less the lowest."""
+    formula: Formula
+    parts: Mapping[str, "Observable"]
 
 
-# A number that is no mean of an operator, so that only some methods know it.
-Property = Renyi | Gap
-Observable = Hamiltonian | Sector | Operators | Function | Property
+Observable = Hamiltonian | Sector | Operators | Function | Property | Derived
 
 
 class Tolerance(NamedTuple):
@@ -126,68 +129,74 @@ class Tolerance(NamedTuple):
 
 
 class Observables(NamedTuple):
-    """Quantities are numbered: the energy, then the operators, the functions and the properties."""
+    """Quantities are numbered: the energy, then the operators, the functions and the properties.
+
+    The `derived` ones follow from those, and `hidden` ones are measured only to serve them.
+    """
 
     operators: dict[str, Operators]
     functions: dict[str, Function]
     shapes: dict[str, tuple[int, ...]]
     properties: dict[str, Property]
+    derived: dict[str, Formula]
+    hidden: tuple[str, ...]
 
     @classmethod
     def read(
-        cls, given: Any, n_sites: int, signs: np.ndarray, ones: int | None = None
+        cls,
+        given: Any,
+        stoquastic: Hamiltonian,
+        signs: Sequence[int] | np.ndarray = (),
+        ones: int | None = None,
+        beta: float | None = None,
     ) -> "Observables":
         """Check the user's mapping, and move its operators to the basis with cured signs."""
         if not isinstance(given, Mapping):
             raise InvalidInput("observables must map names to Hamiltonians or to functions of bits")
         if ENERGY in given:
             raise InvalidInput("the name 'energy' is kept for the Hamiltonian; choose another")
-        operators, functions, properties = {}, {}, {}
-        for name, observable in given.items():
+        derived, parts = _split(given)
+        operators, functions, properties, n_sites = {}, {}, {}, stoquastic.n_sites
+        for name, observable in {**given, **parts}.items():
+            context = Context(name, stoquastic, np.asarray(signs, int), beta)
             if isinstance(observable, Sector):
                 if observable.ones != ones:
-                    raise InvalidInput(
-                        f"observable {name!r} acts on the states with {observable.ones} ones; "
-                        f"give ones={observable.ones}, or observe its .hamiltonian"
+                    raise context.refuse(
+                        f"acts on the states with {observable.ones} ones; give "
+                        f"ones={observable.ones}, or observe its .hamiltonian"
                     )
                 observable = observable.hamiltonian
             if isinstance(observable, Hamiltonian | Operators):
-                if observable.n_sites > n_sites:
-                    raise InvalidInput(
-                        f"observable {name!r} has {observable.n_sites} sites, but the "
-                        f"Hamiltonian has {n_sites}"
-                    )
+                size = observable.n_sites
+                context.check_size(size, f"has {size} sites", may_be_less=True)
                 array = (
                     observable if isinstance(observable, Operators) else Operators.of(observable)
                 )
-                operators[name] = array.conjugated(signs)
-            elif isinstance(observable, Order) and len(observable.pattern) != n_sites:
-                raise InvalidInput(
-                    f"observable {name!r} has a pattern of {len(observable.pattern)} numbers, but "
-                    f"the Hamiltonian has {n_sites} sites"
-                )
-            elif isinstance(observable, Renyi) and max(observable.sites) >= n_sites:
-                raise InvalidInput(
-                    f"observable {name!r} names site {max(observable.sites)}, but the Hamiltonian "
-                    f"has {n_sites} sites"
-                )
+                operators[name] = array.conjugated(context.signs)
             elif isinstance(observable, Property):
-                properties[name] = observable
+                properties[name] = observable.checked(context)
             elif callable(observable):
+                if isinstance(observable, Order):
+                    context.check_pattern(observable.pattern)
                 functions[name] = observable
-            else:
-                raise InvalidInput(f"observable {name!r} is neither a Hamiltonian nor a function")
+            elif name not in derived:
+                raise context.refuse("is neither a Hamiltonian nor a function")
         shapes: dict[str, tuple[int, ...]] = {ENERGY: ()}
         shapes |= {name: array.shape for name, array in operators.items()}
         shapes |= {name: _shape(name, function, n_sites) for name, function in functions.items()}
-        shapes |= dict.fromkeys(properties, ())
+        shapes |= {name: one.shape for name, one in properties.items()}
         if (size := sum(map(math.prod, shapes.values()))) > MAX_COMPONENTS:
             raise TooLarge(f"observables have {size:,} entries; the limit is {MAX_COMPONENTS:,}")
-        return cls(operators, functions, shapes, properties)
+        return cls(operators, functions, shapes, properties, derived, tuple(parts))
 
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the result."""
+        return [name for name in self.shapes if name not in self.hidden] + list(self.derived)
 
     def entries(self, name: str) -> slice:
         sizes = [math.prod(shape) for shape in self.shapes.values()]
@@ -206,9 +215,26 @@ class Observables(NamedTuple):
     def _by_name(self, given: Any, what: str) -> dict[str, float]:
         named = given if isinstance(given, Mapping) else {} if given is None else {ENERGY: given}
         for name in named:
-            if name not in self.shapes:
-                raise InvalidInput(f"{what} names {name!r}, which is not among {list(self.shapes)}")
+            if name not in self.names:
+                raise InvalidInput(f"{what} names {name!r}, which is not among {self.names}")
         return {name: positive_number(value, what) for name, value in named.items()}
+
+
+def _split(given: Mapping[str, Observable]) -> tuple[dict[str, Formula], dict[str, Observable]]:
+    """The formulas of the derived values, and their parts under new names."""
+    formulas, parts = {}, dict[str, Observable]()
+    for name, one in given.items():
+        if isinstance(one, Derived):
+            names = {part: f"{name} ({part})" for part in one.parts}
+            parts |= {names[part]: observable for part, observable in one.parts.items()}
+            formulas[name] = partial(_of_parts, one.formula, names) if names else one.formula
+    if taken := parts.keys() & given.keys():
+        raise InvalidInput(f"the name {taken.pop()!r} is kept for a part of another observable")
+    return formulas, parts
+
+
+def _of_parts(formula: Formula, names: Mapping[str, str], values: Mapping[str, Any]) -> Any:
+    return formula({part: values[name] for part, name in names.items()})
 
 
 def evaluate(
@@ -225,7 +251,7 @@ def evaluate(
 def function_range(function: Function, n_sites: int) -> Float[np.ndarray, " entries"]:
     """About how far each entry of a function can change."""
     if isinstance(function, Order):
-        return np.abs(function.pattern).mean(keepdims=True) ** function.power
+        return np.abs(function.rows).mean(axis=1) ** function.power
     values = np.asarray(evaluate_compiled((function,), probes(n_sites).T), float)
     values = np.where(np.isfinite(values), values, 0)
     # What these few states never change may yet be the indicator of a rare one.
@@ -236,6 +262,8 @@ evaluate_compiled = Program(evaluate, static=(0,))
 
 
 def _shape(name: str, function: Function, n_sites: int) -> tuple[int, ...]:
+    if isinstance(function, Order):
+        return function.pattern.shape[:-1]
     try:
         traced, result = jax.make_jaxpr(lambda x: jnp.asarray(function(x)), return_shape=True)(
             jax.ShapeDtypeStruct((n_sites,), jnp.int32)

@@ -13,6 +13,9 @@ _POOLED_BINS, _FEWEST_BINS = 512, 16
 # Bins for each coefficient of a regression, and the draws a bin that let a noise take its effect.
 _BINS_PER_COEFFICIENT, _SETTLING_DRAWS = 24, 16
 
+# The means of consecutive, equal bins of each chain's draws.
+Series = Float[np.ndarray, "bins chains *entries"]
+
 
 class Averages(NamedTuple):
     """For each quantity. `variance` is that of single draws, which `draws` counts in all chains.
@@ -26,6 +29,7 @@ class Averages(NamedTuple):
     r_hat: Float[np.ndarray, " quantities"]
     stretches: Float[np.ndarray, " quantities"]
     draws: int
+    series: Series
 
 
 class Bins:
@@ -75,10 +79,17 @@ class Bins:
         if n_noises:
             means = means.copy()
             means[:, 0] -= _explained(means[:, 0], means[:, -n_noises:], self.size)
-        mean = means.mean(axis=(0, 2))
-        error, stretches = _error(means - mean[None, :, None])
-        draws = kept * self.size * means.shape[2]
-        return Averages(mean, error, variance, summarise(*moments).r_hat, stretches, draws)
+        series = means.swapaxes(1, 2)
+        error, stretches = binned_error(series)
+        draws, r_hat = kept * self.size * means.shape[2], summarise(*moments).r_hat
+        return Averages(series.mean(axis=(0, 1)), error, variance, r_hat, stretches, draws, series)
+
+
+def binned_error(series: Series) -> tuple[np.ndarray, np.ndarray]:
+    """The error of the mean, and the independent stretches that it rests on."""
+    flat = series.reshape(*series.shape[:2], -1).swapaxes(1, 2)
+    error, stretches = _error(flat - flat.mean(axis=(0, 2), keepdims=True))
+    return error.reshape(series.shape[2:]), stretches.reshape(series.shape[2:])
 
 
 def _grouped(values: np.ndarray, size: int) -> np.ndarray:

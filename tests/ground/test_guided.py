@@ -121,7 +121,7 @@ def test_published_energies(hamiltonian, rtol, guided, energy):
 
 def test_forecasts_follow_the_work():
     def forecast(hamiltonian, rtol=1e-3, **options):
-        wanted = Observables.read({}, hamiltonian.n_sites, np.empty(0, int))
+        wanted = Observables.read({}, hamiltonian)
         problem = Problem(stoquastic_form(hamiltonian)[0], wanted, None, seed_of(KEY), **options)
         return method.Walkers(None).forecast(problem, wanted.tolerances(rtol, None))
 

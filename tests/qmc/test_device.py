@@ -58,7 +58,7 @@ def accelerator(monkeypatch):
 
 def planned(strings, beta=None, operators=(X, Z, ZZ)):
     given = {str(index): paulis(terms, N) for index, terms in enumerate(operators)} | FUNCTIONS
-    observables = Observables.read(given, N, np.empty(0, int))
+    observables = Observables.read(given, paulis(strings, N), beta=beta)
     return Plan.of(paulis(strings, N), observables, beta, None, None, seed_of(KEY))
 
 

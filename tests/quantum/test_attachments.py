@@ -90,7 +90,7 @@ def test_what_would_be_left_out_is_refused(build, message):
 
 
 def read(function):
-    return Observables.read({"f": function}, 8, np.empty(0, int)).shapes["f"]
+    return Observables.read({"f": function}, sx.tfim(sx.lattice(8), 1.0)).shapes["f"]
 
 
 @pytest.mark.parametrize(

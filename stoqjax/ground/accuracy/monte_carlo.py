@@ -61,7 +61,7 @@ class _PlusPlan(Plan):
 
 
 def schedule(task: Task) -> Schedule:
-    nothing = Observables.read({}, task.stoquastic.n_sites, np.empty(0, int))
+    nothing = Observables.read({}, task.stoquastic)
     plan = _PlusPlan.of(task.stoquastic, nothing, None, None, task.start, _SEED)
     sampler = _Sampler(task, plan)
     is_exact = task.has_projectors or task.splitting.commutes

@@ -19,11 +19,11 @@ from stoqjax.quantum.observables import (
     Function,
     Operators,
     Order,
-    Property,
-    Renyi,
     evaluate,
 )
+from stoqjax.quantum.properties import Gap, Property, Renyi, Response
 from stoqjax.quantum.statevector import Blocks, Lowest, State, Thermal, properties
+from stoqjax.quantum.statevector.responses import response
 from stoqjax.runtime.programs import program
 from stoqjax.runtime.random import generator
 from stoqjax.runtime.runner import Runner
@@ -62,12 +62,11 @@ class Diagonalisation:
         found |= {name: _expectation(state, array) for name, array in wanted.operators.items()}
         if wanted.functions:
             found |= _averages(state, problem)
-        if isinstance(state, Lowest):
-            found |= {name: _property(state, one) for name, one in wanted.properties.items()}
+        found |= {name: _property(name, state, one) for name, one in wanted.properties.items()}
         return Measurement({name: found[name] for name in wanted.shapes}, self.name, {}, 0)
 
     def knows(self, problem: Problem, wanted: Property) -> bool:
-        return problem.beta is None and (problem.start is None or isinstance(wanted, Renyi))
+        return problem.start is None or not isinstance(wanted, Gap)
 
     def forecast_shots(self, problem: Problem, n: int) -> float:
         return self.forecast(problem, {})
@@ -85,19 +84,19 @@ def _blocks(problem: Problem) -> Blocks:
     return Blocks.of(problem.stoquastic, problem.ones)
 
 
-def _state(problem: Problem) -> State:
+def _state(problem: Problem) -> Lowest | Thermal:
     if problem.beta is not None:
         return Thermal(problem.once(_blocks), problem.beta)
     statevector.check_sites(problem.n_sites)
     return Lowest(problem.stoquastic, start_vector(problem.start), problem.ones)
 
 
-def _property(state: Lowest, wanted: Property) -> Estimate:
-    return (
-        properties.renyi(state, wanted.sites)
-        if isinstance(wanted, Renyi)
-        else properties.gap(state)
-    )
+def _property(name: str, state: Lowest | Thermal, wanted: Property) -> Estimate:
+    if isinstance(wanted, Response):
+        return response(name, state, wanted)
+    if isinstance(wanted, Renyi):
+        return properties.renyi(state, wanted.sites)
+    return properties.gap(state) if isinstance(state, Lowest) else properties.specific_heat(state)
 
 
 def _expectation(state: State, array: Operators) -> Estimate:
@@ -123,7 +122,7 @@ def _averages(state: State, problem: Problem) -> dict[str, Estimate]:
         places = np.arange(start, start + chunk)
         strings = state.strings(places % count)
         weights = state.probabilities[places % count] * (places < count)
-        values: dict[str, Array] = {n: _order(f, strings)[None] for n, f in orders.items()}
+        values: dict[str, Array] = {n: _order(f, strings) for n, f in orders.items()}
         if others:
             words = strings.astype("<u8")[:, None].view("<u4").T[: 1 + (n_sites > 32)]
             values |= zip(others, _on_strings(tuple(others.values()), n_sites, words), strict=True)
@@ -139,13 +138,15 @@ def _averages(state: State, problem: Problem) -> dict[str, Estimate]:
     return found
 
 
-def _order(order: Order, strings: Int[np.ndarray, " states"]) -> Float[np.ndarray, " states"]:
-    total, backwards = np.zeros(len(strings)), order.pattern[::-1]
-    for shift in range(0, len(backwards), _TABLE_BITS):
-        weights = backwards[shift : shift + _TABLE_BITS][::-1]
-        table = (1 - 2 * bit_table(len(weights))) @ weights
-        total += table[strings >> shift & len(table) - 1]
-    return (total / len(backwards)) ** order.power
+def _order(order: Order, strings: Int[np.ndarray, " states"]) -> Float[np.ndarray, "rows states"]:
+    backwards = order.rows[:, ::-1]
+    total, n_sites = np.zeros((len(backwards), len(strings))), backwards.shape[1]
+    width = min(_TABLE_BITS, len(strings).bit_length())
+    for shift in range(0, n_sites, width):
+        weights = backwards[:, shift : shift + width][:, ::-1]
+        table = weights @ (1 - 2 * bit_table(weights.shape[1])).T
+        total += table.take(strings >> shift & table.shape[1] - 1, axis=1)
+    return (total / n_sites) ** order.power
 
 
 @program(static=(0, 1))

@@ -22,14 +22,12 @@ from stoqjax.mps.states import MPS
 from stoqjax.quantum.observables import (
     ENERGY,
     Function,
-    Gap,
     Operators,
     Order,
-    Property,
-    Renyi,
     Tolerance,
     evaluate,
 )
+from stoqjax.quantum.properties import Gap, Property, Renyi
 from stoqjax.quantum.statevector import one_thread
 from stoqjax.runtime.programs import program
 from stoqjax.runtime.random import generator
@@ -88,7 +86,7 @@ class MatrixProducts:
         return Measurement(ordered, self.name, {}, runner.spent)
 
     def knows(self, problem: Problem, wanted: Property) -> bool:
-        return not _obstacle(problem)
+        return isinstance(wanted, Renyi | Gap) and not _obstacle(problem)
 
     def forecast_shots(self, problem: Problem, n: int) -> float:
         if _obstacle(problem):

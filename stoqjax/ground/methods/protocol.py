@@ -9,7 +9,8 @@ import numpy as np
 from stoqjax.ground.result import Measurement
 from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian
-from stoqjax.quantum.observables import Observables, Property, Tolerance
+from stoqjax.quantum.observables import Observables, Tolerance
+from stoqjax.quantum.properties import Property
 from stoqjax.quantum.scales import rough_energy
 from stoqjax.runtime.random import Seed
 from stoqjax.runtime.runner import Runner

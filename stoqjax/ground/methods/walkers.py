@@ -29,6 +29,8 @@ class Walkers:
     def forecast(self, problem: Problem, tolerances: Tolerances) -> float:
         if problem.guided:
             return 1.0  # Asked for, they have no rival.
+        if tolerances.keys() & problem.observables.derived.keys():
+            return math.inf  # The other method could not steer by an energy that is not its own.
         if problem.guided is not None or problem.beta is not None or problem.n_sites > MAX_SITES:
             return math.inf
         work = problem.once(_projection, tolerances[ENERGY]).forecast()
@@ -75,6 +77,7 @@ def _joined(found: Projected, rest: Measurement, runner: Runner) -> Measurement:
         rest,
         estimates=rest.estimates | {ENERGY: Estimate(found.value, found.error)},
         choices=rest.choices | {ENERGY: choice},
+        bins={name: runs for name, runs in (rest.bins or {}).items() if name != ENERGY} or None,
         updates=runner.spent,
         guide=found.guide,
         moves=(*rest.moves, "guided walkers"),

@@ -10,9 +10,11 @@ from stoqjax.ground.methods.protocol import Problem, Tolerances
 from stoqjax.ground.result import Choices, Measurement
 from stoqjax.observables import correlation, order
 from stoqjax.qmc.world_lines.plan import Plan
+from stoqjax.qmc.world_lines.responses import READABLE
 from stoqjax.qmc.world_lines.search import DEFAULT_SHARE, Finding, Search
 from stoqjax.qmc.world_lines.shots import draw_shots
 from stoqjax.quantum.observables import ENERGY, Observables
+from stoqjax.quantum.properties import Property
 from stoqjax.quantum.scales import bottlenecks, coupling_matrix
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling import Samples
@@ -31,7 +33,7 @@ class WorldLines:
     name, is_sure = "chains", False
 
     def forecast(self, problem: Problem, tolerances: Tolerances) -> float:
-        names = problem.observables.shapes.keys() - {ENERGY}
+        names = set(problem.observables.names) - {ENERGY}
         shares = (max(tolerances[name]) if name in tolerances else DEFAULT_SHARE for name in names)
         draws = min(shares, default=1.0) ** -2
         return _work(problem, draws, problem.relative(tolerances[ENERGY]))
@@ -42,10 +44,13 @@ class WorldLines:
     def run(self, runner: Runner, problem: Problem, tolerances: Tolerances) -> Measurement:
         search = Search(problem.once(_plan), runner, tolerances)
         try:
-            return _measurement(problem, search, search.run(), runner)
+            return _measurement(search, search.run(), runner)
         except Unfinished as error:
-            error.partial = search.finding and _measurement(problem, search, search.finding, runner)
+            error.partial = search.finding and _measurement(search, search.finding, runner)
             raise
+
+    def knows(self, problem: Problem, wanted: Property) -> bool:
+        return isinstance(wanted, READABLE)
 
     def shots(self, runner: Runner, problem: Problem, n: int) -> Samples:
         plan = problem.once(_plan)
@@ -91,17 +96,19 @@ def _watched(plan: Plan) -> Observables:
         "the mean spin": order(np.ones(model.n_sites), 1),
         "a correlation": correlation("ZZ", pairs),
     }
-    return Observables.read(watched, model.n_sites, np.empty(0, int))
+    return Observables.read(watched, model.hamiltonian)
 
 
-def _measurement(problem: Problem, search: Search, found: Finding, runner: Runner) -> Measurement:
-    estimates, choices = {}, {}
-    for name, shape in problem.observables.shapes.items():
-        own = problem.observables.entries(name)
-        estimates[name] = Estimate.shaped(found.mean[own], found.error[own], shape)
+def _measurement(search: Search, found: Finding, runner: Runner) -> Measurement:
+    estimates, choices, bins = {}, {}, search.bins
+    for name, own in search.entries.items():
+        estimates[name] = Estimate.shaped(
+            found.mean[own], found.error[own], bins[name][0].shape[2:]
+        )
         noise, time_error = found.noise[own].max(), (found.gap + found.drift)[own].max()
         figures = 0, found.time, found.r_hat[own].max(), found.ess[own].min(), noise, 0, time_error
         choices[name] = Choices(*map(float, figures))
     everyone = [ensemble.chains for ensemble in search.ensembles]
     moves = tuple(dict.fromkeys(move for chains in everyone for move in chains.moves))
-    return Measurement(estimates, "chains", choices, runner.spent, None, moves, everyone[0].device)
+    device = everyone[0].device
+    return Measurement(estimates, "chains", choices, runner.spent, None, moves, device, bins)

@@ -1,7 +1,9 @@
 """Chains with one kind of ends, run until they agree with each other."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -9,8 +11,10 @@ from jaxtyping import Float
 from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.qmc.world_lines.estimators import N_NOISES
 from stoqjax.qmc.world_lines.plan import Chains, Plan
+from stoqjax.qmc.world_lines.responses import Reader
 from stoqjax.runtime.runner import Runner
-from stoqjax.stats.bins import Bins
+from stoqjax.stats.bins import Averages, Bins, Series, binned_error
+from stoqjax.stats.resampling import NEGLIGIBLE, Formula, Point
 
 MAX_R_HAT = 1.1
 # After the time has changed: sweeps that are not recorded, and the fewest that are.
@@ -27,6 +31,10 @@ _PATIENCE = 600
 # Chains have failed if agreeing would take more than this share of the budget.
 _MIXING_SHARE = 0.2
 _SINGLE_PRECISION = 2e-7
+# The error of a formula that is not finite within the errors so far.
+_UNKNOWN = 1e100
+# The name of the raw averages, which no observable can have.
+_RAW: Any = object()
 
 
 class Values(NamedTuple):
@@ -40,15 +48,21 @@ class Values(NamedTuple):
 
 
 class Ensemble:
-    """`values` are those since the last `restart`, and can be trusted if it `is_mixed`."""
+    """`values` are those since the last `restart`, and can be trusted if it `is_mixed`.
+
+    The `derived` ones come last. `series` has the bins of each by name.
+    """
 
     values: Values
+    series: dict[str, Series]
 
-    def __init__(self, plan: Plan, chains: Chains, runner: Runner) -> None:
-        self.chains, self._plan, self._runner = chains, plan, runner
+    def __init__(
+        self, plan: Plan, chains: Chains, runner: Runner, derived: Mapping[str, Formula]
+    ) -> None:
+        self.chains, self._plan, self._runner, self._derived = chains, plan, runner, derived
         self.is_mixed, self._fewest = False, _FIRST_DRAWS * (1 if plan.has_labels else _LOCAL_MOVES)
         probes = 1 + plan.n_operators + np.arange(plan.n_probes)
-        self._entries = np.delete(np.arange(plan.observables.size + plan.n_probes), probes)
+        self._entries = np.delete(np.arange(plan.n_entries + plan.n_probes), probes)
 
     @property
     def kept(self) -> int:
@@ -60,7 +74,7 @@ class Ensemble:
             (_BLIND_SWEEPS + self._fewest) * self.chains.updates(time), "the shortest run"
         )
         self._time, self._warm_up, self.is_mixed = time, 0, False
-        self._bins = Bins(len(self._entries) + self._plan.n_probes + N_NOISES, self.chains.n_chains)
+        self._bins = Bins(self._plan.n_quantities, self.chains.n_chains)
         self.chains.set_time(time)
         self.chains.advance(_BLIND_SWEEPS)
         self._observe(self._fewest, False)
@@ -103,15 +117,66 @@ class Ensemble:
         least = _SETTLED_STRETCHES * self.chains.n_chains
         self._is_settled = self.is_mixed and np.median(found.stretches[self._entries]) >= least
         self._is_settled &= found.stretches[0] >= least
+        self._read(found)
 
+    def _read(self, found: Averages) -> None:
         mean, error, variance, r_hat, _ = (np.asarray(part)[self._entries] for part in found[:5])
         scales, window = self._plan.scales, self._plan.window(self._time)
         # An event that has not been seen yet might be the next.
-        is_still = variance <= (1e-6 * mean) ** 2
+        is_still = _is_still(mean, variance)
         jumps = scales.kink_jumps / window + scales.jumps * is_still
-        error = np.hypot(np.hypot(error, 3 * jumps / found.draws), _SINGLE_PRECISION * mean)
+        rest = np.hypot(3 * jumps / found.draws, _SINGLE_PRECISION * mean)
+        error = np.hypot(error, rest)
         spread = np.minimum(np.sqrt(variance) + jumps / 4 * is_still, scales.bounds)
         ess = np.minimum(variance / np.where(error > 0, error, 1) ** 2, found.draws)
-        self.values = Values(
+        direct = Values(
             scales.constants + mean, error, spread, r_hat, np.where(is_still, found.draws, ess)
         )
+        wanted, series, rests = self._plan.observables, {}, {}
+        for name in (name for name in wanted.shapes if name not in wanted.properties):
+            own, shape = wanted.entries(name), wanted.shapes[name]
+            bins = scales.constants[None, None, own] + found.series[:, :, self._entries[own]]
+            series[name] = bins.reshape(*bins.shape[:2], *shape)
+            rests[name] = (rest * (rest >= NEGLIGIBLE * error))[own].reshape(shape)
+        parts = [direct, *self._of_formulas(found, series, rests)]
+        self.values, self.series = Values(*map(np.concatenate, zip(*parts, strict=True))), series
+
+    def _of_formulas(
+        self, found: Averages, series: dict[str, Series], rests: dict[str, np.ndarray]
+    ) -> list[Values]:
+        """Of the responses and the derived values, which join the `series` and the `rests`."""
+        responses, parts = self._plan.responses, []
+        raw = slice(-N_NOISES - responses.size, -N_NOISES)
+        is_still = _is_still(found.mean[raw], found.variance[raw])
+        series[_RAW], rests[_RAW] = (
+            found.series[:, :, raw],
+            3 * responses.jumps * is_still / found.draws,
+        )
+        formulas: dict[str, Formula] = {
+            n: partial(_of_raw, read, self._time) for n, read in responses.readers.items()
+        }
+        for name, formula in {**formulas, **self._derived}.items():
+            known = (own for own in series if (own is _RAW) == (name in formulas))
+            point = Point(formula, {own: series[own].mean(axis=(0, 1)) for own in known})
+            bins, rest = point.resampled(series), point.worst_change(rests)
+            if not np.isfinite(bins + rest[None, None]).all():
+                bins, rest = np.zeros(bins.shape), np.full(rest.shape, _UNKNOWN)
+            series[name], rests[name] = bins, rest
+            error = np.hypot(binned_error(bins)[0], rest).ravel()
+            spread = (
+                bins.std(axis=(0, 1)) * self._bins.size**0.5 + rest * found.draws / 12
+            ).ravel()
+            ess = np.minimum((spread / np.where(error > 0, error, 1)) ** 2, found.draws)
+            parts.append(
+                Values(bins.mean((0, 1)).ravel(), error, spread, self._r_hat + 0 * ess, ess)
+            )
+        del series[_RAW]
+        return parts
+
+
+def _is_still(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    return variance <= (1e-6 * mean) ** 2
+
+
+def _of_raw(read: Reader, time: float, values: Mapping[str, Any]) -> np.ndarray:
+    return read(values[_RAW], time)

@@ -20,6 +20,8 @@ from stoqjax.quantum.observables import Function, Order, evaluate
 N_NOISES = 3
 # Higher powers would lose their digits to cancellation.
 _HIGHEST_POWER = 8
+# For more patterns, sums over clusters would cost more than their lower noise saves.
+MOST_CLUSTERED = 8
 # Odd, so that the slices of one sweep take different permutations.
 _TURN_STRIDE = 40_503
 
@@ -30,7 +32,8 @@ class Snapshots(NamedTuple):
     `bits` are those at some slices of time. Sites of a slice share a label, which is one of them,
     if they flip together, and those that cannot flip have the number of sites. `energy` is above
     the model's floor, and `noises` have a mean of 0. `kinks` counts those of each group in the
-    window, and `found` holds what moves have measured of each operator.
+    window, and `found` holds what moves have measured of each operator. Responses are formulas of
+    the averages of `raw`.
     """
 
     bits: Int8[Array, "draws slices sites"]
@@ -39,6 +42,7 @@ class Snapshots(NamedTuple):
     noises: Float[Array, "draws noises"]
     kinks: Int[Array, "draws groups"]
     found: Float[Array, "draws operators"]
+    raw: Float[Array, "draws raw"]
 
 
 class Sum(NamedTuple):
@@ -60,7 +64,7 @@ class Sum(NamedTuple):
 
 @struct.dataclass
 class Estimators:
-    """Quantities are the energy, `n_operators` entries, the functions' entries, and the noises.
+    """Quantities are the energy, the entries of operators and of functions, `raw`, and the noises.
 
     Each slice is read through one of the `permutations`, which leave the state unchanged.
     """
@@ -98,7 +102,7 @@ class Estimators:
         parts = [self._operators(bits, spins, labels, dtype)]
         for function in self.functions:
             if has_cluster_form(function):
-                parts.append(_order(function, spins.astype(dtype), labels)[None])
+                parts.append(_orders(function, spins.astype(dtype), labels))
             else:
                 parts.append(evaluate((function,), bits).astype(dtype))
         values = xp.concatenate(parts).reshape(-1, n_slices, n_draws)
@@ -110,8 +114,8 @@ class Estimators:
             swept += self.kinks(snapshots.kinks.T[self.kinks.places[0]]) / window
         means = values.mean(axis=1) + xp.pad(swept, ((0, len(values) - len(swept)), (0, 0)))
         return (
-            xp.concatenate([snapshots.energy[None], means, snapshots.noises.T]),
-            xp.pad(values.var(axis=1), ((1, N_NOISES), (0, 0))),
+            xp.concatenate([snapshots.energy[None], means, snapshots.raw.T, snapshots.noises.T]),
+            xp.pad(values.var(axis=1), ((1, snapshots.raw.shape[1] + N_NOISES), (0, 0))),
         )
 
     def _operators(self, bits: Array, spins: Array, labels: Array, dtype: np.dtype) -> Array:
@@ -140,17 +144,24 @@ def has_cluster_form(function: Function) -> TypeGuard[Order]:
     return isinstance(function, Order) and function.power <= _HIGHEST_POWER
 
 
-def _order(
+def _orders(
     order: Order, spins: Float[Array, "sites draws"], labels: Array
+) -> Float[Array, "entries draws"]:
+    rows, xp = (order.rows / len(spins)).astype(spins.dtype), namespace(spins)
+    if labels.size and len(rows) <= MOST_CLUSTERED:
+        return xp.stack([_moment(row, order.power, spins, labels) for row in rows])
+    with jax.default_matmul_precision("highest"):
+        return xp.matmul(rows, spins) ** order.power
+
+
+def _moment(
+    pattern: np.ndarray, power: int, spins: Float[Array, "sites draws"], labels: Array
 ) -> Float[Array, " draws"]:
-    """A moment of a sum of independent terms, from their cumulants."""
-    weights = (order.pattern / len(spins)).astype(spins.dtype)[:, None] * spins
-    if not labels.size:
-        return weights.sum(axis=0) ** order.power
-    sums = _cluster_sums(weights, labels, float(np.abs(order.pattern).mean()))
+    """Of a sum of independent terms, from their cumulants."""
+    sums = _cluster_sums(pattern[:, None] * spins, labels, float(np.abs(pattern).sum()))
     squares = powers = sums[:-1] * sums[:-1]
     cumulants, moments = {1: sums[-1]}, [1 + 0 * sums[-1]]
-    for degree in range(1, order.power + 1):
+    for degree in range(1, power + 1):
         if degree % 2 == 0:
             powers = powers * squares if degree > 2 else squares
             cumulants[degree] = _COIN_CUMULANTS[degree] * powers.sum(axis=0)

@@ -1,7 +1,7 @@
 """What both forms of the sweep share for one problem: tables, trial states and estimators."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
@@ -14,9 +14,10 @@ from stoqjax.machines import Machine
 from stoqjax.qmc.trial_states import only_count
 from stoqjax.qmc.world_lines import ends
 from stoqjax.qmc.world_lines.breakups import Breakups
-from stoqjax.qmc.world_lines.estimators import Estimators, Sum
+from stoqjax.qmc.world_lines.estimators import MOST_CLUSTERED, N_NOISES, Estimators, Sum
 from stoqjax.qmc.world_lines.model import Model
 from stoqjax.qmc.world_lines.operators import Readout, merged
+from stoqjax.qmc.world_lines.responses import Responses
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.hamiltonian import Flips
 from stoqjax.quantum.observables import Observables, Order, evaluate, function_range
@@ -115,7 +116,7 @@ class Plan:
         )
         if obstacle := plan.model.obstacle(beta is not None):
             raise TooLarge(f"no move of the world lines can reach every state: {obstacle}")
-        plan._read(np.arange(model.n_sites)[None])
+        plan._read(np.arange(model.n_sites)[None]), plan.responses
         return plan
 
     @cached_property
@@ -157,13 +158,15 @@ class Plan:
         """About how many values estimators handle for each slice."""
         estimators = self.estimators
         sums = estimators.z, estimators.zz, estimators.loops, *estimators.tables
-        passes = len(estimators.functions) + (estimators.permutations.shape[1] > 1)
+        rows = (len(f.rows) if isinstance(f, Order) else 1 for f in estimators.functions)
+        passes = sum(n if n <= MOST_CLUSTERED else 1 + n // 32 for n in rows)
+        passes += estimators.permutations.shape[1] > 1
         terms = sum(len(part.values) for part in sums if part is not None)
-        return terms + self.observables.size + self.model.n_sites * max(passes, 1)
+        return terms + self.n_entries + self.model.n_sites * max(passes, 1)
 
     def slice_times(self, time: float, events: float) -> Float[np.ndarray, " slices"]:
         """As many as differ from each other, and cost less to read than the sweep."""
-        distinct = self.window(time) * self.model.frequency / 4 if self.observables.size > 1 else 1
+        distinct = self.window(time) * self.model.frequency / 4 if self.n_entries > 1 else 1
         count = int(np.clip(min(distinct, events / (8 * self.slice_work)), 1, _MOST_SLICES))
         return self.margin + (1 - 2 * self.margin) * (np.arange(count) + 0.5) / count
 
@@ -222,6 +225,20 @@ class Plan:
     def n_operators(self) -> int:
         """The entries of the user's operators."""
         return sum(math.prod(array.shape) for array in self.observables.operators.values())
+
+    @property
+    def n_entries(self) -> int:
+        """Those of the energy, the operators and the functions."""
+        wanted = self.observables
+        return wanted.size - sum(math.prod(one.shape) for one in wanted.properties.values())
+
+    @property
+    def n_quantities(self) -> int:
+        return self.n_entries + self.n_probes + self.responses.size + N_NOISES
+
+    @cached_property
+    def responses(self) -> Responses:
+        return Responses(self.model, self.observables.properties, self.beta is None)
 
     @cached_property
     def permutations(self) -> np.ndarray:
@@ -305,4 +322,5 @@ class Plan:
         """What fixes the results beside the tables. A function's program stands for it."""
         functions, n_sites = self.estimators.functions, self.model.n_sites
         program = jax.make_jaxpr(partial(evaluate, functions))(np.zeros((n_sites, 1), np.int8))
-        return self.seed, self.estimators, program.consts, str(program)
+        responses = self.responses.integrals, [astuple(m) for m, _ in self.responses.matrices]
+        return self.seed, self.estimators, program.consts, str(program), responses

@@ -7,6 +7,8 @@ counts as error, and so does the drift that they share from one time to its doub
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
+from itertools import accumulate
 from statistics import fmean
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ from stoqjax.quantum.observables import ENERGY, Tolerance
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.runner import Runner
 from stoqjax.stats import Estimate
+from stoqjax.stats.resampling import Runs, beyond_noise
 
 # Without a tolerance, an error may be this share of the value or of the spread of single draws.
 DEFAULT_SHARE = 0.02
@@ -35,6 +38,8 @@ _SPARE_LENGTH, _ROOMY_EVENTS = 12, 5e4
 _AFFORDABLE_RUNS = 16
 # A forecast of the time that is needed reaches this factor at most.
 _FORESIGHT = 8
+# What has grown by the first factor in a doubling needs a time longer by the second to settle.
+_DOUBLED, _DECAY_FACTOR = 1.8, 16.0
 # The share of the budget that is spent before a tolerance is called too tight.
 _LEAST_SHARE = 1e-3
 # A relative tolerance on a value of 0 counts as this many times too tight.
@@ -72,18 +77,37 @@ class Search:
         self._plan, self._runner, self._tolerances, self._share = plan, runner, tolerances, share
         self.finding: Finding | None = None
         self._earlier: list[Values] | None = None
-        self._names = {name: plan.observables.entries(name) for name in plan.observables.shapes}
-        # The more entries an observable has, the further the largest strays by chance.
-        self._logs = np.concatenate(
-            [np.full(n, math.log(n)) for n in map(math.prod, plan.observables.shapes.values())]
-        )
+        # Those that follow the last with a tolerance need not be known until the end.
+        derived = dict(plan.observables.derived)
+        while derived and next(reversed(derived)) not in tolerances:
+            derived.popitem()
         self.ensembles = [
-            Ensemble(plan, new_chains(plan, bool(index), runner), runner)
+            Ensemble(plan, new_chains(plan, bool(index), runner), runner, derived)
             for index in range(plan.n_trials)
         ]
 
+    @property
+    def bins(self) -> dict[str, Runs]:
+        return {n: tuple(e.series[n] for e in self.ensembles) for n in self.ensembles[0].series}
+
+    @cached_property
+    def entries(self) -> dict[str, slice]:
+        """Where each name stands in a finding. A derived value has no size until it is run."""
+        sizes = {name: runs[0][0, 0].size for name, runs in self.bins.items()}
+        ends = accumulate(sizes.values())
+        return {name: slice(end - sizes[name], end) for name, end in zip(sizes, ends, strict=True)}
+
+    @cached_property
+    def _logs(self) -> Float[np.ndarray, " entries"]:
+        """The more entries an observable has, the further the largest strays by chance."""
+        sizes = [own.stop - own.start for own in self.entries.values()]
+        return np.repeat(np.log(sizes), sizes)
+
     def run(self) -> Finding:
-        time = self._plan.beta or _FIRST_TIME / self._plan.model.frequency
+        plan = self._plan
+        time = plan.beta or max(
+            _FIRST_TIME / plan.model.frequency, plan.responses.longest_lag / plan.window(1.0)
+        )
         if not self._fits(time):
             raise TooLarge(
                 f"world lines of length {time:.3g} would not fit in memory; give a smaller beta "
@@ -169,9 +193,7 @@ class Search:
             doubts = np.hypot(errors, np.stack([values.error for values in self._earlier]))
             beyond = np.abs(changes) - (1.5 + np.sqrt(self._logs) / 2)[None] * doubts
             drift = np.maximum(beyond.min(axis=0), 0) * (np.sign(changes[0]) == np.sign(changes[1]))
-        # Noise alone parts the ends by about `noise`.
-        excess = np.sqrt(np.maximum(gap**2 - (1 + self._logs / 2) * noise**2, 0))
-        error = np.hypot(noise, excess + drift)
+        error = np.hypot(noise, beyond_noise(gap, noise, self._logs) + drift)
         return Finding(
             means.mean(axis=0),
             error,
@@ -186,9 +208,11 @@ class Search:
 
     def _allowed(self, found: Finding) -> Float[np.ndarray, " entries"]:
         allowed = np.empty(len(found.mean))
-        for name, entries in self._names.items():
+        for name, entries in self.entries.items():
             if name in self._tolerances:
                 allowed[entries] = self._tolerances[name].at(found.mean[entries])
+            elif name in self._plan.observables.derived:
+                allowed[entries] = np.inf
             elif self._share:
                 allowed[entries] = self._share * found.spread[entries].max()
             else:
@@ -200,7 +224,9 @@ class Search:
         """Refuse a longer time if even the least that could be enough is out of reach."""
         excess = is_short * (found.gap + found.drift) / self._allowed(found)
         worst, factor = int(np.argmax(excess)), 2.0
-        if self._earlier is not None and excess[worst] > 1:
+        if is_growing := self._is_growing(found, worst):
+            factor, sweeps = _DECAY_FACTOR, _AFFORDABLE_RUNS * FEWEST_SWEEPS
+        elif self._earlier is not None and excess[worst] > 1:
             # Ends that have hardly approached each other in this doubling will need several more.
             before = np.ptp([values.mean[worst] for values in self._earlier]) / 2
             left = max(found.gap[worst] - 2 * found.noise[worst], 0) / (before or np.inf)
@@ -220,14 +246,27 @@ class Search:
         remedy = "raise max_updates, or give" if self._fits(time) else "give"
         if not is_short.any():
             raise NotConverged(f"a second, longer imaginary time is out of reach; {remedy} beta=")
+        if is_growing:
+            raise NotConverged(
+                f"{self._name(worst)} diverges: it still doubles with the imaginary time at "
+                f"{found.time:.3g}, where it is {free}. The ground state is ordered or degenerate, "
+                f"or its gap is tiny; {remedy} beta= for a thermal state"
+            )
         raise NotConverged(
             f"{self._name(worst)} has not settled by an imaginary time of {found.time:.3g}: it is "
             f"{free} from disordered ends and {ordered} from ordered ones, so the gap is "
             f"tiny or the ground state degenerate; {remedy} beta= for a thermal state"
         )
 
+    def _is_growing(self, found: Finding, entry: int) -> bool:
+        """Whether a value has grown as the time has, like the integral of what does not decay."""
+        if self._earlier is None or not found.drift[entry]:
+            return False
+        before = fmean(abs(values.mean[entry]) for values in self._earlier)
+        return abs(found.mean[entry]) - 2 * found.noise[entry] > _DOUBLED * before
+
     def _name(self, entry: int) -> str:
-        return next((name for name, own in self._names.items() if entry < own.stop), ENERGY)
+        return next((name for name, own in self.entries.items() if entry < own.stop), ENERGY)
 
     def _updates(self, time: float) -> float:
         return sum(ensemble.chains.updates(time) for ensemble in self.ensembles)
@@ -239,7 +278,8 @@ class Search:
 def new_chains(plan: Plan, is_ordered: bool, runner: Runner) -> Chains:
     """Clusters forget their start at once. Other moves can be trapped, which more chains reveal."""
     needed, readout = (4 if plan.has_labels else 12) // plan.n_trials, plan.readout
-    if plan.has_labels and not (hardware().is_cpu or readout.sightings or readout.insertions):
+    needs_host = readout.sightings or readout.insertions or plan.responses.matrices
+    if plan.has_labels and not (hardware().is_cpu or needs_host):
         return DeviceChains(plan, is_ordered, needed, runner)
     from stoqjax.qmc.world_lines.host.chains import HostChains
 

@@ -23,8 +23,7 @@ def pair_distances(
     basis = _reduced(np.array(periods, float).reshape(len(periods), points.shape[1]))
     if len(basis):
         points = points - np.floor(points @ np.linalg.pinv(basis)) @ basis
-    # From within one reduced cell, the nearest image is in that cell or one that touches it.
-    shifts = np.array(list(product((0, -1, 1), repeat=len(basis)))) @ basis
+    shifts = _shifts(basis)
     if cutoff is None:
         check_size(len(points) * (len(points) - 1) // 2, 2, "a pair")
         pairs = np.stack(np.triu_indices(len(points), 1), axis=1)
@@ -34,6 +33,23 @@ def pair_distances(
     steps = points[pairs[:, 0]] - points[pairs[:, 1]]
     squares = (((steps + shift[None]) ** 2).sum(axis=1) for shift in shifts)
     return pairs, reduce(namespace(points).minimum, squares)
+
+
+def nearest_images(
+    steps: Float[np.ndarray, "... dimensions"], periods: Float[np.ndarray, "periods dimensions"]
+) -> Float[np.ndarray, "... dimensions"]:
+    """The shortest translates. Of two as short, a step and its opposite get the same one."""
+    basis = _reduced(periods.copy())
+    inside = steps - np.floor(steps @ np.linalg.pinv(basis) + 1e-9) @ basis
+    images = inside[..., None, :] + _shifts(basis)
+    lengths = np.linalg.norm(images, axis=-1)
+    first = np.argmax(lengths <= (1 + 1e-9) * lengths.min(axis=-1, keepdims=True), axis=-1)
+    return np.take_along_axis(images, first[..., None, None], axis=-2)[..., 0, :]
+
+
+def _shifts(basis: np.ndarray) -> np.ndarray:
+    """From within one reduced cell, the nearest image is in that cell or one that touches it."""
+    return np.array(list(product((0, -1, 1), repeat=len(basis)))) @ basis
 
 
 def _reduced(basis: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ from stoqjax.quantum.statevector.vectors import (
 from stoqjax.runtime.hardware import hardware
 
 _RESIDUAL = 1e-12
-_MAX_LANCZOS_STEPS = 20_000
+MAX_STEPS = 20_000
 # A basis is kept if it takes at most this much of the host's memory, or this share of a card's.
 _KEPT_BYTES, _KEPT_SHARE = 1 << 30, 1 / 5
 
@@ -70,7 +70,7 @@ def lowest(stoquastic: Hamiltonian, start: Vector | None = None) -> Spectrum:
     basis: list[Vector] = []
 
     def entries() -> Iterator[tuple[Scalar, Scalar]]:
-        for vector, alpha, beta in islice(_lanczos(operator, first), _MAX_LANCZOS_STEPS):
+        for vector, alpha, beta in islice(recurrence(operator, first), MAX_STEPS):
             if (len(basis) + 1) * vector.nbytes <= room:
                 basis.append(vector)
             yield alpha, beta
@@ -85,7 +85,7 @@ def lowest(stoquastic: Hamiltonian, start: Vector | None = None) -> Spectrum:
         beside.append(float(beta))
     else:
         raise NotConverged(
-            f"Lanczos iteration did not converge in {_MAX_LANCZOS_STEPS:,} steps: the gap is tiny "
+            f"Lanczos iteration did not converge in {MAX_STEPS:,} steps: the gap is tiny "
             "beside the largest terms; cap those terms if they only forbid states"
         )
     values, vectors = eigh_tridiagonal(diagonal, beside)
@@ -94,7 +94,7 @@ def lowest(stoquastic: Hamiltonian, start: Vector | None = None) -> Spectrum:
     amplitudes = vectors[:, ground] @ vectors[0, ground]
     if len(basis) < len(diagonal):  # It was too large to keep, and is made a second time.
         basis.clear()
-    again = basis or (vector for vector, _, _ in _lanczos(operator, first))
+    again = basis or (vector for vector, _, _ in recurrence(operator, first))
     total: Vector = placed(np.zeros(len(first)), n_sites)
     for amplitude, vector in zip(amplitudes, again, strict=False):
         total = _add(total, amplitude, vector)
@@ -109,7 +109,7 @@ def lowest(stoquastic: Hamiltonian, start: Vector | None = None) -> Spectrum:
     )
 
 
-def _lanczos(operator: Operator, vector: Vector) -> Iterator[tuple[Vector, Scalar, Scalar]]:
+def recurrence(operator: Operator, vector: Vector) -> Iterator[tuple[Vector, Scalar, Scalar]]:
     """Each vector of the basis, with its entries of the tridiagonal matrix."""
     previous = vector
     beta: Scalar = np.float64(0)

@@ -9,7 +9,13 @@ from jaxtyping import Float, Int
 from stoqjax.arrays import Array
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
 from stoqjax.quantum.statevector.local import Gate, diagonal_sum, fuse
-from stoqjax.quantum.statevector.vectors import Vector, check_sites, is_on_card, placed
+from stoqjax.quantum.statevector.vectors import (
+    Vector,
+    VectorProgram,
+    check_sites,
+    is_on_card,
+    placed,
+)
 from stoqjax.runtime.ops import take
 
 # The flips that a card applies in one pass over the vector.
@@ -74,6 +80,11 @@ class Operator:
         for move in self.moves:
             total += move(vector)
         return total
+
+
+@VectorProgram
+def shifted(vector: Vector, operator: Operator) -> Vector:
+    return operator.shifted(vector)
 
 
 def _gathers(hamiltonian: Hamiltonian) -> tuple[Gathers, ...]:

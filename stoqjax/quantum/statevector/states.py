@@ -1,18 +1,20 @@
 """States that are known in full, and what can be read from them."""
 
+import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from stoqjax.arrays import Array, bit_table
 from stoqjax.errors import InvalidInput
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
 from stoqjax.quantum.statevector.lanczos import lowest
-from stoqjax.quantum.statevector.local import diagonal_sum, fuse
+from stoqjax.quantum.statevector.local import fuse
 from stoqjax.quantum.statevector.operators import Gathers
 from stoqjax.quantum.statevector.vectors import (
     HostVector,
@@ -46,16 +48,29 @@ class State(Protocol):
 class Lowest:
     """The projection of `start`, or of |+>, on the lowest level with so many `ones`."""
 
+    beta = math.inf
+
     def __init__(self, stoquastic: Hamiltonian, start: HostVector | None, ones: int | None) -> None:
         self.stoquastic, self.ones, self.n_sites = stoquastic, ones, check_sites(stoquastic.n_sites)
         spectrum = lowest(stoquastic, start if ones is None else self._confined(start, ones))
         self.energy: Estimate = Estimate(float(spectrum.energy), float(spectrum.residual))
+        self.level_error = self.energy.error
         self.error = 2 * spectrum.residual / spectrum.gap + ROUNDING
         self.vector, self.probabilities = spectrum.state, spectrum.state**2
 
+    @cached_property
+    def counts(self) -> Bool[np.ndarray, " states"] | bool:
+        """Which states have the right number of ones."""
+        return self.ones is None or np.bitwise_count(np.arange(1 << self.n_sites)) == self.ones
+
+    def purity(self, sites: Sequence[int]) -> float:
+        """`tr rho**2` of these sites."""
+        cube = np.moveaxis(self.vector.reshape((2,) * self.n_sites), sites, range(len(sites)))
+        rows = cube.reshape(1 << len(sites), -1)
+        return np.sum((rows @ rows.T if 2 * len(sites) <= self.n_sites else rows.T @ rows) ** 2)
+
     def _confined(self, start: HostVector | None, ones: int) -> HostVector:
-        counts = diagonal_sum([((i,), np.arange(2.0)) for i in range(self.n_sites)], self.n_sites)
-        vector = np.where(counts == ones, or_plus(start, self.n_sites), 0)
+        vector = np.where(self.counts, or_plus(start, self.n_sites), 0)
         if not (peak := vector.max()):
             raise InvalidInput(f"start allows no state with {ones} ones; drop start or ones")
         return (vector := vector / peak) / np.linalg.norm(vector)

@@ -1,6 +1,7 @@
 """The thermal state, by dense diagonalisation of each block of states that H joins."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from stoqjax import graphs
+from stoqjax.arrays import unique_rows
 from stoqjax.errors import TooLarge
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
 from stoqjax.quantum.scales import flips_freely
@@ -43,11 +45,31 @@ class _Basis:
         places = np.searchsorted(self.strings, after) % len(after)
         return places, values[local] * (self.strings[places] == after)
 
+    def matrix(self, operator: Hamiltonian) -> tuple[Any, float]:
+        """SciPy's list of the entries of the operator less its mean level, and that level."""
+        from scipy import sparse
+
+        size = len(self.strings)
+        shift, diagonal, entries = 0.0, np.zeros(size), []
+        for part in operator.flips():
+            for sites, values in zip(part.sites, np.asarray(part.values), strict=True):
+                if part.n_flipped:
+                    after, column = self.column(sites, part.n_flipped, values)
+                    before = np.flatnonzero(column)
+                    entries.append((column[before], after[before], before))
+                else:
+                    diagonal += self.column(sites, 0, values - values.mean())[1]
+                    shift += values.mean()
+        entries.append((diagonal, np.arange(size), np.arange(size)))
+        values, *ends = map(np.concatenate, zip(*entries, strict=True))
+        return sparse.csr_array((values, tuple(ends)), (size, size)).tocoo(), shift
+
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
     """H less its mean level `shift`, as a SciPy matrix, and the block that each state is in."""
 
+    stoquastic: Hamiltonian
     basis: _Basis
     matrix: Any
     shift: float
@@ -56,28 +78,16 @@ class Blocks:
     @classmethod
     def of(cls, stoquastic: Hamiltonian, ones: int | None) -> "Blocks":
         """Raises `TooLarge`, and soon, if they could not be diagonalised."""
-        from scipy import sparse
-
         n_sites, parts = stoquastic.n_sites, list(stoquastic.flips())
         _require(n_sites <= _MAX_SITES)
         size = 2**n_sites if ones is None else math.comb(n_sites, ones)
         n_moves = sum(len(part.sites) for part in parts if part.n_flipped)
         _require(size <= _MAX_STATES and size * n_moves <= _MAX_ENTRIES)
         _require(size <= MAX_BLOCK or not flips_freely(stoquastic))
-        basis, shift, diagonal, entries = _Basis(n_sites, ones), 0.0, np.zeros(size), []
-        for part in parts:
-            for sites, values in zip(part.sites, np.asarray(part.values), strict=True):
-                if part.n_flipped:
-                    after, column = basis.column(sites, part.n_flipped, values)
-                    before = np.flatnonzero(column)
-                    entries.append((column[before], after[before], before))
-                else:
-                    diagonal += basis.column(sites, 0, values - values.mean())[1]
-                    shift += values.mean()
-        entries.append((diagonal, np.arange(size), np.arange(size)))
-        values, *ends = map(np.concatenate, zip(*entries, strict=True))
-        labels = graphs.components(size, np.stack(ends, axis=1))
-        blocks = cls(basis, sparse.csr_array((values, tuple(ends)), (size, size)), shift, labels)
+        basis = _Basis(n_sites, ones)
+        matrix, shift = basis.matrix(stoquastic)
+        labels = graphs.components(size, np.stack(matrix.coords, axis=1))
+        blocks = cls(stoquastic, basis, matrix, shift, labels)
         _require(np.bincount(labels).max() <= MAX_BLOCK and blocks.work <= _MAX_WORK)
         return blocks
 
@@ -101,37 +111,44 @@ class Thermal:
 
     def __init__(self, blocks: Blocks, beta: float) -> None:
         self._basis, self._labels = blocks.basis, blocks.labels
-        sizes = np.bincount(blocks.labels)[blocks.labels]
+        self.stoquastic, self.beta = blocks.stoquastic, beta
+        self._sizes = sizes = np.bincount(blocks.labels)[blocks.labels]
         order = np.lexsort((blocks.labels, sizes))
         # Where each state's row starts, and which column of its block it is.
         self._rows, self._columns = np.empty((2, len(order)), int)
         self._rows[order] = np.cumsum(sizes[order]) - sizes[order]
         self._columns[:] = graphs.occurrence_ranks(blocks.labels, len(order))
-        self._flat, entries = np.zeros(sizes.sum()), blocks.matrix.tocoo()
+        self._flat, entries = np.zeros(sizes.sum()), blocks.matrix
         self._flat[self._rows[entries.row] + self._columns[entries.col]] = entries.data
         distinct, counts = np.unique(sizes, return_counts=True)
         pieces = np.split(self._flat, np.cumsum(distinct * counts)[:-1])
         stacks = [part.reshape(-1, n, n) for part, n in zip(pieces, distinct, strict=True)]
 
-        spectra = []
-        for stack in stacks:
-            levels, stack[:] = np.linalg.eigh(stack)
-            spectra.append(levels)
+        spectra, bases = zip(*map(np.linalg.eigh, stacks), strict=True)
         levels = np.concatenate(spectra, axis=None)
         with np.errstate(over="ignore"):
             weights = [np.exp(-beta * (own - levels.min())) for own in spectra]
         total = sum(own.sum() for own in weights)
-        for stack, own in zip(stacks, weights, strict=True):
+        for stack, vectors, own in zip(stacks, bases, weights, strict=True):
             # Smaller weights would give subnormal products, which are slow.
-            roots = stack * np.sqrt(own * (own > 1e-200) / total)[:, None]
+            roots = vectors * np.sqrt(own * (own > 1e-200) / total)[:, None]
             np.matmul(roots, roots.swapaxes(1, 2), out=stack)
         self.probabilities = self._flat[self._rows + self._columns]
+        # By the size of a block: its levels, their chances and their vectors.
+        systems = zip(spectra, (own / total for own in weights), bases, strict=True)
+        self._systems = dict(zip(distinct.tolist(), systems, strict=True))
+        # Which of the blocks of its size each state is in.
+        firsts = (np.cumsum(distinct * counts) - distinct * counts)[
+            np.searchsorted(distinct, sizes)
+        ]
+        self._blocks = (self._rows - firsts) // sizes**2
 
         chances = np.concatenate(weights, axis=None) / total
         mean, rounding = chances @ levels, ROUNDING * math.sqrt(distinct[-1])
-        level_error = rounding * float(np.abs(levels).max())
-        self.error = min(rounding + 2 * beta * level_error, 2.0)
-        error = level_error + self.error * math.sqrt(chances @ (levels - mean) ** 2)
+        self.level_error = rounding * float(np.abs(levels).max())
+        self.spread = math.sqrt(chances @ (levels - mean) ** 2)
+        self.error = min(rounding + 2 * beta * self.level_error, 2.0)
+        error = self.level_error + self.error * self.spread
         self.energy: Estimate = Estimate(
             float(blocks.shift + mean), float(error + ROUNDING * abs(blocks.shift))
         )
@@ -147,3 +164,41 @@ class Thermal:
             places = self._rows[inside] + self._columns[after[inside]]
             found.append(self._flat[places] @ column[inside])
         return np.array(found)
+
+    def purity(self, sites: Sequence[int]) -> float:
+        """`tr rho**2` of these sites."""
+        from scipy import sparse
+
+        strings, size = self._basis.strings, len(self._labels)
+        mask = sum(1 << self._basis.n_sites - 1 - site for site in sites)
+        inside = np.unique(strings & mask, return_inverse=True)[1]
+        outside = np.unique(strings & ~mask, return_inverse=True)[1]
+        traced = unique_rows(np.stack([self._labels, outside], axis=1))[1]
+        members = sparse.csr_array((np.ones(size, bool), (np.arange(size), traced)))
+        rows, columns = (members @ members.T).nonzero()
+        values = self._flat[self._rows[rows] + self._columns[columns]]
+        return np.sum(sparse.csr_array((values, (inside[rows], inside[columns]))).data ** 2)
+
+    def lines(self, operator: Hamiltonian) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Gaps and weights of the transitions that the operator less its mean causes."""
+        matrix, sizes, blocks = self._basis.matrix(operator)[0], self._sizes, self._blocks
+        (rows, columns), values = matrix.coords, matrix.data
+        inside = np.flatnonzero(self._labels[rows] == self._labels[columns])
+        mean = (
+            self._flat[self._rows[rows[inside]] + self._columns[columns[inside]]] @ values[inside]
+        )
+        values = values - mean * (rows == columns)
+        shapes, kinds = unique_rows(np.stack([sizes[rows], sizes[columns]], axis=1))
+        for kind, shape in enumerate(shapes.tolist()):
+            own = np.flatnonzero(kinds == kind)
+            pairs, places = unique_rows(np.stack([blocks[rows[own]], blocks[columns[own]]], axis=1))
+            dense = np.zeros((len(pairs), *shape))
+            dense[places, self._columns[rows[own]], self._columns[columns[own]]] = values[own]
+            (left_levels, left_chances, left), (right_levels, right_chances, right) = (
+                [part[chosen] for part in self._systems[size]]
+                for size, chosen in zip(shape, pairs.T, strict=True)
+            )
+            weights = (left.swapaxes(1, 2) @ dense @ right) ** 2 / 2
+            weights *= np.maximum(left_chances[:, :, None], right_chances[:, None])
+            gaps = np.abs(left_levels[:, :, None] - right_levels[:, None])
+            yield gaps[weights > 0], weights[weights > 0]

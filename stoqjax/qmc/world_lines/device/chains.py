@@ -22,6 +22,7 @@ from stoqjax.qmc.world_lines.device.tables import Elements, Ties
 from stoqjax.qmc.world_lines.ends import Ends, straight_lines
 from stoqjax.qmc.world_lines.estimators import N_NOISES
 from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Plan
+from stoqjax.qmc.world_lines.responses import N_MOMENTS, PER_INTEGRAL
 from stoqjax.runtime import devices
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.ops import pad_rows
@@ -119,6 +120,12 @@ class DeviceChains:
         constants[0] = plan.breakups.level - plan.model.floor
         constants[-N_NOISES:-1] = -time * rates[: plan.breakups.n_cuts].sum(), -time * rates.sum()
         factors, constants = factors[None, :, None], constants[None, :, None]
+        if plan.responses.size:
+            first, (count, spread) = -N_NOISES - plan.responses.size, (means[:, 0], variances[:, 0])
+            energy = constants[:, 0] - count / time
+            means[:, first], variances[:, first] = energy, spread / time**2
+            means[:, first + 1] = energy**2 + (spread - count) / time**2
+            variances[:, first + 1] = 4 * energy**2 * spread / time**2
         return constants + factors * means, factors * factors * variances
 
     def shots(self, count: int, stride: int) -> Int8[np.ndarray, "count chains sites"]:
@@ -173,9 +180,10 @@ class DeviceChains:
             # Chains that memory, or an index, could not hold at once take turns.
             memory = _BYTES_PER_SLOT * slots + _BYTES_PER_VALUE * values
             widest = min(hardware().memory / 2 / memory, 2**29 / max(slots, values))
+            paths = Paths(bits, times, pad_rows(groups, room))
             self._run = self._runner.start(
                 sweep,
-                State.of(Paths(bits, times, pad_rows(groups, room)), plan.model.n_sites, n_slices),
+                State.of(paths, plan.model.n_sites, n_slices, PER_INTEGRAL * sweep.integrals.size),
                 fork(self._seed, self._stages),
                 self._observer(),
                 cost=UPDATES_PER_EVENT * self.n_chains * slots / devices.device_count(),
@@ -190,6 +198,8 @@ class DeviceChains:
         shares = plan.slice_times(self._longest, plan.cluster_events(self._longest))
         return Sweep(
             *self._tables,
+            plan.responses.integrals,
+            np.array(plan.margin),
             np.array(gap_scale(plan.breakups.rates.sum() * self._time)),
             _ticks(np.full(len(shares), 0.5) if self._takes_shots else shares),
             np.array(first % 2**32, np.uint32),
@@ -209,13 +219,14 @@ class DeviceChains:
         if self._takes_shots:
             return Shots(n_rows)
         ticks, window = _ticks(np.array([plan.margin, 1 - plan.margin])), plan.window(self._time)
-        n_groups = len(plan.model.groups.highest)
-        return Binning(plan.estimators, units, ticks, np.array(window), n_groups, n_rows)
+        sizes = N_MOMENTS * bool(plan.responses.size), len(plan.model.groups.highest), n_rows
+        return Binning(plan.estimators, units, ticks, np.array(window), *sizes)
 
     def _units(self) -> np.ndarray:
         """Powers of two near the quantities' steps, whose squares single precision can hold."""
         scales = self._plan.scales
         steps = (scales.jumps + scales.kink_jumps / self._plan.window(self._time))[1:]
+        steps = np.append(steps, self._plan.responses.jumps)
         return np.pad(np.ldexp(1.0, np.frexp(steps)[1]), (1, N_NOISES), constant_values=1)
 
 

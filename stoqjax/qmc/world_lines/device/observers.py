@@ -36,12 +36,14 @@ class Binning:
     """Quantities are in `units`, and the energy and the noises are left as the sweep's counts.
 
     Kinks of `n_groups` are counted between the two `ticks`, which lie a time of `window` apart.
+    The `n_moments` of the energy are left as zeros.
     """
 
     estimators: Estimators
     units: Float[Array, " quantities"]
     ticks: Int[Array, " 2"]
     window: Float[Array, ""]
+    n_moments: int = struct.field(pytree_node=False)
     n_groups: int = struct.field(pytree_node=False)
     n_rows: int = struct.field(pytree_node=False)
 
@@ -76,6 +78,7 @@ class Binning:
             counts[1:].T,
             kinks.reshape(n_chains, -1),
             np.empty((n_chains, 0)),
+            jnp.pad(record.raw, ((self.n_moments, 0), (0, 0))).T,
         )
 
 

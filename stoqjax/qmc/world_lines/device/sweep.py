@@ -34,6 +34,7 @@ from stoqjax.qmc.world_lines.device.rows import (
     words,
 )
 from stoqjax.qmc.world_lines.device.tables import Elements, Ties
+from stoqjax.qmc.world_lines.responses import Integrals
 from stoqjax.runtime.ops import take
 from stoqjax.runtime.random import Stream
 
@@ -56,12 +57,14 @@ class Record(NamedTuple):
     """What a sweep saw before its flips, for the `row` of an observer's totals.
 
     `clusters` are -1 where they cannot flip. `counts` are the graphs less the offered cuts, those
-    cuts, all offers, and twice the excess of the new kinks over their mean.
+    cuts, all offers, and twice the excess of the new kinks over their mean. `raw` has
+    the three averages of each of the `Integrals`.
     """
 
     bits: Int8[Array, "sites slices chains"]
     clusters: Int[Array, "sites slices chains"]
     counts: Int[Array, "4 chains"]
+    raw: Float[Array, "raw chains"]
     turns: Int[Array, " chains"]
     row: Int[Array, " chains"]
 
@@ -74,10 +77,11 @@ class State(NamedTuple):
     lacks: Int[Array, " chains"]
 
     @classmethod
-    def of(cls, paths: Paths, n_sites: int, n_slices: int) -> "State":
+    def of(cls, paths: Paths, n_sites: int, n_slices: int, n_raw: int) -> "State":
         zeros = np.zeros(paths.bits.shape[1], np.int32)
         clusters = np.tile(zeros, (n_sites, n_slices, 1))
-        record = Record(clusters.astype(np.int8), clusters, np.tile(zeros, (4, 1)), zeros, zeros)
+        counts, raw = np.tile(zeros, (4, 1)), np.zeros((n_raw, len(zeros)))
+        record = Record(clusters.astype(np.int8), clusters, counts, raw, zeros, zeros)
         return cls(paths, record, zeros)
 
 
@@ -95,6 +99,8 @@ class Sweep:
 
     elements: Elements
     ties: Ties
+    integrals: Integrals
+    margin: Float[Array, ""]
     gap: Float[Array, ""]
     slice_times: Int[Array, " slices"]
     first: UInt32[Array, ""]
@@ -147,6 +153,7 @@ class Sweep:
             bit_after(numbers(*seen.shape) // shape[1], seen).astype(np.int8).T.reshape(shape),
             cluster_after(seen).T.reshape(shape),
             self._counts(events, kinds, is_kink, below != above),
+            self._integrated(bits, events, one, other),
             _int(stream.fork(_TURNS).words(1)[0][0] >> 2),
             jnp.full(n_chains, _int((jnp.uint32(stream.step) - self.first) // self.bin_size)),
         )
@@ -217,6 +224,35 @@ class Sweep:
         groups = take(self.elements.group, pick(events.elements, chosen))
         times = jnp.where(is_real, pick(events.times, chosen), TICKS)
         return times, jnp.where(is_real, groups, 0), counts[:, -1] >= room
+
+    def _integrated(
+        self, bits: jax.Array, events: Events, one: Indices, other: Indices
+    ) -> Float[jax.Array, "raw chains"]:
+        """From the path before the flips. A kink changes a field's value for the rest of time."""
+        (fields, hops), margin = self.integrals, self.margin
+        times, columns = events.times.astype(margin.dtype) / TICKS, []
+        before = [(1 - 2 * bit).astype(margin.dtype) for bit in (one, other)]
+
+        def totals(steps: jax.Array, *shares: jax.Array) -> list[jax.Array]:
+            return [jnp.where(events.is_kink, steps * share, 0).sum(axis=1) for share in shares]
+
+        for field in jnp.pad(fields, ((0, 1), (0, 0))).T:
+            start = (field[None, :-1] * (1 - 2 * bits[:, : self.n_sites]).astype(field.dtype)).sum(
+                1
+            )
+            steps = (
+                take(field, events.nodes[0]) * before[0] + take(field, events.nodes[1]) * before[1]
+            )
+            left = jnp.clip((1 - margin - times) / (1 - 2 * margin), 0, 1)
+            columns.append([start - 2 * total for total in totals(steps, left, 1 - times)])
+        for hop in hops.T:
+            steps = take(hop, take(self.elements.group, events.elements)) * before[0]
+            inside = jnp.where(jnp.abs(times - 0.5) <= 0.5 - margin, 1 / (1 - 2 * margin), 0)
+            columns.append(totals(steps, inside, jnp.ones_like(times)))
+        # Where all spins can flip at once, the means are known to be 0.
+        is_odd = float(not self.is_even)
+        rows = [row for a, b in columns for row in (is_odd * a, is_odd * b, a * b)]
+        return jnp.stack(rows) if rows else jnp.zeros((0, len(bits)), margin.dtype)
 
     def _counts(self, events: Events, kinds: Indices, is_kink: Marks, is_free: Marks) -> jax.Array:
         """Those of a `Record`. An event `is_free` to be a kink or not if it parts two clusters."""

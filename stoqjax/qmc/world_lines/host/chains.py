@@ -13,10 +13,11 @@ from jaxtyping import Int8
 from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged
 from stoqjax.qmc.world_lines.ends import straight_lines
-from stoqjax.qmc.world_lines.estimators import N_NOISES, Snapshots, has_cluster_form
+from stoqjax.qmc.world_lines.estimators import Snapshots, has_cluster_form
 from stoqjax.qmc.world_lines.host.ladders import restarted, total_times
 from stoqjax.qmc.world_lines.host.moves import Moves
 from stoqjax.qmc.world_lines.host.sweeps import Ladder, Schedule, sweep
+from stoqjax.qmc.world_lines.host.tallies import Tallies
 from stoqjax.qmc.world_lines.host.worms import FULL_LEASH, HISTORY, LEASH
 from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Plan
 from stoqjax.quantum.observables import Function, evaluate_compiled
@@ -101,7 +102,6 @@ class HostChains:
     def observe(self, bins: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         plan, functions = self._plan, self._functions
         window = plan.window(self._time)
-        n_quantities = plan.observables.size + plan.n_probes + N_NOISES
 
         def add(totals: np.ndarray, first: int, records: Snapshots, turns: np.ndarray) -> None:
             with np.errstate(all="ignore"):  # The caller names what is not finite.
@@ -111,7 +111,7 @@ class HostChains:
                 for column, values in enumerate((means, variances + means * means)):
                     totals[owners[starts], column] += np.add.reduceat(values, starts, axis=1).T
 
-        totals = self._run(bins * size, 1, add, np.zeros((bins, 2, n_quantities))) / size
+        totals = self._run(bins * size, 1, add, np.zeros((bins, 2, plan.n_quantities))) / size
         if plan.readout.sightings:
             self._check_leashes()
         means, squares = totals.transpose(2, 1, 3, 0)
@@ -152,7 +152,10 @@ class HostChains:
             slice_times = plan.slice_times(time, self._moves.events(time))
         setting = self._moves.setting._replace(slice_times=slice_times)
         batch = max(_BATCH_VALUES // (len(slice_times) * plan.slice_work + nothing[:1].size), 1)
-        period = self._moves.cluster_period(time)
+        period, tallies, responses = self._moves.cluster_period(time), None, plan.responses
+        if responses.integrals.size or responses.matrices:
+            probes = responses.probes(time, plan.margin, self._moves.events(time))
+            tallies = Tallies(responses.integrals, probes)
 
         def work(chain: _Chain, first: int, count: int) -> _Chain:
             ladder = chain.ladder
@@ -165,7 +168,7 @@ class HostChains:
                 sweeps, skip = size * stride, stride if add else size * stride + 1
                 schedule = Schedule(self._steps + start * stride, sweeps, skip, period, times)
                 records = self._moves.records(size if add else 1, len(slice_times))
-                ladder = sweep(ladder, schedule, setting, *self._moves.tables, records)
+                ladder = sweep(ladder, schedule, setting, *self._moves.tables, tallies, records)
                 if add:
                     add(totals, start, records, (words(ladder.rng, size) >> 34).astype(np.int32))
             if add is None and first + count == draws:  # A warm-up's trapped worms are forgotten.

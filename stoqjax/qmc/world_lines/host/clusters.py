@@ -30,6 +30,7 @@ from stoqjax.qmc.world_lines.host.paths import (
     value_of,
 )
 from stoqjax.qmc.world_lines.host.readings import Reading, Setting
+from stoqjax.qmc.world_lines.host.tallies import Changes, Tallies, tally
 from stoqjax.runtime.sequential import (
     Counter,
     flatten,
@@ -80,8 +81,13 @@ def cluster_move(
     setting: Setting,
     slices: Int8[np.ndarray, "slices sites"],
     labels: Int[np.ndarray, "slices sites"],
+    tallies: Tallies | None,
+    raw: Float[np.ndarray, " raw"],
 ) -> tuple[Path, Reading]:
-    """`slices` and `labels` receive the bits before the flips, and their clusters."""
+    """`slices` and `labels` receive the bits before the flips, and their clusters.
+
+    If there are `labels`, `raw` receives the `tallies` of those clusters.
+    """
     breakups, n_nodes = clusters.breakups, len(path.bits)
     offered = _Events(*offers(rng, clusters.lottery, time))
     n_offered, n_cuts, cut_rate = len(offered.times) - 1, 0, 0.0
@@ -119,6 +125,11 @@ def cluster_move(
         flips[piece] = (signed(word_at(counter, parents[piece])) < 0) & (parents[piece] != fixed)
     for node in range(n_nodes):
         bits[node] = path.bits[node] ^ flips[node] * (node != setting.n_sites)
+    if tallies is not None:  # noqa: SIM102
+        if len(labels):
+            numbers, changes = _changes(graphs, stops[-1], breakups.elements, parents)
+            pinned = numbers[fixed] if fixed >= 0 else -1
+            tally(path.bits, numbers, changes, numbers.max() + 1, pinned, tallies, setting, raw)
     count, surplus = _flip(graphs, stops[-1], breakups.elements, parents, flips)
     _name_clusters(labels, parents, fixed)
     noises = n_cuts - cut_rate * time, n_offered - clusters.lottery.total * time, surplus
@@ -300,6 +311,26 @@ def _freeze_charged(bits: np.ndarray, ghost: int, parents: Int[np.ndarray, " pie
     for site in range(ghost):
         if charges[roots[site]]:
             join(parents, site, ghost)
+
+
+@inner
+def _changes(
+    graphs: _Graphs, n_graphs: int, table: np.ndarray, clusters: Int[np.ndarray, " pieces"]
+) -> tuple[Int[np.ndarray, " pieces"], Changes]:
+    """The clusters numbered without gaps, and the graphs at which a line can enter another."""
+    numbers, count = np.empty(len(clusters), np.int32), 0
+    for piece, cluster in enumerate(clusters):
+        numbers[piece] = count
+        numbers[piece], count = numbers[at(cluster)], count + (cluster == piece)
+    groups, firsts, others = np.empty((3, n_graphs), np.int32)
+    times, is_kink, count = np.empty(n_graphs), np.empty(n_graphs, np.uint8), 0
+    for index in range(n_graphs):
+        kind, place, above = graphs.kinds[index], at(count), graphs.above[index]
+        times[place], groups[place] = graphs.times[index], table[at(graphs.elements[index]), GROUP]
+        is_kink[place], firsts[place] = kind >= _KINK, numbers[at(above)]
+        others[place] = numbers[at(above if kind & JOINS else graphs.below[index])]
+        count += kind != FREEZE
+    return numbers, Changes(times[:count], groups, is_kink, firsts, others)
 
 
 @in_place

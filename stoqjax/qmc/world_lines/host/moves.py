@@ -41,6 +41,7 @@ class Moves(NamedTuple):
     has_labels: bool
     n_counted: int
     n_found: int
+    n_raw: int
 
     @classmethod
     def of(cls, plan: Plan, trial: Trial) -> "Moves":
@@ -86,6 +87,7 @@ class Moves(NamedTuple):
             plan.has_labels,
             len(model.groups.highest) * bool(readout.kinks),
             plan.estimators.n_operators * bool(readout.sightings or readout.insertions),
+            plan.responses.size,
         )
 
     @property
@@ -123,6 +125,7 @@ class Moves(NamedTuple):
             np.zeros((draws, N_NOISES)),
             np.zeros((draws, self.n_counted), np.int32),
             np.zeros((draws, self.n_found)),
+            np.zeros((draws, self.n_raw)),
         )
 
 

@@ -13,6 +13,7 @@ from stoqjax.qmc.world_lines.host.lines import line_moves
 from stoqjax.qmc.world_lines.host.neighbourhoods import Neighbourhoods
 from stoqjax.qmc.world_lines.host.paths import Path, bits_at
 from stoqjax.qmc.world_lines.host.readings import Reading, Setting
+from stoqjax.qmc.world_lines.host.tallies import Tallies, tally_path
 from stoqjax.qmc.world_lines.host.worms import Worms, worm_moves
 from stoqjax.runtime.sequential import Counter, compiled, in_place, inner, uniform
 
@@ -50,6 +51,7 @@ def sweep(
     lines: Neighbourhoods | None,
     insertions: Insertions | None,
     worms: Worms | None,
+    tallies: Tallies | None,
     records: Snapshots,
 ) -> Ladder:
     """Moves whose tables are None are not compiled. `records` must start as zeros."""
@@ -68,10 +70,11 @@ def sweep(
             bits: Any = records.bits[place]
             labels: Any = records.labels[place]
             found: Any = records.found[place, : records.found.shape[1] * is_read]
+            raw: Any = records.raw[place]
             if step % schedule.cluster_period == 0:
                 wanted = len(labels) * is_read
                 path, readings[rung] = cluster_move(
-                    rng, path, time, clusters, setting, bits[:wanted], labels[:wanted]
+                    rng, path, time, clusters, setting, bits[:wanted], labels[:wanted], tallies, raw
                 )
             if worms is not None:
                 path, readings[rung] = worm_moves(
@@ -86,6 +89,9 @@ def sweep(
                         add_insertions(rng, kinks, lines, setting, time, insertions, found)
             if is_read:
                 _record(rng, path, readings[rung], time, setting, records, row)
+            if tallies is not None:  # noqa: SIM102
+                if is_read and not len(labels):
+                    tally_path(path, tallies, setting, raw)
             paths[rung] = path
         for rung in range(step % 2, len(paths) - 1, 2):
             times = schedule.total_times
@@ -105,6 +111,9 @@ def _record(
     row: int,
 ) -> None:
     records.energy[row] = reading.potential - reading.events / time
+    if records.raw.shape[1]:
+        records.raw[row, 0] = records.energy[row]
+        records.raw[row, 1] = records.energy[row] ** 2 - reading.events / time**2
     for index, noise in enumerate(reading.noises):
         records.noises[row, index] = noise
     if not records.labels.shape[1]:

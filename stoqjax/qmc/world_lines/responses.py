@@ -1,0 +1,184 @@
+"""Responses as formulas of raw averages over paths.
+
+Where clusters flip independently, each raw product is a sum over the clusters, and each raw mean
+belongs to the cluster that cannot flip.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from stoqjax.errors import TooLarge
+from stoqjax.qmc.world_lines.model import Model
+from stoqjax.quantum.properties import (
+    Property,
+    SpecificHeat,
+    Stiffness,
+    Susceptibility,
+    TimeCorrelation,
+)
+
+# Raw averages begin with the energy and an estimate of its square, if there are any.
+N_MOMENTS = 2
+# An integral has three: its mean in the window, its mean in the whole time, and their product.
+PER_INTEGRAL = 3
+_MOST_ORIGINS, _MOST_PROBED_SPINS = 16, 1 << 24
+
+# Of the raw averages and the total time.
+Reader = Callable[[Float[np.ndarray, " raw"], float], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class CorrelationMatrix(Property):
+    """Connected correlations at these times, between the parts of a pattern in each class."""
+
+    pattern: Float[np.ndarray, " sites"]
+    classes: Int[np.ndarray, " sites"]
+    times: Float[np.ndarray, " times"]
+
+    @property
+    def n_classes(self) -> int:
+        return int(self.classes.max()) + 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.times), self.n_classes, self.n_classes
+
+
+READABLE = SpecificHeat, Susceptibility, Stiffness, TimeCorrelation, CorrelationMatrix
+
+
+class Integrals(NamedTuple):
+    """Averages over time of `sum_i fields[i] Z_i`, and then of how far the ones have moved.
+
+    A kink that takes a one from the first site of its group to the other moves it by `hops`.
+    """
+
+    fields: Float[np.ndarray, "sites fields"]
+    hops: Float[np.ndarray, "groups directions"]
+
+    @property
+    def size(self) -> int:
+        return self.fields.shape[1] + self.hops.shape[1]
+
+
+class Probes(NamedTuple):
+    """Rising times at which all spins are read, and the `pairs` of them that are multiplied.
+
+    A pair names its two probes, its matrix, and where its means and its products go.
+    """
+
+    times: Float[np.ndarray, " probes"]
+    pairs: Int[np.ndarray, "pairs 5"]
+    patterns: Float[np.ndarray, "matrices sites"]
+    classes: Int[np.ndarray, "matrices sites"]
+    n_origins: int
+
+
+class Responses:
+    """`readers` turn the raw averages into values. A rare event adds up to `jumps` to those."""
+
+    def __init__(self, model: Model, wanted: Mapping[str, Property], is_open: bool) -> None:
+        n_sites, self._model, self._is_open = model.n_sites, model, is_open
+        fields = {n: w.pattern[:, None] for n, w in wanted.items() if isinstance(w, Susceptibility)}
+        hops = {n: _hops(n, model, w) for n, w in wanted.items() if isinstance(w, Stiffness)}
+        self.integrals = Integrals(
+            np.hstack([np.empty((n_sites, 0)), *fields.values()]),
+            np.hstack([np.empty((len(model.groups.highest), 0)), *hops.values()]),
+        )
+        self.jumps = np.zeros(N_MOMENTS * bool(wanted))
+        readers: dict[str, Reader] = dict.fromkeys(wanted, partial(_specific_heat, n_sites))
+        for name, pattern in fields.items():
+            step = 2 * np.abs(pattern).max()
+            own = self._reserve([step, step, step**2])
+            readers[name] = partial(_susceptibility, n_sites, own)
+        for name, steps in hops.items():
+            lap = np.linalg.norm(wanted[name].periods, axis=1).min()  # type: ignore[attr-defined]
+            own = self._reserve([0, 0, lap**2] * steps.shape[1])
+            readers[name] = partial(_stiffness, n_sites, own)
+        self.matrices: list[tuple[CorrelationMatrix, slice]] = []
+        for name, one in wanted.items():
+            if matrix := _as_matrix(one):
+                step, size = 2 * np.abs(matrix.pattern).max(), matrix.n_classes
+                own = self._reserve([step] * size + [step**2] * (len(matrix.times) * size**2))
+                self.matrices.append((matrix, own))
+                readers[name] = partial(_correlations, matrix, one.shape, own)
+        self.readers = readers
+        if sum(len(matrix.times) for matrix, _ in self.matrices) * n_sites > _MOST_PROBED_SPINS:
+            raise TooLarge(
+                f"times and sites may multiply to {_MOST_PROBED_SPINS:,}; give fewer times"
+            )
+
+    def _reserve(self, jumps: list[float]) -> slice:
+        self.jumps = np.append(self.jumps, jumps)
+        return slice(len(self.jumps) - len(jumps), len(self.jumps))
+
+    @property
+    def size(self) -> int:
+        return len(self.jumps)
+
+    @property
+    def longest_lag(self) -> float:
+        return max((float(matrix.times.max()) for matrix, _ in self.matrices), default=0.0)
+
+    def probes(self, time: float, margin: float, events: float) -> Probes:
+        """Each lag is read from as many origins as cost less than the sweep."""
+        n_sites, matrices = self._model.n_sites, [matrix for matrix, _ in self.matrices]
+        work = sum(len(m.times) * n_sites * (4 + m.n_classes / 2) for m in matrices)
+        count = int(np.clip(events / max(work, 1), 1, _MOST_ORIGINS))
+        origins, times, rows = (np.arange(count) + 0.5) / count, [np.empty((0, 2))], []
+        for number, (matrix, own) in enumerate(self.matrices):
+            for index, lag in enumerate(matrix.times / time):
+                first = margin + origins * (1 - 2 * margin - lag * self._is_open)
+                times.append(np.stack([first, (first + lag) % 1], axis=1))
+                products = own.start + matrix.n_classes * (1 + index * matrix.n_classes)
+                rows += [(number, own.start, products)] * count
+        distinct, places = np.unique(np.concatenate(times), return_inverse=True)
+        return Probes(
+            distinct,
+            np.hstack([places.reshape(-1, 2), np.array(rows, int).reshape(-1, 3)]),
+            np.array([matrix.pattern for matrix in matrices], float).reshape(-1, n_sites),
+            np.array([matrix.classes for matrix in matrices], np.int32).reshape(-1, n_sites),
+            count,
+        )
+
+
+def _hops(name: str, model: Model, wanted: Stiffness) -> Float[np.ndarray, "groups directions"]:
+    (starts, items), moves = model.groups.sites, model.groups.highest > 0
+    if (model.groups.sites.sizes[moves] != 2).any():
+        raise TooLarge(f"for {name!r}, world lines need every flip to be a hop between two sites")
+    return wanted.offsets(np.stack([items[starts[:-1]], items[starts[1:] - 1]], axis=1))[:, 1]
+
+
+def _as_matrix(wanted: Property) -> CorrelationMatrix | None:
+    if isinstance(wanted, TimeCorrelation):
+        pattern = wanted.pattern / np.sqrt(len(wanted.pattern))
+        return CorrelationMatrix(pattern, np.zeros(len(pattern), int), wanted.times.ravel())
+    return wanted if isinstance(wanted, CorrelationMatrix) else None
+
+
+def _specific_heat(n_sites: int, raw: np.ndarray, time: float) -> np.ndarray:
+    return time**2 * (raw[1] - raw[0] ** 2) / n_sites
+
+
+def _susceptibility(n_sites: int, own: slice, raw: np.ndarray, time: float) -> np.ndarray:
+    """How the window's mean answers a field that acts all the time."""
+    inside, whole, product = raw[own]
+    return time * (product - inside * whole) / n_sites
+
+
+def _stiffness(n_sites: int, own: slice, raw: np.ndarray, time: float) -> np.ndarray:
+    """In periodic time this is Pollock and Ceperley's squared winding number."""
+    return raw[own][2::PER_INTEGRAL].mean() / (time * n_sites)
+
+
+def _correlations(
+    matrix: CorrelationMatrix, shape: tuple[int, ...], own: slice, raw: np.ndarray, time: float
+) -> np.ndarray:
+    sums, products = np.split(raw[own], [matrix.n_classes])
+    means, products = sums / len(matrix.times), products.reshape(matrix.shape)
+    return ((products + products.swapaxes(1, 2)) / 2 - np.outer(means, means)[None]).reshape(shape)

@@ -1,0 +1,240 @@
+"""Quantities of a state that are no mean of an operator, each defined once for every method."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from stoqjax.arrays import bit_table
+from stoqjax.errors import InvalidInput
+from stoqjax.quantum.hamiltonian import Hamiltonian, pauli_terms
+from stoqjax.quantum.models.distances import nearest_images
+from stoqjax.quantum.sectors import changes_ones
+from stoqjax.quantum.signs import conjugate
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """The call that asks for `name`. Conjugating the sites `signs` gave `stoquastic`."""
+
+    name: str
+    stoquastic: Hamiltonian
+    signs: Int[np.ndarray, " conjugated"]
+    beta: float | None
+
+    def refuse(self, fault: str) -> InvalidInput:
+        return InvalidInput(f"observable {self.name!r} {fault}")
+
+    def check_size(self, count: int, what: str, may_be_less: bool = False) -> None:
+        n_sites = self.stoquastic.n_sites
+        if count > n_sites or (count < n_sites and not may_be_less):
+            raise self.refuse(f"{what}, but the Hamiltonian has {n_sites} sites")
+
+    def check_pattern(self, pattern: np.ndarray) -> None:
+        self.check_size(pattern.shape[-1], f"has a pattern of {pattern.shape[-1]} numbers")
+
+    def operator(self, given: Hamiltonian) -> Hamiltonian:
+        """On all sites, and in the basis with cured signs."""
+        self.check_size(given.n_sites, f"has {given.n_sites} sites", may_be_less=True)
+        batches = [
+            batch._replace(matrices=conjugate(batch.sites, np.asarray(batch.matrices), self.signs))
+            for batch in given.batches()
+        ]
+        return Hamiltonian.from_batches(batches, self.stoquastic.n_sites)
+
+
+class Property:
+    """Only the methods that follow `Knowing` are asked for one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    def checked(self, context: Context) -> Self:
+        """Itself in the basis with cured signs, if it means something in this call."""
+        return self
+
+
+@dataclass(frozen=True)
+class Renyi(Property):
+    """The second Renyi entropy of these sites."""
+
+    sites: tuple[int, ...]
+
+    def checked(self, context: Context) -> Self:
+        context.check_size(max(self.sites) + 1, f"names site {max(self.sites)}", may_be_less=True)
+        return self
+
+
+@dataclass(frozen=True)
+class Gap(Property):
+    """The second lowest level less the lowest."""
+
+    def checked(self, context: Context) -> Self:
+        if context.beta is not None:
+            raise context.refuse("is a gap, which has no temperature; leave beta out")
+        return self
+
+
+@dataclass(frozen=True)
+class SpecificHeat(Property):
+    """`beta**2` times the variance of H, for each site."""
+
+    def checked(self, context: Context) -> Self:
+        if context.beta is None:
+            raise context.refuse("is a specific heat, which needs a temperature; give beta")
+        return self
+
+
+class Response(Property):
+    """A sum over transitions, for each site: Lehmann's form of a correlation in imaginary time.
+
+    Take each of the `sources` A less its mean. A pair of levels m and n, a gap w apart, adds
+    `|A_mn|**2 * kernel(w)` times the larger of their probabilities, and half as much if m is n. The
+    mean of the `contact` operator is added. A ground state has an infinite `beta`.
+    """
+
+    def sources(self, stoquastic: Hamiltonian) -> list[Hamiltonian]:
+        raise NotImplementedError
+
+    def contact(self, stoquastic: Hamiltonian) -> Hamiltonian | None:
+        return None
+
+    def kernel(
+        self, gaps: Float[np.ndarray, " gaps"], beta: float
+    ) -> Float[np.ndarray, "... gaps"]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Susceptibility(Response):
+    """The connected correlation of `sum_i pattern[i] Z_i`, integrated from 0 to beta."""
+
+    pattern: Float[np.ndarray, " sites"]
+
+    def checked(self, context: Context) -> Self:
+        context.check_pattern(self.pattern)
+        return self
+
+    def sources(self, stoquastic: Hamiltonian) -> list[Hamiltonian]:
+        return [_field(self.pattern)]
+
+    def kernel(self, gaps: np.ndarray, beta: float) -> np.ndarray:
+        return 2 * _decay_integral(gaps, beta)
+
+
+@dataclass(frozen=True, eq=False)
+class TimeCorrelation(Response):
+    """The connected correlation of `sum_i pattern[i] Z_i` at these imaginary times."""
+
+    pattern: Float[np.ndarray, " sites"]
+    times: Float[np.ndarray, "..."]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.times.shape
+
+    def checked(self, context: Context) -> Self:
+        context.check_pattern(self.pattern)
+        if context.beta is not None and self.times.max() > context.beta * (1 + 1e-6):
+            raise context.refuse(
+                f"has the time {self.times.max():g}, but time ends at beta={context.beta:g}"
+            )
+        return dataclasses.replace(self, times=np.asarray(self.times.clip(0, context.beta)))
+
+    def sources(self, stoquastic: Hamiltonian) -> list[Hamiltonian]:
+        return [_field(self.pattern)]
+
+    def kernel(self, gaps: np.ndarray, beta: float) -> np.ndarray:
+        ways = [self.times] if beta == math.inf else [self.times, beta - self.times]
+        return np.sum(np.exp(-np.multiply.outer(ways, gaps)), axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class FidelitySusceptibility(Response):
+    """The time times the connected correlation of `perturbation`, integrated from 0 to beta / 2."""
+
+    perturbation: Hamiltonian
+
+    def checked(self, context: Context) -> Self:
+        return dataclasses.replace(self, perturbation=context.operator(self.perturbation))
+
+    def sources(self, stoquastic: Hamiltonian) -> list[Hamiltonian]:
+        return [self.perturbation]
+
+    def kernel(self, gaps: np.ndarray, beta: float) -> np.ndarray:
+        return _decay_integral(gaps, beta / 2) ** 2
+
+
+@dataclass(frozen=True, eq=False)
+class Stiffness(Response):
+    """The curvature of the free energy in a twist for each unit of length, along `directions`.
+
+    These are orthogonal unit vectors, over which it is averaged.
+    """
+
+    positions: Float[np.ndarray, "sites dimensions"]
+    periods: Float[np.ndarray, "periods dimensions"]
+    directions: Float[np.ndarray, "directions dimensions"]
+
+    def checked(self, context: Context) -> Self:
+        context.check_size(len(self.positions), f"has a graph of {len(self.positions)} nodes")
+        if term := changes_ones(context.stoquastic):
+            raise context.refuse(
+                f"is a stiffness, which needs a conserved number of ones, but {term} changes it"
+            )
+        for sites, n_flipped, _ in context.stoquastic.flips():
+            flipped = sites[:, :n_flipped]
+            apart = np.abs(self.offsets(flipped) + self.offsets(flipped, -1)).sum(axis=(1, 2))
+            if (is_tied := apart > 1e-6 * np.abs(self.periods).max()).any():
+                raise context.refuse(
+                    f"is a stiffness, but sites {tuple(flipped[is_tied.argmax()].tolist())} lie "
+                    "half a period apart, so a hop between them has no direction; make that side "
+                    "longer, or choose another axis"
+                )
+        return self
+
+    def offsets(
+        self, sites: Int[np.ndarray, "rows k"], sign: int = 1
+    ) -> Float[np.ndarray, "rows k directions"]:
+        """The shortest way from the first site of each row to each one, or back."""
+        steps = self.positions[sites] - self.positions[sites[:, :1]]
+        return nearest_images(sign * steps, self.periods) @ self.directions.T
+
+    def sources(self, stoquastic: Hamiltonian) -> list[Hamiltonian]:
+        """Currents over i. Their matrices are antisymmetric."""
+        return [self._times(stoquastic, axis, 1) for axis in range(len(self.directions))]
+
+    def contact(self, stoquastic: Hamiltonian) -> Hamiltonian:
+        parts = [self._times(stoquastic, axis, 2) for axis in range(len(self.directions))]
+        return sum(parts[1:], parts[0]) * (-1 / len(parts))
+
+    def kernel(self, gaps: np.ndarray, beta: float) -> np.ndarray:
+        return -2 * _decay_integral(gaps, beta) / len(self.directions)
+
+    def _times(self, stoquastic: Hamiltonian, axis: int, power: int) -> Hamiltonian:
+        """Each entry times a power of the distance that it moves the ones."""
+        products = []
+        for sites, matrices, signs, _ in stoquastic.batches():
+            bits, moved = bit_table(sites.shape[1]), np.zeros(matrices.shape)
+            states = np.arange(len(bits))
+            for mask in np.flatnonzero(signs[:, 1:].any(axis=0)) + 1:
+                flipped = np.flatnonzero(bits[mask])
+                offsets = self.offsets(sites[:, flipped])[:, :, axis]
+                moved[:, states ^ mask, states] = offsets @ (1 - 2 * bits[:, flipped].T)
+            products.append(matrices * moved**power)
+        return dataclasses.replace(stoquastic, matrices=tuple(products))
+
+
+def _field(pattern: np.ndarray) -> Hamiltonian:
+    terms = pauli_terms("Z", np.arange(len(pattern))[:, None], pattern, str)
+    return Hamiltonian.from_batches([terms], len(pattern))
+
+
+def _decay_integral(gaps: np.ndarray, time: float) -> np.ndarray:
+    """Of `exp(-gap t)` from 0 to `time`."""
+    with np.errstate(all="ignore"):
+        return np.where(gaps > 0, -np.expm1(-time * gaps) / gaps, time)
