@@ -1,4 +1,4 @@
-from stoqjax.qmc.world_lines.host.chains import HostChains
+from stoqjax.qmc.world_lines.host.teams import Team
 from stoqjax.runtime.runner import Run
 
 
@@ -7,7 +7,7 @@ class Chunks:
 
     def __init__(self, monkeypatch):
         self.count, self.stop = 0, None
-        for owner, name in (Run, "_run_looped"), (Run, "_run_queued"), (HostChains, "_chunk"):
+        for owner, name in (Run, "_run_looped"), (Run, "_run_queued"), (Team, "_chunk"):
             monkeypatch.setattr(owner, name, self._counted(getattr(owner, name)))
 
     def _counted(self, compute):

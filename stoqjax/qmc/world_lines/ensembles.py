@@ -69,12 +69,16 @@ class Ensemble:
         """The sweeps of each chain that count."""
         return self._bins.draws - self._warm_up
 
+    @property
+    def _n_quantities(self) -> int:
+        return self._plan.n_quantities
+
     def restart(self, time: float) -> None:
         self._runner.reserve(
             (_BLIND_SWEEPS + self._fewest) * self.chains.updates(time), "the shortest run"
         )
         self._time, self._warm_up, self.is_mixed = time, 0, False
-        self._bins = Bins(self._plan.n_quantities, self.chains.n_chains)
+        self._bins = Bins(self._n_quantities, self.chains.n_chains)
         self.chains.set_time(time)
         self.chains.advance(_BLIND_SWEEPS)
         self._observe(self._fewest, False)
@@ -111,15 +115,16 @@ class Ensemble:
             raise InvalidInput("an observable is NaN or infinite on a sampled state")
         bins.append(means, variances)
         self._warm_up = max(self._warm_up, bins.draws // (20 if was_settled else 4))
-        found = bins.averages(self._warm_up, N_NOISES)
-        self._r_hat = float(found.r_hat[:-N_NOISES].max())
-        self.is_mixed = self._r_hat <= MAX_R_HAT
-        least = _SETTLED_STRETCHES * self.chains.n_chains
-        self._is_settled = self.is_mixed and np.median(found.stretches[self._entries]) >= least
-        self._is_settled &= found.stretches[0] >= least
-        self._read(found)
+        self._read()
 
-    def _read(self, found: Averages) -> None:
+    def _judge(self, r_hat: float, stretches: float) -> None:
+        self._r_hat, self.is_mixed = r_hat, r_hat <= MAX_R_HAT
+        self._is_settled = self.is_mixed and stretches >= _SETTLED_STRETCHES * self.chains.n_chains
+
+    def _read(self) -> None:
+        found = self._bins.averages(self._warm_up, N_NOISES)
+        stretches = min(np.median(found.stretches[self._entries]), found.stretches[0])
+        self._judge(float(found.r_hat[:-N_NOISES].max()), stretches)
         mean, error, variance, r_hat, _ = (np.asarray(part)[self._entries] for part in found[:5])
         scales, window = self._plan.scales, self._plan.window(self._time)
         # An event that has not been seen yet might be the next.

@@ -77,14 +77,15 @@ class Search:
         self._plan, self._runner, self._tolerances, self._share = plan, runner, tolerances, share
         self.finding: Finding | None = None
         self._earlier: list[Values] | None = None
+        self.ensembles = [self._ensemble(bool(index)) for index in range(plan.n_trials)]
+
+    def _ensemble(self, is_ordered: bool) -> Ensemble:
+        plan, runner = self._plan, self._runner
         # Those that follow the last with a tolerance need not be known until the end.
         derived = dict(plan.observables.derived)
-        while derived and next(reversed(derived)) not in tolerances:
+        while derived and next(reversed(derived)) not in self._tolerances:
             derived.popitem()
-        self.ensembles = [
-            Ensemble(plan, new_chains(plan, bool(index), runner), runner, derived)
-            for index in range(plan.n_trials)
-        ]
+        return Ensemble(plan, new_chains(plan, is_ordered, runner), runner, derived)
 
     @property
     def bins(self) -> dict[str, Runs]:
@@ -275,9 +276,13 @@ class Search:
         return self._updates(time) / UPDATES_PER_EVENT * _BYTES_PER_EVENT < hardware().memory / 2
 
 
-def new_chains(plan: Plan, is_ordered: bool, runner: Runner) -> Chains:
+def needed_chains(plan: Plan) -> int:
     """Clusters forget their start at once. Other moves can be trapped, which more chains reveal."""
-    needed, readout = (4 if plan.has_labels else 12) // plan.n_trials, plan.readout
+    return (4 if plan.has_labels else 12) // plan.n_trials
+
+
+def new_chains(plan: Plan, is_ordered: bool, runner: Runner) -> Chains:
+    needed, readout = needed_chains(plan), plan.readout
     needs_host = readout.sightings or readout.insertions or plan.responses.matrices
     if plan.has_labels and not (hardware().is_cpu or needs_host):
         return DeviceChains(plan, is_ordered, needed, runner)

@@ -1,10 +1,7 @@
-"""Chains on the cores of every host, run in chunks under the runner's budget and checkpoint."""
+"""Chains that the hosts' cores sweep, and what is read from them."""
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,26 +15,18 @@ from stoqjax.qmc.world_lines.host.ladders import restarted, total_times
 from stoqjax.qmc.world_lines.host.moves import Moves
 from stoqjax.qmc.world_lines.host.sweeps import Ladder, Schedule, sweep
 from stoqjax.qmc.world_lines.host.tallies import Tallies
-from stoqjax.qmc.world_lines.host.worms import FULL_LEASH, HISTORY, LEASH
+from stoqjax.qmc.world_lines.host.teams import Team, team_size
+from stoqjax.qmc.world_lines.host.worms import FULL_LEASH, LEASH
 from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Plan
 from stoqjax.quantum.observables import Function, evaluate_compiled
-from stoqjax.runtime import devices
-from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.random import generator
 from stoqjax.runtime.runner import Runner
-from stoqjax.runtime.sequential import counters, words
+from stoqjax.runtime.sequential import words
 
 # Values that estimators work on at once, which should stay in the cache.
 _BATCH_VALUES = 1 << 17
 # A leash must leave worms the time for so many hops.
 _FEWEST_HOPS = 3
-
-
-class _Chain(NamedTuple):
-    """`totals` are those of the current request, with the draws or bins on the first axis."""
-
-    ladder: Ladder
-    totals: np.ndarray
 
 
 class HostChains:
@@ -46,28 +35,15 @@ class HostChains:
     device = "cpu"
 
     def __init__(self, plan: Plan, is_ordered: bool, needed: int, runner: Runner) -> None:
-        self._plan, self._needed, self._runner = plan, needed, runner
-        # Having freed one large block, glibc keeps smaller ones and so spares their page faults.
-        np.empty(30 << 20, np.uint8)
-        cores = int(devices.from_each_host(np.array([hardware().cores], np.int32)).sum())
-        self.n_chains = -(-needed // cores) * cores
+        self._plan, self._needed, self.n_chains = plan, needed, team_size(needed)
         trial = plan.trial(is_ordered, self.n_chains)
         self._moves, self._functions = Moves.of(plan, trial), _compiled(plan)
         self._time, self._is_tempered, self._steps = math.inf, False, 0
         # How often the paths are yet to be doubled, or None once they suit the time and the ladder.
         self._doublings: int | None = None
-        self._own = range(self.n_chains)[devices.host_number() :: devices.host_count()]
         bits = straight_lines(trial, plan.model.n_sites)
-        rngs = counters(generator(plan.seed, 4, is_ordered), self.n_chains)
-        no_kinks = np.zeros(2, np.int64), np.empty(0), np.empty(0, np.int32)
-        self._chains = [
-            _Chain(
-                Ladder(rngs[chain], bits[chain, None], *no_kinks, np.ones((1, HISTORY))),
-                np.empty(0),
-            )
-            for chain in self._own
-        ]
-        self._log = runner.log(plan.identity if runner.checkpoint else None, self._moves, bits)
+        log = runner.log(plan.identity if runner.checkpoint else None, self._moves, bits)
+        self._team = Team(bits[:, None], generator(plan.seed, 4, is_ordered), runner, log)
 
     @property
     def moves(self) -> tuple[str, ...]:
@@ -127,8 +103,7 @@ class HostChains:
 
     def _check_leashes(self) -> None:
         """On a leash of a few hops' time, a worm misses some of what it should sight."""
-        own = [[chain.ladder.worm_history[0, LEASH]] for chain in self._chains]
-        leash = FULL_LEASH * self._log.result(lambda: float(np.min(devices.gather_dealt(own))))
+        leash = FULL_LEASH * self._team.least(lambda ladder: ladder.worm_history[0, LEASH])
         bonds = self._plan.model.bonds
         hops = leash * self._time * np.median(bonds.amplitudes[bonds.flips].max(axis=1))
         if leash < 1.5 and hops < _FEWEST_HOPS:
@@ -157,11 +132,9 @@ class HostChains:
             probes = responses.probes(time, plan.margin, self._moves.events(time))
             tallies = Tallies(responses.integrals, probes)
 
-        def work(chain: _Chain, first: int, count: int) -> _Chain:
-            ladder = chain.ladder
+        def work(ladder: Ladder, totals: np.ndarray, first: int, count: int) -> Ladder:
             if self._doublings is not None and not first:
                 ladder = restarted(ladder, self._doublings, len(times))
-            totals = (chain.totals if first else nothing).copy()
             for start in range(first, first + count, batch if add else count):
                 size = min(batch if add else count, first + count - start)
                 # A stride past the last sweep records nothing.
@@ -173,35 +146,11 @@ class HostChains:
                     add(totals, start, records, (words(ladder.rng, size) >> 34).astype(np.int32))
             if add is None and first + count == draws:  # A warm-up's trapped worms are forgotten.
                 ladder.worm_history[:, LEASH] = 1
-            return _Chain(ladder, totals)
+            return ladder
 
-        longest = max(int(hardware().chunk / updates), 1)
-        for first in range(0, draws, longest):
-            count = min(longest, draws - first)
-            request = first, count, stride, times, nothing.shape
-            self._log.work(request, partial(self._chunk, work, first, count), self._restore)
-            self._runner.spend(count * updates)
+        self._team.run(work, draws, updates, nothing, stride, times)
         self._steps, self._doublings = self._steps + draws * stride, None
-        if add is None:
-            return nothing
-        return self._log.result(
-            lambda: np.stack(
-                [c[0] for c in devices.gather_dealt([[c.totals] for c in self._chains])]
-            )
-        )
-
-    def _chunk(
-        self, work: Callable[[_Chain, int, int], _Chain], first: int, count: int
-    ) -> Callable[[], Any]:
-        with ThreadPoolExecutor(hardware().cores) as pool:
-            self._chains = chains = list(
-                pool.map(lambda chain: work(chain, first, count), self._chains)
-            )
-        return lambda: devices.gather_dealt([[*chain.ladder, chain.totals] for chain in chains])
-
-    def _restore(self, saved: list[list[np.ndarray]]) -> None:
-        arrays = ([np.array(array) for array in saved[chain]] for chain in self._own)
-        self._chains = [_Chain(Ladder(*own[:-1]), own[-1]) for own in arrays]
+        return nothing if add is None else self._team.totals()
 
 
 def _compiled(plan: Plan) -> Callable[[tuple[Function, ...], Array], Array]:

@@ -72,6 +72,22 @@ class _Graphs(NamedTuple):
     above: Int[np.ndarray, " graphs"]
 
 
+class Forest(NamedTuple):
+    """The pieces that the first `n_graphs` graphs join, before the ends of the time are tied.
+
+    It has so many operators beside cuts, and cuts and offers beyond their means.
+    """
+
+    graphs: _Graphs
+    n_graphs: int
+    parents: Int[np.ndarray, " pieces"]
+    last_bits: Int8[np.ndarray, " nodes"]
+    last_pieces: Int[np.ndarray, " nodes"]
+    n_events: int
+    spare_cuts: float
+    spare_offers: float
+
+
 @inner
 def cluster_move(
     rng: Counter,
@@ -88,6 +104,44 @@ def cluster_move(
 
     If there are `labels`, `raw` receives the `tallies` of those clusters.
     """
+    forest = grow(rng, path, time, clusters, setting, slices, labels)
+    parents, bits, pieces = forest.parents, forest.last_bits, forest.last_pieces
+    breakups = clusters.breakups
+    if setting.ends.is_shuffled:
+        pairs = setting.ends.factors.nodes.items[: setting.n_sites]
+        match_ends(rng, pairs, path.bits, parents, np.arange(len(bits)).astype(np.int32))
+        match_ends(rng, pairs, bits, parents, pieces)
+    else:
+        tie_ends(rng, setting.ends, setting.n_sites, path.bits, bits, parents, pieces)
+    if setting.keeps_ones:
+        freeze_charged(path.bits, setting.n_sites, parents)
+    flatten(parents)
+
+    flips, counter = np.empty(len(parents), np.uint8), reserve(rng, len(parents))
+    fixed = -1 if setting.is_even else parents[setting.n_sites]
+    for piece in range(len(parents)):
+        flips[piece] = (signed(word_at(counter, parents[piece])) < 0) & (parents[piece] != fixed)
+    if tallies is not None:  # noqa: SIM102
+        if len(labels):
+            numbers, changes = _changes(forest.graphs, forest.n_graphs, breakups.elements, parents)
+            pinned = numbers[fixed] if fixed >= 0 else -1
+            tally(path.bits, numbers, changes, numbers.max() + 1, pinned, tallies, setting, raw)
+    moved, surplus = flipped(path, forest, breakups, setting.n_sites, flips)
+    _name_clusters(labels, parents, fixed)
+    noises = forest.spare_cuts, forest.spare_offers, surplus
+    return moved, Reading(breakups.level - setting.floor, forest.n_events, noises)
+
+
+@inner
+def grow(
+    rng: Counter,
+    path: Path,
+    time: float,
+    clusters: Clusters,
+    setting: Setting,
+    slices: Int8[np.ndarray, "slices sites"],
+    labels: Int[np.ndarray, "slices sites"],
+) -> Forest:
     breakups, n_nodes = clusters.breakups, len(path.bits)
     offered = _Events(*offers(rng, clusters.lottery, time))
     n_offered, n_cuts, cut_rate = len(offered.times) - 1, 0, 0.0
@@ -109,32 +163,20 @@ def cluster_move(
 
     parents, pieces = np.empty(n_nodes + size, np.int32), np.empty(n_nodes, np.int32)
     parents = parents[: _link(graphs, breakups.elements, stops, parents, pieces, labels)]
-    if setting.ends.is_shuffled:
-        pairs = setting.ends.factors.nodes.items[: setting.n_sites]
-        _match(rng, pairs, path.bits, parents, np.arange(n_nodes).astype(np.int32))
-        _match(rng, pairs, bits, parents, pieces)
-    else:
-        _tie_ends(rng, setting.ends, setting.n_sites, path.bits, bits, parents, pieces)
-    if setting.keeps_ones:
-        _freeze_charged(path.bits, setting.n_sites, parents)
-    flatten(parents)
+    spares = n_cuts - cut_rate * time, n_offered - clusters.lottery.total * time
+    return Forest(graphs, stops[-1], parents, bits, pieces, n_events - n_cuts, *spares)
 
-    flips, counter = np.empty(len(parents), np.uint8), reserve(rng, len(parents))
-    fixed = -1 if setting.is_even else parents[setting.n_sites]
-    for piece in range(len(parents)):
-        flips[piece] = (signed(word_at(counter, parents[piece])) < 0) & (parents[piece] != fixed)
-    for node in range(n_nodes):
-        bits[node] = path.bits[node] ^ flips[node] * (node != setting.n_sites)
-    if tallies is not None:  # noqa: SIM102
-        if len(labels):
-            numbers, changes = _changes(graphs, stops[-1], breakups.elements, parents)
-            pinned = numbers[fixed] if fixed >= 0 else -1
-            tally(path.bits, numbers, changes, numbers.max() + 1, pinned, tallies, setting, raw)
-    count, surplus = _flip(graphs, stops[-1], breakups.elements, parents, flips)
-    _name_clusters(labels, parents, fixed)
-    noises = n_cuts - cut_rate * time, n_offered - clusters.lottery.total * time, surplus
-    reading = Reading(breakups.level - setting.floor, n_events - n_cuts, noises)
-    return Path(bits, graphs.times[:count], graphs.elements[:count]), reading
+
+@inner
+def flipped(
+    path: Path, forest: Forest, breakups: Breakups, ghost: int, flips: UInt8[np.ndarray, " pieces"]
+) -> tuple[Path, float]:
+    """The new path, which takes the forest's arrays, and its kinks' excess over their mean."""
+    graphs, bits = forest.graphs, forest.last_bits
+    for node in range(len(bits)):
+        bits[node] = path.bits[node] ^ flips[node] * (node != ghost)
+    count, surplus = _flip(graphs, forest.n_graphs, breakups.elements, forest.parents, flips)
+    return Path(bits, graphs.times[:count], graphs.elements[:count]), surplus
 
 
 @inner
@@ -260,7 +302,7 @@ def _link(
 
 
 @in_place
-def _tie_ends(
+def tie_ends(
     rng: Counter,
     ends: Ends,
     ghost: int,
@@ -285,7 +327,7 @@ def _tie_ends(
 
 
 @inner
-def _match(
+def match_ends(
     rng: Counter, pairs: np.ndarray, bits: np.ndarray, parents: np.ndarray, pieces: np.ndarray
 ) -> None:
     """Join each first node of the `pairs` to a random second one with the opposite bit."""
@@ -302,7 +344,7 @@ def _match(
 
 
 @inner
-def _freeze_charged(bits: np.ndarray, ghost: int, parents: Int[np.ndarray, " pieces"]) -> None:
+def freeze_charged(bits: np.ndarray, ghost: int, parents: Int[np.ndarray, " pieces"]) -> None:
     """Clusters whose flip would change the number of ones join the ghost."""
     charges, roots = np.zeros(ghost, np.int64), np.empty(ghost, np.int32)
     for site in range(ghost):

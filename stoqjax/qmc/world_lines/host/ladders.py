@@ -26,22 +26,29 @@ def total_times(model: Model, time: float) -> Float[np.ndarray, " rungs"]:
     return np.interp(np.linspace(0, lengths[-1], count), lengths, times)
 
 
-def restarted(ladder: Ladder, doublings: int, rungs: int) -> Ladder:
-    """The measured path on every rung, after its middle half has been run back and forth.
+def doubled(ladder: Ladder, rung: int, doublings: int) -> tuple[np.ndarray, np.ndarray]:
+    """The times and groups of a rung's kinks, after its middle half has been run back and forth.
 
     That doubles an open path and keeps it typical. Stretching it would leave too few slow changes,
     in all chains alike.
     """
-    times, groups = ladder.times[: ladder.starts[1]], ladder.groups[: ladder.starts[1]]
+    own = slice(*ladder.starts[rung : rung + 2])
+    times, groups = ladder.times[own], ladder.groups[own]
     for _ in range(doublings):
         low, high = np.searchsorted(times, [0.25, 0.75])
         times = np.concatenate([times[:high], 1.5 - times[low:high][::-1], 1 + times[low:]]) / 2
         groups = np.concatenate([groups[:high], groups[low:high][::-1], groups[low:]])
+    return np.minimum(times, 1 - 2.0**-53), groups
+
+
+def restarted(ladder: Ladder, doublings: int, rungs: int) -> Ladder:
+    """The measured path on every rung, doubled so often."""
+    times, groups = doubled(ladder, 0, doublings)
     return Ladder(
         ladder.rng,
         np.tile(ladder.bits[0], (rungs, 1)),
         len(times) * np.arange(rungs + 1),
-        np.tile(np.minimum(times, 1 - 2.0**-53), rungs),
+        np.tile(times, rungs),
         np.tile(groups, rungs),
         np.ones((rungs, HISTORY)),
     )

@@ -26,7 +26,7 @@ from stoqjax.qmc.world_lines.host.readings import Reading, Setting
 from stoqjax.runtime.sequential import Counter, in_place, inner, uniform
 
 
-class _Pieces(NamedTuple):
+class Pieces(NamedTuple):
     """Piece c ends at `cuts[c]`. `costs` are what flipping each takes from the log weight."""
 
     cuts: Float[np.ndarray, " room"]
@@ -39,12 +39,17 @@ class _Pieces(NamedTuple):
 def line_moves(
     rng: Counter, kinks: Kinks, tables: Neighbourhoods, setting: Setting, time: float
 ) -> Reading:
+    pieces = room_for_pieces(kinks, tables)
+    times, terms = offers(rng, tables.sampled, time)
+    return _move_all(rng, kinks, tables, setting, time, pieces, times[:-1], terms)
+
+
+@inner
+def room_for_pieces(kinks: Kinks, tables: Neighbourhoods) -> Pieces:
     room = 2
     for group in tables.updated:
         room = max(room, kinks.starts[group + 1] - kinks.starts[group] + 2)
-    pieces = _Pieces(np.empty(room), np.empty(room, np.bool_), np.empty(room), np.empty(room))
-    times, terms = offers(rng, tables.sampled, time)
-    return _move_all(rng, kinks, tables, setting, time, pieces, times[:-1], terms)
+    return Pieces(np.empty(room), np.empty(room, np.bool_), np.empty(room), np.empty(room))
 
 
 @in_place
@@ -54,23 +59,18 @@ def _move_all(
     tables: Neighbourhoods,
     setting: Setting,
     time: float,
-    pieces: _Pieces,
+    pieces: Pieces,
     times: Float[np.ndarray, " offers"],
     terms: Int[np.ndarray, " offers"],
 ) -> Reading:
     """In the reading, weak `terms` offered at these `times` are operators of a series expansion."""
     spare_cuts, spare_kinks = 0.0, 0.0
     for group in tables.updated:
-        flip(kinks.marked, tables.sites, group)
-        n_cuts, n_offered = _cut(rng, kinks, tables, group, time, pieces)
-        _integrate_terms(kinks, tables, group, time, pieces, n_cuts)
-        _add_instants(rng, kinks, tables, setting, group, time, pieces, n_cuts)
-        spare_kinks += _redraw(rng, kinks, tables, setting.ends.is_periodic, group, pieces, n_cuts)
+        n_cuts, n_offered = weigh(rng, kinks, tables, setting, group, time, pieces)
+        spare_kinks += redraw(rng, kinks, tables, setting.ends.is_periodic, group, pieces, n_cuts)
         spare_cuts += n_offered - tables.highest[group] * time
-        flip(kinks.marked, tables.sites, group)
     for group in tables.cycled:
-        reach = setting.reach * 8 ** uniform(rng) / time
-        _cycle(rng, kinks, tables, group, time, min(reach, 0.4))
+        cycle(rng, kinks, tables, group, time, setting.reach)
 
     potential, events = tables.sampled.total, 0
     for term, is_integrated in enumerate(tables.integrated):
@@ -86,8 +86,27 @@ def _move_all(
 
 
 @in_place
+def weigh(
+    rng: Counter,
+    kinks: Kinks,
+    tables: Neighbourhoods,
+    setting: Setting,
+    group: int,
+    time: float,
+    pieces: Pieces,
+) -> tuple[int, int]:
+    """Cut the group's lines into `pieces`, and find their costs. Count the cuts and the offers."""
+    flip(kinks.marked, tables.sites, group)
+    n_cuts, n_offered = _cut(rng, kinks, tables, group, time, pieces)
+    _integrate_terms(kinks, tables, group, time, pieces, n_cuts)
+    _add_instants(rng, kinks, tables, setting, group, time, pieces, n_cuts)
+    flip(kinks.marked, tables.sites, group)
+    return n_cuts, n_offered
+
+
+@in_place
 def _cut(
-    rng: Counter, kinks: Kinks, tables: Neighbourhoods, group: int, time: float, pieces: _Pieces
+    rng: Counter, kinks: Kinks, tables: Neighbourhoods, group: int, time: float, pieces: Pieces
 ) -> tuple[int, int]:
     """Every kink is a cut, and more fall at the amplitude's rate. Count them, and the offers."""
     highest, start, n_kinks = tables.highest[group], kinks.starts[group], kinks.counts[group]
@@ -106,7 +125,7 @@ def _cut(
 
 @in_place
 def _integrate_terms(
-    kinks: Kinks, tables: Neighbourhoods, group: int, time: float, pieces: _Pieces, n_cuts: int
+    kinks: Kinks, tables: Neighbourhoods, group: int, time: float, pieces: Pieces, n_cuts: int
 ) -> None:
     """The energy of a flip is a step function. The group's own kinks only change its sign."""
     cuts, _, costs, steps = pieces
@@ -141,7 +160,7 @@ def _add_instants(
     setting: Setting,
     group: int,
     time: float,
-    pieces: _Pieces,
+    pieces: Pieces,
     n_cuts: int,
 ) -> None:
     """The costs that lie at single times: vetoes, other groups' kinks, and the ends."""
@@ -172,13 +191,13 @@ def _add_instants(
 
 
 @in_place
-def _redraw(
+def redraw(
     rng: Counter,
     kinks: Kinks,
     tables: Neighbourhoods,
     is_periodic: bool,
     group: int,
-    pieces: _Pieces,
+    pieces: Pieces,
     n_cuts: int,
 ) -> float:
     """Flip each piece by heat bath. Return the new kinks' excess over their mean."""
@@ -204,13 +223,14 @@ def _redraw(
 
 
 @in_place
-def _cycle(
+def cycle(
     rng: Counter, kinks: Kinks, tables: Neighbourhoods, group: int, time: float, reach: float
 ) -> None:
     """Add or remove a kink of the group, together with a nearby single flip of each of its sites.
 
     The other moves make kinks of one group in pairs, and so keep the parity of their number.
     """
+    reach = min(reach * 8 ** uniform(rng) / time, 0.4)
     sites = tables.sites.items[tables.sites.starts[group] : tables.sites.starts[group + 1]]
     adds, count = uniform(rng) < 0.5, kinks.counts[group]
     if not (adds or count):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stoqjax.qmc.world_lines.breakups import Breakups
 from stoqjax.qmc.world_lines.ends import Ends, Trial
 from stoqjax.qmc.world_lines.estimators import N_NOISES, Snapshots
 from stoqjax.qmc.world_lines.factors import Factors, Rows
@@ -15,6 +16,7 @@ from stoqjax.qmc.world_lines.host.paths import lottery
 from stoqjax.qmc.world_lines.host.readings import Setting
 from stoqjax.qmc.world_lines.host.vertices import Weights
 from stoqjax.qmc.world_lines.host.worms import Sightings, Worms
+from stoqjax.qmc.world_lines.model import Model
 from stoqjax.qmc.world_lines.operators import merged
 from stoqjax.qmc.world_lines.plan import Plan
 
@@ -59,11 +61,10 @@ class Moves(NamedTuple):
             plan.margin,
             1 / model.frequency,
         )
-        hoppers = np.unique(model.bonds.pairs[model.bonds.flips]).astype(np.int32)
+        hoppers = np.unique(model.bonds.pairs[model.bonds.flips])
         lines = insertions = worms = None
         if len(hoppers) and (readout.sightings or not plan.has_labels):
-            ends_of = Rows.of(ends.factors.nodes.matrix(n_nodes).T)
-            worms = Worms(Weights.of(model, breakups), hoppers, ends_of, _sightings(plan))
+            worms = worms_of(model, breakups, ends, n_nodes, _sightings(plan))
         is_hopping = model.only_hops and len(hoppers) == model.n_sites and plan.start is None
         if readout.insertions or not (plan.has_labels or is_hopping):
             inserted = [
@@ -103,17 +104,17 @@ class Moves(NamedTuple):
     def cluster_period(self, time: float) -> int:
         if self.has_labels:
             return 1
-        period = math.ceil(self._of_clusters(time) / (_CLUSTER_SHARE * self._of_others(time)))
+        period = math.ceil(self.of_clusters(time) / (_CLUSTER_SHARE * self.of_others(time)))
         return period if period <= _LONGEST_PERIOD else _NEVER
 
     def events(self, time: float) -> float:
         """The work of a sweep, in events of a cluster move."""
-        return self._of_clusters(time) / self.cluster_period(time) + self._of_others(time)
+        return self.of_clusters(time) / self.cluster_period(time) + self.of_others(time)
 
-    def _of_clusters(self, time: float) -> float:
+    def of_clusters(self, time: float) -> float:
         return self.cluster_work[0] + self.cluster_work[1] * time
 
-    def _of_others(self, time: float) -> float:
+    def of_others(self, time: float) -> float:
         return self.other_work[0] + self.other_work[1] * time
 
     def records(self, draws: int, n_slices: int) -> Snapshots:
@@ -127,6 +128,18 @@ class Moves(NamedTuple):
             np.zeros((draws, self.n_found)),
             np.zeros((draws, self.n_raw)),
         )
+
+
+def worms_of(
+    model: Model, breakups: Breakups, ends: Ends, n_nodes: int, sightings: Sightings
+) -> Worms:
+    return Worms(
+        Weights.of(model, breakups),
+        np.unique(model.bonds.pairs[model.bonds.flips]).astype(np.int32),
+        Rows.of(ends.factors.nodes.matrix(n_nodes).T),
+        np.where(ends.is_periodic, np.indices((2, model.n_sites), np.int32)[1], -1),
+        sightings,
+    )
 
 
 def _sightings(plan: Plan) -> Sightings:

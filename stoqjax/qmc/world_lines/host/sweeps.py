@@ -97,7 +97,7 @@ def sweep(
             times = schedule.total_times
             if _swaps(rng, readings[rung], readings[rung + 1], times[rung], times[rung + 1]):
                 paths[rung], paths[rung + 1] = paths[rung + 1], paths[rung]
-    return _packed(rng, paths, history)
+    return packed(rng, paths, history)
 
 
 @inner
@@ -134,7 +134,7 @@ def _swaps(rng: Counter, one: Reading, other: Reading, time: float, other_time: 
 
 
 @inner
-def _packed(rng: Counter, paths: list[Path], history: np.ndarray) -> Ladder:
+def packed(rng: Counter, paths: list[Path], history: np.ndarray) -> Ladder:
     starts = np.zeros(len(paths) + 1, np.int64)
     for rung, path in enumerate(paths):
         starts[rung + 1] = starts[rung] + len(path.times)

@@ -47,11 +47,15 @@ class Sightings(NamedTuple):
 
 
 class Worms(NamedTuple):
-    """Worms begin on the `hoppers`. `ends_of` lists the end factors on each node."""
+    """Worms begin on the `hoppers`. `ends_of` lists the end factors on each node.
+
+    Before time 0 and after time 1, a site's line goes on as that of a site in `onward`, unless -1.
+    """
 
     weights: Weights
     hoppers: Int[np.ndarray, " hoppers"]
     ends_of: Rows
+    onward: Int[np.ndarray, "2 sites"]
     sightings: Sightings
 
 
@@ -123,7 +127,9 @@ def _run(
         if not from_end:
             origin = uniform(rng)
             stretch = first + count_before(links.top_times, first, last - first, origin)
-        elif _flips_end(rng, field, worms, setting.ends.factors, site, not rises):
+        elif worms.onward[1 - rises, site] < 0 and _flips_end(
+            rng, field, worms, setting.ends.factors, site, not rises
+        ):
             origin, stretch = -1.0, first if rises else last
         else:
             continue
@@ -183,8 +189,9 @@ def _crawl(
             vertices.legs[vertex] = legs = legs ^ 1 << leg
             rises, site = leg >= 2, signed(vertices.sites[vertex, at(leg & 1)])
             stretch, charge = below[vertex, at(leg & 1)] + rises, legs >> leg & 1 ^ (not rises)
-        elif wraps:
-            field.first_bits[site] ^= 1
+        elif worms.onward[at(rises), at(site)] >= 0:
+            left, site = site, signed(worms.onward[at(rises), at(site)])
+            field.first_bits[site if rises else left] ^= 1
             stretch, laps = starts[site] if rises else starts[site + 1] - 1, laps + 2 * rises - 1
         elif (
             origin < 0
