@@ -88,11 +88,23 @@ def _update(
 
     The results are the left side's new states, the weightiest first, and the state in them.
     """
-    xp = namespace(guess)
     guess = left.rotation.mT @ guess @ right.rotation
     if penalty is not None:
         penalty = left.rotation.mT @ penalty @ right.rotation
     state, *figures = _davidson(guess, left, right, kets, penalty, precision)
+    vectors, ranks = weightiest(state, left, kets, precision, is_fine)
+    centre = vectors.mT @ state @ right.rotation.mT
+    return vectors, centre, Report(ranks, (centre * centre).sum(axis=2), *figures)
+
+
+update = VectorProgram(_update, static=(6,))
+
+
+def weightiest(
+    state: Matrices, left: Enlarged, kets: Lookup, precision: Scalar, is_fine: bool
+) -> tuple[Matrices, Float[Array, "sectors size"]]:
+    """The left side's states in the order of their ranks. Several states may lie side by side."""
+    xp = namespace(state)
     if is_fine:  # A density matrix would lose the weights below 1e-16, on which tunnelling rests.
         offered = xp.concatenate(
             [state, *(_OFFER * _responses(left, kets) @ state[kets.places])], 2
@@ -109,11 +121,7 @@ def _update(
         extra = extra * (precision / (extra.trace(axis1=1, axis2=2).sum() + 1e-300))
         lowered, vectors, _ = sectors.eigh(-density - extra, left.real)
         ranks = -lowered
-    centre = vectors.mT @ state @ right.rotation.mT
-    return vectors, centre, Report(ranks, (centre * centre).sum(axis=2), *figures)
-
-
-update = VectorProgram(_update, static=(6,))
+    return vectors, ranks
 
 
 def _responses(block: Enlarged, kets: Lookup) -> Operators:
@@ -144,7 +152,7 @@ def _davidson(
     xp, shape = namespace(guess), guess.shape
     coupled = sectors.coupled(left.couplings, right.couplings, kets)
     own = left.levels[:, :, None] + right.levels[:, None]
-    diagonal = _diagonal(left, right, kets).ravel()
+    diagonal = product_energies(left, right, kets).ravel()
 
     def apply(vector: Array) -> Array:
         state = vector.reshape(shape)
@@ -183,7 +191,7 @@ def _davidson(
     return (mix @ basis).reshape(shape), before, after, mix[1:] @ mix[1:]
 
 
-def _diagonal(left: Enlarged, right: Enlarged, kets: Lookup) -> Matrices:
+def product_energies(left: Enlarged, right: Enlarged, kets: Lookup) -> Matrices:
     """The energies of the products of the two blocks' eigenstates, infinite in the padding."""
     ends = sectors.diagonals(left.couplings, kets), sectors.diagonals(right.couplings, kets)
     coupled = ends[0].transpose(1, 2, 0) @ ends[1].transpose(1, 0, 2)
@@ -202,7 +210,7 @@ def gaps(
     the first. The latter also sees a weak link that is spread over many sites. Then follow the
     splittings between the first two sectors of each block.
     """
-    xp, diagonal = namespace(state), _diagonal(left, right, kets)
+    xp, diagonal = namespace(state), product_energies(left, right, kets)
     if diagonal.size < 2:
         return np.inf, np.inf, np.inf, np.inf
     lowest = xp.argpartition(diagonal.ravel(), 1)[:2]

@@ -41,7 +41,7 @@ class Sweep(NamedTuple):
 
 
 @dataclass
-class _Block:
+class Block:
     """The first sites of a chain. `tensor` is the last one's, and `shift` a part of the energy.
 
     `overlaps` are those of its states with the same sites of a penalised state.
@@ -53,6 +53,16 @@ class _Block:
     shift: float
     overlaps: Float[np.ndarray, "sectors size bond"]
     enlarged: tuple[Charges, blocks.Enlarged] | None = None
+
+
+class Cut(NamedTuple):
+    """An update's two sides: a block, its sectors with the next site, and the two enlarged."""
+
+    place: int
+    sides: tuple[Block, Block]
+    charges: tuple[Charges, Charges]
+    enlarged: tuple[blocks.Enlarged, blocks.Enlarged]
+    kets: Lookup
 
 
 def update_work(channels: float, sizes: Float[np.ndarray, " sectors"]) -> float:
@@ -89,7 +99,7 @@ class Sweeper:
         self._frame = frame = Frame(mpo, chain, bond)
         empty = frame.empty()
         overlaps = np.eye(empty.shape[-1], 1)[None]
-        self._blocks = [_Block((0,), empty, empty, 0.0, overlaps)]
+        self._blocks = [Block((0,), empty, empty, 0.0, overlaps)]
         for cut, stored in enumerate(chain.tensors[:-1], 1):
             block, charges = self._blocks[-1], chain.charges[cut]
             tensor = frame.tensor(stored, block.operators.shape[-1])
@@ -128,18 +138,13 @@ class Sweeper:
             first = self._enlarged(left, mpo, cut, charges)
             second = self._enlarged(right, other, n_sites - cut, opposite)
             parents, kets = self._joining(left, mpo, cut, charges)[2:]
-            guess = blocks.advanced(
+            guess = self._advanced(
                 centre, parents, onward.tensor, frame.find(onward.charges, opposite)
             )
-            penalty = None
-            if self._penalties:
-                behind = self._overlaps(right, n_sites - cut, opposite, not is_mirrored)
-                penalty = self._overlaps(left, cut, charges, is_mirrored) @ behind.mT
+            at = Cut(cut, (left, right), (charges, opposite), (first, second), kets)
             precision = np.float64(max(0.1 * dropped, floor))
             is_fine = bool(precision < 10 * _COARSE)
-            vectors, centre, report = blocks.update(
-                guess, first, second, kets, penalty, precision, is_fine
-            )
+            vectors, centre, report = self._update(guess, at, precision, is_fine)
             gaps = blocks.gaps(guess, first, second, kets, report.after) if self._seeks else [1] * 4
             report, gaps, *shifts = frame.fetched((report, gaps, first.shift, second.shift))
             # A flip that the charge leaves out has levels of its own, which are no concern here.
@@ -170,8 +175,25 @@ class Sweeper:
         sums = energy, discarded.sum(), mpo.scale * abs(loss), moved.sum(), least, works.sum()
         return Sweep(*map(float, sums))
 
+    def _advanced(self, centre: Array, parents: Lookup, onward: Array, places: Lookup) -> Array:
+        return blocks.advanced(centre, parents, onward, places)
+
+    def _update(
+        self, guess: Array, at: Cut, precision: np.float64, is_fine: bool
+    ) -> tuple[Array, Array, blocks.Report]:
+        penalty = None
+        if self._penalties:
+            ahead, behind = self._both_overlaps(at)
+            penalty = ahead @ behind.mT
+        return blocks.update(guess, *at.enlarged, at.kets, penalty, precision, is_fine)
+
+    def _both_overlaps(self, at: Cut) -> tuple[np.ndarray, np.ndarray]:
+        (left, right), rest = at.sides, len(self._operators[0].tensors) - at.place
+        ahead = self._overlaps(left, at.place, at.charges[0], self._is_mirrored)
+        return ahead, self._overlaps(right, rest, at.charges[1], not self._is_mirrored)
+
     def _joining(
-        self, block: _Block, mpo: MPO, cut: int, charges: Charges
+        self, block: Block, mpo: MPO, cut: int, charges: Charges
     ) -> tuple[Array, np.ndarray, Lookup, Lookup]:
         """What joins the site before a cut to a block, for these sectors of the two."""
         frame = self._frame
@@ -181,7 +203,7 @@ class Sweeper:
         )
         return block.operators, frame.site(mpo.tensors[cut - 1]), parents, kets
 
-    def _enlarged(self, block: _Block, mpo: MPO, cut: int, charges: Charges) -> blocks.Enlarged:
+    def _enlarged(self, block: Block, mpo: MPO, cut: int, charges: Charges) -> blocks.Enlarged:
         known, made = block.enlarged or ((), None)
         if made is None or known != charges or len(made.real) != self._frame.sectors(len(charges)):
             made = blocks.enlarged(*self._joining(block, mpo, cut, charges))
@@ -191,21 +213,21 @@ class Sweeper:
 
     def _block(
         self,
-        block: _Block,
+        block: Block,
         cut: int,
         charges: Charges,
         tensor: Array,
         operators: Array,
         shift: Scalar,
-    ) -> _Block:
+    ) -> Block:
         overlaps = block.overlaps
         if self._penalties:
             overlaps = np.asarray(tensor).mT @ self._overlaps(
                 block, cut, charges, self._is_mirrored
             )
-        return _Block(charges, tensor, operators, block.shift + float(np.asarray(shift)), overlaps)
+        return Block(charges, tensor, operators, block.shift + float(np.asarray(shift)), overlaps)
 
-    def _overlaps(self, block: _Block, cut: int, charges: Charges, is_mirrored: bool) -> np.ndarray:
+    def _overlaps(self, block: Block, cut: int, charges: Charges, is_mirrored: bool) -> np.ndarray:
         """Those of the block with the next site."""
         tensor = self._penalties[is_mirrored][cut - 1]
         halves = self._frame.find(block.charges, charges, (0, 1)).of(block.overlaps)
