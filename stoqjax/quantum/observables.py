@@ -198,6 +198,16 @@ class Observables(NamedTuple):
         """Those of the result."""
         return [name for name in self.shapes if name not in self.hidden] + list(self.derived)
 
+    def without(self, properties: Sequence[str]) -> "Observables":
+        """Derived values might use these properties, and so go with them."""
+        return self._replace(
+            shapes={name: own for name, own in self.shapes.items() if name not in properties},
+            properties={
+                name: own for name, own in self.properties.items() if name not in properties
+            },
+            derived={} if properties else self.derived,
+        )
+
     def entries(self, name: str) -> slice:
         sizes = [math.prod(shape) for shape in self.shapes.values()]
         position = list(self.shapes).index(name)

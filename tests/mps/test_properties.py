@@ -66,7 +66,7 @@ def test_bad_sites(sites):
 def test_what_no_method_gives_is_named():
     with pytest.raises(sx.InvalidInput, match="names site 8"):
         sx.measure(KEY, BOSONS, {"s": renyi([8])})
-    with pytest.raises(sx.InvalidInput, match="no method gives 'gap'"):
+    with pytest.raises(sx.InvalidInput, match="has no temperature"):
         sx.measure(KEY, BOSONS, {"gap": gap()}, beta=1.0)
     with pytest.raises(sx.InvalidInput, match="method must be one of"):
         sx.measure(KEY, BOSONS, {"gap": gap()}, method="contraction")

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -9,12 +11,13 @@ from stoqjax.errors import TooLarge, Unfinished
 from stoqjax.ground.methods.protocol import Problem, Tolerances
 from stoqjax.ground.result import Choices, Measurement
 from stoqjax.observables import correlation, order
+from stoqjax.qmc.world_lines.gap import GapSearch
 from stoqjax.qmc.world_lines.plan import Plan
 from stoqjax.qmc.world_lines.responses import READABLE
 from stoqjax.qmc.world_lines.search import DEFAULT_SHARE, Finding, Search
 from stoqjax.qmc.world_lines.shots import draw_shots
-from stoqjax.quantum.observables import ENERGY, Observables
-from stoqjax.quantum.properties import Property
+from stoqjax.quantum.observables import ENERGY, Observables, Tolerance
+from stoqjax.quantum.properties import Gap, Property
 from stoqjax.quantum.scales import bottlenecks, coupling_matrix
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling import Samples
@@ -29,38 +32,71 @@ _FEWEST_DRAWS = 400
 _WATCHED_PAIRS = 32
 
 
+class Apart(Protocol):
+    """Runs of their own for one property. Making one raises `TooLarge` if it cannot serve."""
+
+    def draws(self, tolerance: Tolerance | None) -> float:
+        """As many sweeps of an ordinary run would take as long."""
+
+    def run(self, tolerance: Tolerance | None, runner: Runner) -> Estimate: ...
+
+
+_APART: dict[type, Callable[[Plan, Any], Apart]] = {Gap: GapSearch}
+
+
 class WorldLines:
     name, is_sure = "chains", False
 
     def forecast(self, problem: Problem, tolerances: Tolerances) -> float:
-        names = set(problem.observables.names) - {ENERGY}
+        try:
+            apart = problem.once(_apart)
+        except TooLarge:
+            return math.inf
+        names = set(problem.observables.names) - {ENERGY, *apart}
         shares = (max(tolerances[name]) if name in tolerances else DEFAULT_SHARE for name in names)
         draws = min(shares, default=1.0) ** -2
+        draws += sum(own.draws(tolerances.get(name)) for name, own in apart.items())
         return _work(problem, draws, problem.relative(tolerances[ENERGY]))
 
     def forecast_shots(self, problem: Problem, n: int) -> float:
         return _work(problem, 6 * n, 1.0)
 
     def run(self, runner: Runner, problem: Problem, tolerances: Tolerances) -> Measurement:
-        search = Search(problem.once(_plan), runner, tolerances)
+        apart, search = problem.once(_apart), Search(problem.once(_plan), runner, tolerances)
         try:
-            return _measurement(search, search.run(), runner)
+            found = _measurement(search, search.run(), runner)
         except Unfinished as error:
             error.partial = search.finding and _measurement(search, search.finding, runner)
             raise
+        try:
+            for name, own in apart.items():
+                estimates = found.estimates | {name: own.run(tolerances.get(name), runner)}
+                found = dataclasses.replace(found, estimates=estimates, updates=runner.spent)
+        except Unfinished as error:
+            error.partial = found
+            raise
+        return found
 
     def knows(self, problem: Problem, wanted: Property) -> bool:
-        return isinstance(wanted, READABLE)
+        return isinstance(wanted, (*READABLE, *_APART))
 
     def shots(self, runner: Runner, problem: Problem, n: int) -> Samples:
         plan = problem.once(_plan)
         return draw_shots(dataclasses.replace(plan, observables=_watched(plan)), runner, n)
 
 
+def _apart(problem: Problem) -> dict[str, Apart]:
+    wanted = problem.observables.properties
+    return {
+        n: _APART[type(w)](problem.once(_plan), w) for n, w in wanted.items() if type(w) in _APART
+    }
+
+
 def _plan(problem: Problem) -> Plan:
+    wanted = problem.observables
     return Plan.of(
         problem.stoquastic,
-        problem.observables,
+        wanted.without([n for n, one in wanted.properties.items() if type(one) in _APART]),
         problem.beta,
         problem.ones,
         problem.start,

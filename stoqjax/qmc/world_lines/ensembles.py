@@ -124,7 +124,9 @@ class Ensemble:
     def _read(self) -> None:
         found = self._bins.averages(self._warm_up, N_NOISES)
         stretches = min(np.median(found.stretches[self._entries]), found.stretches[0])
-        self._judge(float(found.r_hat[:-N_NOISES].max()), stretches)
+        responses = self._plan.responses
+        watched = np.delete(found.r_hat[:-N_NOISES], responses.unwatched - responses.size)
+        self._judge(float(watched.max()), stretches)
         mean, error, variance, r_hat, _ = (np.asarray(part)[self._entries] for part in found[:5])
         scales, window = self._plan.scales, self._plan.window(self._time)
         # An event that has not been seen yet might be the next.

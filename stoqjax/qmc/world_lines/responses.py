@@ -103,7 +103,11 @@ class Responses:
         self.matrices: list[tuple[CorrelationMatrix, slice]] = []
         for name, one in wanted.items():
             if matrix := _as_matrix(one):
-                step, size = 2 * np.abs(matrix.pattern).max(), matrix.n_classes
+                # Most entries of a large matrix are never seen, and do not matter.
+                step, size = (
+                    2 * np.abs(matrix.pattern).max() * (matrix is not one),
+                    matrix.n_classes,
+                )
                 own = self._reserve([step] * size + [step**2] * (len(matrix.times) * size**2))
                 self.matrices.append((matrix, own))
                 readers[name] = partial(_correlations, matrix, one.shape, own)
@@ -120,6 +124,16 @@ class Responses:
     @property
     def size(self) -> int:
         return len(self.jumps)
+
+    @property
+    def unwatched(self) -> Int[np.ndarray, " some"]:
+        """Products between classes are many and mostly rare, so their R-hat says nothing."""
+        places = [np.empty(0, int)]
+        for matrix, own in self.matrices:
+            lag, first, second = np.indices(matrix.shape).reshape(3, -1)
+            is_minor = (first != second) | ((lag > 1) & (matrix.n_classes > 1))
+            places.append(own.start + matrix.n_classes + np.flatnonzero(is_minor))
+        return np.concatenate(places)
 
     @property
     def longest_lag(self) -> float:
