@@ -1,9 +1,11 @@
 """Reads of simulated QPUs against Ocean's defaults, the verdict's error rates, and speed."""
 
 from benchmarks.qpu.accuracy import LADDER
+from benchmarks.qpu.freeze_out import CASES, DEVICES
 from benchmarks.runs import Run
 
 ACCURACY, VERDICTS, SPEED = (f"benchmarks.qpu.{name}" for name in ("accuracy", "verdicts", "speed"))
+FREEZE_OUT = "benchmarks.qpu.freeze_out"
 IDEAL, FLAWED = ({"flawed": flawed, "n": 100_000} for flawed in (False, True))
 CORRELATED = "one Gibbs chain", "50 Gibbs chains in turn", "nine reads in ten repeat"
 WRONG = "weights off by 0.1", "betas 0.8 and 1.25 mixed", "5% of bits flipped"
@@ -49,6 +51,8 @@ RUNS = [
         )
         for name, kind, runs in TRIALS
     ),
+    *(Run("freeze-out", case, f"{FREEZE_OUT}:rate", {"case": case}) for case in CASES),
+    *(Run("freeze-out", case, f"{FREEZE_OUT}:simulated", {"case": case}) for case in DEVICES),
     *(
         Run(
             "speed: P2, 10,000 exact reads",

@@ -3,6 +3,7 @@
 import contextlib
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +33,15 @@ if TYPE_CHECKING:
     from stoqjax.dwave import Comparison
 
 _PICTURES = ".png", ".pdf", ".svg"
-_FOR_RECORDS = "model", "record", "vartype", "match", "as_json", "picture", "seed"
+_QUANTUM = "freeze_out", "schedule", "millikelvin", "scale"
+_FOR_RECORDS = "model", "record", "vartype", "match", "as_json", "picture", "seed", *_QUANTUM
+
+
+def _fit_or_point(_: click.Context, __: click.Parameter, text: str | None) -> float | str | None:
+    try:
+        return text if text in (None, "fit") else float(str(text))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is neither 'fit' nor a point s") from None
 
 
 @click.command()
@@ -41,6 +50,9 @@ _FOR_RECORDS = "model", "record", "vartype", "match", "as_json", "picture", "see
 @click.option("--solver", metavar="NAME", help="A real QPU, from your Ocean configuration.")
 @click.option("--simulate", metavar="CHIP", help="zephyr (the default), pegasus, or a JSON file.")
 @click.option("--effects", is_flag=True, help="Give the simulator typical imperfections.")
+@click.option(
+    "--transverse-field", type=POSITIVE, help="Leave the simulator this field, A/B, such as 0.1."
+)
 @click.option("-n", "--reads", "n", type=click.IntRange(2), default=10_000, show_default=True)
 @click.option("-o", "--out", type=FILE, help="Keep the reads in this .stoq archive.")
 @click.option("--json", "as_json", is_flag=True, help="Print the comparison as JSON.")
@@ -51,6 +63,15 @@ _FOR_RECORDS = "model", "record", "vartype", "match", "as_json", "picture", "see
 @click.option("--chain-strength", type=POSITIVE, help="Default: it follows the temperature.")
 @click.option("--annealing-time", type=POSITIVE, help="In microseconds.")
 @click.option("--sweeps", type=click.IntRange(0), default=0, help="Gibbs sweeps for each read.")
+@click.option(
+    "--freeze-out",
+    metavar="fit|S",
+    callback=_fit_or_point,
+    help="Also judge against a quantum thermal state: fitted, or at this point of the schedule.",
+)
+@click.option("--schedule", type=FILE, help="A CSV file of s, A(s) and B(s), to fit the point s.")
+@click.option("--millikelvin", type=POSITIVE, help="The device's temperature. Default: fitted.")
+@click.option("--scale", type=POSITIVE, help="The factor by which a RECORD's model was programmed.")
 @VARTYPE
 @MATCH
 def qpu(
@@ -61,6 +82,7 @@ def qpu(
     solver: str | None,
     simulate: str | None,
     effects: bool,
+    transverse_field: float | None,
     n: int,
     out: Path | None,
     as_json: bool,
@@ -74,20 +96,27 @@ def qpu(
     is simulated unless --solver names a real one.
     """
     from stoqjax import dwave
+    from stoqjax.dwave.freeze_out.request import Request
 
-    if solver is not None and (simulate or effects):
-        raise click.UsageError("--simulate and --effects belong to the simulator, not to --solver")
+    if solver is not None and (simulate or effects or transverse_field):
+        raise click.UsageError(
+            "--simulate, --effects and --transverse-field belong to the simulator, not to --solver"
+        )
     if record is not None and (given := _sampling_options()):
         raise click.UsageError(f"{given[0]} is for taking reads, and {record} holds them already")
     if record is None and match:
         raise click.UsageError("--match belongs to a RECORD of reads")
-    _check_outputs(out, picture, model, record)
+    quantum = {name: options.pop(name) for name in _QUANTUM}
+    if (request := Request.of(**quantum)) and record is None:
+        request.check_sampling(options["sweeps"])
+    _check_outputs(out, picture, model, record, quantum["schedule"])
     machine, key = read_machine(model, vartype, match), jax.random.key(seed)
     with contextlib.ExitStack() as stack:
         if record is not None:
             reads = _recorded(record, match)
         elif solver is None:
-            flaws = dwave.Effects.typical() if effects else None
+            flaws = dwave.Effects.typical() if effects else dwave.Effects()
+            flaws = replace(flaws, transverse_field=transverse_field or 0.0)
             sampler = dwave.SimulatedQPU(simulate or "zephyr", effects=flaws, seed=seed)
             reads = _taken(lambda: dwave.sample(key, machine, sampler, n, **options), model, out)
         else:
@@ -97,7 +126,7 @@ def qpu(
             click.echo(f"This needs about {seconds:.3g} s of QPU time.", err=True)
             reads = _taken(lambda: dwave.sample(key, machine, sampler, n, **options), model, out)
     with matching():
-        result = dwave.compare(key, machine, reads)
+        result = dwave.compare(key, machine, reads, **quantum)
     click.echo(result.to_json() if as_json else result)
     if picture:
         _draw(result, picture)

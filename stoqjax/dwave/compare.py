@@ -1,6 +1,7 @@
 """`dwave.compare`: temperature, distances, costs and a verdict for some reads."""
 
 import math
+import os
 import time
 from dataclasses import replace
 from typing import Any, cast
@@ -10,7 +11,11 @@ import numpy as np
 
 from stoqjax.arrays import Key, whole_number
 from stoqjax.dwave.adapter.device import is_sampler
+from stoqjax.dwave.adapter.schedules import EnergyScales
 from stoqjax.dwave.bqm import spin_model
+from stoqjax.dwave.freeze_out.annealed import Annealed
+from stoqjax.dwave.freeze_out.request import Request
+from stoqjax.dwave.freeze_out.verdict import judge_freeze_out
 from stoqjax.dwave.reads import distances, temperature
 from stoqjax.dwave.reads.corrections import swept
 from stoqjax.dwave.reads.correlation import correlations, effective_reads, untangled
@@ -35,7 +40,16 @@ _RELAXING_SWEEPS, _SAME_BETA = 32, 0.05
 
 
 def compare(
-    key: Key, machine: Machine, source: dimod.Sampler | Record, n: int | None = None, **options: Any
+    key: Key,
+    machine: Machine,
+    source: dimod.Sampler | Record,
+    n: int | None = None,
+    *,
+    freeze_out: float | str | None = None,
+    schedule: EnergyScales | str | os.PathLike[str] | None = None,
+    millikelvin: float | None = None,
+    scale: float | None = None,
+    **options: Any,
 ) -> Comparison:
     """Judge a sampler, or reads taken earlier, against the machine's distribution.
 
@@ -43,28 +57,41 @@ def compare(
     classical correction. Earlier reads are a `SampleSet` over the variables of `to_bqm`, `Samples`,
     a data frame or an array of bits (reads, nodes). Labelled columns are matched to the nodes by
     label. Hidden nodes that were not read are summed out.
+
+    With `freeze_out="fit"` the reads are also judged against a quantum thermal state, whose beta
+    and transverse field are fitted. A `schedule` of A(s) and B(s) turns those into the point s and
+    the temperature. If `millikelvin` gives the temperature, s alone is fitted, or `freeze_out` is
+    that s. `scale` is the factor by which a record's machine was programmed, 1 by default.
     """
+    request = Request.of(freeze_out, schedule, millikelvin, scale)
     ising, rng = spin_model(machine), generator(seed_of(key), 1)
     if not ising.n_nodes:
         raise InvalidInput("the machine has no nodes to compare")
     if not is_sampler(source):
         if n is not None or options:
             raise InvalidInput("n and other options belong to a sampler; a record is used whole")
-        return _compared(machine, ising, cast(Record, source), None, rng)
+        return _compared(machine, ising, cast(Record, source), None, request, rng)
+    if request:
+        request.check_sampling(options.get("sweeps"))
     n, start = whole_number(DEFAULT_READS if n is None else n, "n", 2), time.perf_counter()
     options |= {"sweeps": options.get("sweeps") or 0}
     taken = sample(key, ising, cast(dimod.Sampler, source), n, **options)
     with keeping(lambda: taken):
-        return replace(
-            _compared(machine, ising, taken, time.perf_counter() - start, rng), samples=taken
-        )
+        seconds = time.perf_counter() - start
+        return replace(_compared(machine, ising, taken, seconds, request, rng), samples=taken)
 
 
 def _compared(
-    machine: Machine, ising: Ising, source: Record, seconds: float | None, rng: np.random.Generator
+    machine: Machine,
+    ising: Ising,
+    source: Record,
+    seconds: float | None,
+    request: Request | None,
+    rng: np.random.Generator,
 ) -> Comparison:
     timed = as_reads(machine, ising, source, rng, needs_hidden=False)
     reads, facts = untangled(ising, timed), _provenance(source)
+    annealed = Annealed.of(ising, source, reads, request) if request else None
     reference, bits = Reference(ising, len(reads.bits), rng), reads.bits
     if lacking := ising.n_nodes - bits.shape[1]:
         missing = MissingHidden(ising, bits)
@@ -97,6 +124,9 @@ def _compared(
         correlations=correlations(timed, rng),
         seconds_per_sample=seconds / effective if seconds else None,
         own_seconds_per_sample=reference.seconds_per_sample,
+        freeze_out=(
+            judge_freeze_out(annealed, request, beta.value, rng) if annealed and request else None
+        ),
         **facts,
     )
 

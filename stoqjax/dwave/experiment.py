@@ -14,7 +14,7 @@ from stoqjax.dwave.adapter.limits import DELAY
 from stoqjax.dwave.adapter.settings import Settings
 from stoqjax.dwave.calibration import Calibration, pilot_reads, probe_reads
 from stoqjax.dwave.reads.correlation import effective_reads
-from stoqjax.dwave.reads.diagnostics import QPUDiagnostics, keeping
+from stoqjax.dwave.reads.diagnostics import Programming, QPUDiagnostics, keeping
 from stoqjax.dwave.reads.energies import Bits
 from stoqjax.dwave.screening import Screen
 from stoqjax.dwave.thermometer import Reading, Thermometer
@@ -231,5 +231,12 @@ class Experiment:
             delayed=bool(jobs.parameters.get(DELAY) and jobs.device.limits.delay(jobs.parameters)),
             in_time_order=all(job.in_time_order for job in kept),
             series=np.diff(ends),
+            programming=Programming(
+                np.array([job.scale for job in kept], float),
+                np.array([job.strength for job in kept], float),
+                jobs.layout.lengths,
+                jobs.layout.couplers,
+                self._votes,
+            ),
         )
         return Samples(bits[:, : ising.n_visible], report, bits[:, ising.n_visible :])

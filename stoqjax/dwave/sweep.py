@@ -14,6 +14,7 @@ from stoqjax.dwave.adapter.schedules import pause_schedule
 from stoqjax.dwave.bqm import spin_model
 from stoqjax.dwave.compare import compare
 from stoqjax.dwave.experiment import Experiment
+from stoqjax.dwave.freeze_out.request import OPTIONS, Request
 from stoqjax.dwave.reads.diagnostics import keeping
 from stoqjax.dwave.reads.energies import without_zeros
 from stoqjax.dwave.reads.result import Comparison, as_json
@@ -50,12 +51,17 @@ class Sweep:
         return as_json(self, path)
 
     def __str__(self) -> str:
-        rows = [(self.setting, "beta", "moment error", "noise floor", "broken", "verdict")]
+        rows = [[self.setting, "beta", "moment error", "noise floor", "broken", "verdict"]]
         entries = zip(self.values, self.comparisons, self.errors, self.floors, strict=True)
         for value, result, error, floor in entries:
             broken = "" if result.broken_fraction is None else f"{result.broken_fraction:.1%}"
             figures = f"{value:g}", str(result.beta), f"{error:.2g}", f"{floor:.2g}"
-            rows.append((*figures, broken, result.verdict))
+            rows.append([*figures, broken, result.verdict])
+        if frozen := [result.freeze_out for result in self.comparisons if result.freeze_out]:
+            name = "s" if any(found.s for found in frozen) else "device_field"
+            rows[0] += ["quantum verdict", name.replace("_", " ")]
+            for row, found in zip(rows[1:], frozen, strict=True):
+                row += [found.verdict, found.described(name) if found.is_thermal else ""]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if any(result.simulated for result in self.comparisons):
@@ -79,6 +85,7 @@ def sweep(
     "scale" programs that multiple of the machine, without calibration, so that beta is the output
     scale. "pause" rests at that s, for `pause=100` microseconds. Any other setting is an option of
     `dwave.sample` or a parameter of the sampler, such as "chain_strength" or "annealing_time".
+    The options may ask for `compare`'s quantum verdict.
     """
     listed = list(values) if isinstance(values, Iterable) else values
     if real_array(listed, "values").ndim != 1 or not listed:
@@ -86,6 +93,9 @@ def sweep(
     ising, rng, n = spin_model(machine), generator(seed_of(key)), whole_number(n, "n", 2)
     budget = options.pop("max_qpu_seconds", None)
     left = np.inf if budget is None else positive_number(budget, "max_qpu_seconds")
+    quantum = {name: options.pop(name) for name in OPTIONS if name in options}
+    if request := Request.of(**quantum):
+        request.check_sampling(setting == "sweeps" or options.get("sweeps"))
     plans, needed = [_options_at(setting, value, options) for value in listed], 0.0
     for plan in plans:
         experiment = Experiment(without_zeros(ising), sampler, plan)
@@ -103,7 +113,7 @@ def sweep(
             plan["max_qpu_seconds"] = min(max(left, 1e-9), plan.get("max_qpu_seconds", np.inf))
         with keeping(result):
             try:
-                done.append(compare(next_key(rng), ising, sampler, n, **plan))
+                done.append(compare(next_key(rng), ising, sampler, n, **quantum, **plan))
             except StoqjaxError as error:
                 cause = error.__cause__ if isinstance(error.__cause__, StoqjaxError) else error
                 message = f"the sweep stopped at {setting} = {value:g}: {cause}"

@@ -40,6 +40,11 @@ def comparison(result: "Comparison", ax: Axes | None = None) -> Axes:
     )
     source = result.source + _SIMULATION * result.simulated
     title = f"{result.reads:,} reads from {source}\n{result.verdict}, beta {result.beta}"
+    if frozen := result.freeze_out:
+        title += f"\nquantum verdict: {frozen.verdict}"
+        if frozen.is_thermal:
+            name, words = ("s", "s") if frozen.s else ("transverse_field", "transverse field")
+            title += f"\n{words} {frozen.described(name)}"
     ax.set_title(title, parse_math=False, fontsize="medium")
     return ax
 

@@ -110,3 +110,30 @@ def test_saved_reads_are_judged_again_with_their_cost(capsys):
         results.append(json.loads(capsys.readouterr().out))
     for name in "simulated", "qpu_seconds", "beta", "p_value":
         assert results[0][name] == results[1][name]
+
+
+def test_the_quantum_verdict_of_taken_and_of_saved_reads(capsys):
+    taking = ["--transverse-field", "0.1", "-n", "4000", "-o", "reads.stoq", "--plot", "a.svg"]
+    assert main(["qpu", "model.stoq", "--freeze-out", "fit", *taking]) == 0
+    assert "consistent with a quantum thermal state" in capsys.readouterr().out
+    assert "quantum verdict" in Path("a.svg").read_text()
+    # At 24 mK and s = 0.5, this has the simulator's beta of 8.6 and its field.
+    Path("schedule.csv").write_text("s,A,B\n0,1.72,0\n1,0,17.2\n")
+    device = ["--schedule", "schedule.csv", "--millikelvin", "24", "--json"]
+    assert main(["qpu", "model.stoq", "reads.stoq", *device]) == 0
+    s = json.loads(capsys.readouterr().out)["freeze_out"]["s"]
+    assert abs(s["value"] - 0.5) < 3.5 * s["error"] < 0.04
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--freeze-out", "soon"],
+        ["--freeze-out", "0.5"],
+        ["--freeze-out", "fit", "--sweeps", "1"],
+        ["--transverse-field", "0.1"],
+    ],
+)
+def test_bad_quantum_options_cost_no_qpu_time(solver, options):
+    assert main(["qpu", "model.stoq", "--solver", "Loopback", *options])
+    assert not solver.jobs

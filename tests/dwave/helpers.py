@@ -84,3 +84,17 @@ class ThermalMock(MockDWaveSampler):
         )
         found = dimod.keep_variables(found, self.rng.permutation(found.variables).tolist())
         return found if answer_mode == "raw" else found.aggregate()
+
+
+def thermal_chances(machine, beta, field):
+    """The diagonal of `exp(-beta (E - field sum X))`, by dense diagonalisation."""
+    states = all_states(machine.n_nodes)
+    flips = np.abs(states[:, None] - states[None]).sum(axis=2) == 1
+    levels, vectors = np.linalg.eigh(np.diag(energies(machine, states)) - field * flips)
+    weights = vectors**2 @ np.exp(-beta * (levels - levels[0]))
+    return weights / weights.sum()
+
+
+def thermal_reads(machine, n, beta, field, seed=0):
+    p = thermal_chances(machine, beta, field)
+    return all_states(machine.n_nodes)[np.random.default_rng(seed).choice(len(p), n, p=p)]

@@ -30,6 +30,7 @@ class Job(NamedTuple):
     bits: Int8[np.ndarray, "copies reads nodes"]
     intact: Bool[np.ndarray, "copies reads"]
     scale: float
+    strength: float
     gauge: bytes
     in_time_order: bool
     is_listing: bool
@@ -152,7 +153,7 @@ class Jobs:
         # A node without terms is a fair coin, but some samplers leave it at a fixed value.
         if (idle := idle_nodes(ising)).any():
             nodes[..., idle] ^= rng.integers(0, 2, (*intact.shape, idle.sum()), np.int8)
-        return Job(nodes, intact, scale, gauge.tobytes(), is_timed, is_listing)
+        return Job(nodes, intact, scale, self.strength, gauge.tobytes(), is_timed, is_listing)
 
     def _submit(
         self, bqm: dimod.BinaryQuadraticModel, reads: int, rng: np.random.Generator

@@ -12,13 +12,15 @@ from numpy.typing import ArrayLike
 
 from stoqjax.arrays import positive_number, real_array
 from stoqjax.dwave.bqm import spin_model
+from stoqjax.dwave.reads.energies import scaled
+from stoqjax.dwave.transverse import transverse_hamiltonian
 from stoqjax.errors import InvalidInput
 from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian
 
 # A solver rounds the microseconds of a standard anneal to so many places.
 TIME_DECIMALS = 2
-_BOLTZMANN_GHZ_PER_MK = 0.020836619
+BOLTZMANN_GHZ_PER_MK = 0.020836619
 
 
 def checked_schedule(
@@ -76,7 +78,7 @@ class EnergyScales(NamedTuple):
 
     def beta(self, s: float, millikelvin: float) -> float:
         """B(s) / 2kT, the inverse temperature of a device that freezes at `s`."""
-        thermal = _BOLTZMANN_GHZ_PER_MK * positive_number(millikelvin, "millikelvin")
+        thermal = BOLTZMANN_GHZ_PER_MK * positive_number(millikelvin, "millikelvin")
         return self.at(s)[1] / (2 * thermal)
 
 
@@ -116,7 +118,4 @@ def annealing_hamiltonian(
     scales = schedule if isinstance(schedule, EnergyScales) else read_energy_scales(schedule)
     ising, (transverse, problem) = spin_model(machine), scales.at(s)
     weight = problem / 2 * positive_number(scale, "scale")
-    terms = [("X", [site], -transverse / 2) for site in range(ising.n_nodes)]
-    terms += [("Z", [site], -weight * h) for site, h in enumerate(ising.h) if h]
-    terms += [("ZZ", pair, weight * J) for pair, J in zip(ising.edges, ising.J, strict=True) if J]
-    return Hamiltonian.from_paulis(terms, n_sites=ising.n_nodes)
+    return transverse_hamiltonian(scaled(ising, weight), transverse / 2)

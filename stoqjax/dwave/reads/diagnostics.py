@@ -2,15 +2,29 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import struct
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from stoqjax.sampling.samples import Diagnostics
 from stoqjax.stats import Estimate
-from stoqjax.storage import storable
+from stoqjax.storage import OPTIONAL, storable
+
+
+@storable
+class Programming(NamedTuple):
+    """What the qubits were given. In a transverse field, reads depend on all of it.
+
+    `lengths` and `couplers` are those of a `Layout`. With `is_voted`, broken reads were kept.
+    """
+
+    scales: Float[np.ndarray, " jobs"]
+    strengths: Float[np.ndarray, " jobs"]
+    lengths: Int[np.ndarray, " chains"]
+    couplers: Int[np.ndarray, "couplers 2"]
+    is_voted: bool
 
 
 @storable
@@ -43,6 +57,7 @@ class QPUDiagnostics(Diagnostics):
     in_time_order: bool = struct.field(pytree_node=False, default=True)
     series: Int[np.ndarray, " series"] = struct.field(default_factory=lambda: np.zeros(0, int))
     correction: str | None = struct.field(pytree_node=False, default=None)
+    programming: Programming | None = struct.field(default=None, metadata=OPTIONAL)
 
     def __str__(self) -> str:
         name = f"{self.sampler} (a simulation)" if self.simulated else self.sampler

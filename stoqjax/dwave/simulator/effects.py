@@ -31,6 +31,8 @@ _TYPICAL = {
     "spin_bath": 0.2,
     "readout_error": 1e-5,
 }
+# It makes every job a quantum simulation, so it has to be asked for by name.
+_NAMED = _TYPICAL | {"transverse_field": 0.1}
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Effects:
     spin_bath: float = 0.0
     # The chance that a qubit is misread.
     readout_error: float = 0.0
+    # A(s) / B(s) at the freeze-out. Reads measure the thermal state of `energy - this * sum X`.
+    transverse_field: float = 0.0
 
     def __post_init__(self) -> None:
         for entry in fields(self):
@@ -70,10 +74,10 @@ class Effects:
 
     @classmethod
     def typical(cls, *names: str) -> "Effects":
-        """The named effects at typical sizes, or else all of them."""
-        if unknown := set(names) - _TYPICAL.keys():
-            raise InvalidInput(f"no effect is called {unknown.pop()!r}; use {', '.join(_TYPICAL)}")
-        return cls(**{name: _TYPICAL[name] for name in names or _TYPICAL})
+        """The named effects at typical sizes, or else all but the transverse field."""
+        if unknown := set(names) - _NAMED.keys():
+            raise InvalidInput(f"no effect is called {unknown.pop()!r}; use {', '.join(_NAMED)}")
+        return cls(**{name: _NAMED[name] for name in names or _TYPICAL})
 
 
 class Chip:
@@ -86,8 +90,10 @@ class Chip:
         self._gains = 1 + effects.gain_spread * rng.normal(size=n_qubits)
         self._drift, self._polarisation = rng.normal(size=n_qubits), np.zeros(n_qubits)
 
-    def realised(self, problem: Ising, at: np.ndarray, parameters: Mapping[str, Any]) -> Ising:
-        """The model whose weights `exp(-energy)` the qubits at positions `at` really follow."""
+    def realised(
+        self, problem: Ising, at: np.ndarray, parameters: Mapping[str, Any]
+    ) -> tuple[Ising, float]:
+        """The model and the transverse field that the qubits at `at` follow, in units of kT."""
         effects, (waits, rises, _) = self.effects, _segments(parameters)
         h, J = problem.h, problem.J
         if step := effects.dac_step:
@@ -104,7 +110,7 @@ class Chip:
             J = np.concatenate([J, effects.susceptibility * second.data])
         beta = self._beta * _slowness(parameters) ** effects.schedule_cooling
         beta /= 1 + effects.problem_heating * math.sqrt(np.mean(coupling_spreads(problem) ** 2))
-        return Ising.from_arrays(beta * h, edges, beta * J)
+        return Ising.from_arrays(beta * h, edges, beta * J), beta * effects.transverse_field
 
     def _flux(self, at: np.ndarray, parameters: Mapping[str, Any]) -> np.ndarray:
         steps, quick = self._rng.normal(size=(2, len(at)))

@@ -15,6 +15,7 @@ from stoqjax.dwave.gibbs_sampler import as_sampleset
 from stoqjax.dwave.reads.energies import Bits, distinct_rows, energies, scaled, without_zeros
 from stoqjax.dwave.simulator.effects import Chip, Effects
 from stoqjax.dwave.simulator.solvers import Solver, solver_properties
+from stoqjax.dwave.transverse import sliced, thermal_shots
 from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.machines import Ising
 from stoqjax.runtime.random import next_key
@@ -118,8 +119,8 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
         bits, is_thermal = np.zeros((reads, 0), np.int8), True
         if qubits:
             at = np.array([self._position[qubit] for qubit in qubits])
-            model = self._chip.realised(problem, at, parameters)
-            bits, is_thermal = self._thermal(model, len(problem.edges), reads)
+            model, field = self._chip.realised(problem, at, parameters)
+            bits, is_thermal = self._thermal(model, field, len(problem.edges), reads)
             bits = self._chip.read_out(bits, at, parameters, self._delay(parameters))
         timing = {"qpu_access_time": 1e6 * seconds}
         info = {"simulated": True, "equilibrated": is_thermal, "timing": timing}
@@ -178,9 +179,13 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
         gains = energies(near, bits) - energies(model, bits)
         return bits[self._rng.random(len(bits)) < np.exp(gains - gains.max())]
 
-    def _thermal(self, model: Ising, n_couplers: int, reads: int) -> tuple[Bits, bool]:
+    def _thermal(
+        self, model: Ising, field: float, n_couplers: int, reads: int
+    ) -> tuple[Bits, bool]:
         """Equilibrium states if they can be had. Otherwise annealed ones, as a device gives."""
         try:
+            if field:
+                return np.asarray(thermal_shots(model, field, reads, self._rng).visible), True
             is_weak = 0 < np.linalg.norm(model.J[n_couplers:]) < _WEAK
             if is_weak and _TINY < model.n_nodes <= _FEW_QUBITS:
                 kept = self._by_rejection(model, n_couplers, max(reads, _FEWEST_DRAWN))
@@ -188,9 +193,9 @@ class SimulatedQPU(dimod.Sampler, dimod.Structured):
                     return kept[:reads], True
             return self._equilibrium(model, reads)[:reads], True
         except NotConverged:
-            bits = None
+            bits, annealed = None, sliced(model, field) if field else model
             for beta in np.geomspace(0.05, 1, _ANNEALING_STEPS):
                 work: dict[str, Any] = {"chains": reads, "sweeps": _SWEEPS_PER_STEP, "start": bits}
                 key = next_key(self._rng)
-                bits = sampling.run_chains(key, model, kernel="paths", beta=beta, **work)
-            return np.ascontiguousarray(bits), False
+                bits = sampling.run_chains(key, annealed, kernel="paths", beta=beta, **work)
+            return np.ascontiguousarray(np.asarray(bits)[:, : model.n_nodes]), False

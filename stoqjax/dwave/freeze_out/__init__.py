@@ -1,0 +1,1 @@
+"""Reads against the quantum thermal state at which an anneal froze."""
