@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +13,18 @@ from stoqjax.arrays import real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines.topology import MAX_NODES
 from stoqjax.quantum import Hamiltonian, Sector, positions
-from stoqjax.quantum.observables import MAX_COMPONENTS, Derived, Operators, Order, Summands
+from stoqjax.quantum.observables import (
+    MAX_COMPONENTS,
+    Derived,
+    Function,
+    Operators,
+    Order,
+    Summands,
+)
 from stoqjax.quantum.properties import (
     FidelitySusceptibility,
     Gap,
+    Gradient,
     Renyi,
     SpecificHeat,
     Stiffness,
@@ -34,6 +42,7 @@ __all__ = [
     "derived",
     "fidelity_susceptibility",
     "gap",
+    "gradient",
     "order",
     "renyi",
     "specific_heat",
@@ -161,6 +170,30 @@ def fidelity_susceptibility(perturbation: Hamiltonian | Sector) -> FidelitySusce
     if not isinstance(operator, Hamiltonian):
         raise InvalidInput("the perturbation must be a Hamiltonian, such as the terms of a field")
     return FidelitySusceptibility(operator)
+
+
+def gradient(
+    observable: Hamiltonian | Operators | Function,
+    along: Hamiltonian | Sequence[Hamiltonian] | Operators,
+) -> Gradient:
+    """`d<O>/dx` in the state of `H + x V`, for an observable O that is one number.
+
+    V is `along`: a `Hamiltonian`, a list of them, or a `correlation`. The result has its shape.
+    """
+    if isinstance(observable, Operators) and not observable.shape:
+        observable = observable.entry(0, observable.n_sites)
+    if not (isinstance(observable, Hamiltonian) or callable(observable)):
+        raise InvalidInput(
+            "gradient takes one Hamiltonian, one correlation or a function of the bits; for an "
+            "array, use jax.jacrev of expectation"
+        )
+    if isinstance(along, Hamiltonian):
+        along = Operators.of(along)
+    elif isinstance(along, Sequence) and along and all(isinstance(v, Hamiltonian) for v in along):
+        along = Operators.stacked(along, (len(along),))
+    if not isinstance(along, Operators):
+        raise InvalidInput("along must be a Hamiltonian, a list of them, or a correlation")
+    return Gradient(observable, along)
 
 
 def correlation(paulis: str, pairs: ArrayLike) -> Operators:

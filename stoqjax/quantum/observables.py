@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from stoqjax.arrays import Array, Scalar, Static, bit_table, positive_number, reordering
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
-from stoqjax.quantum.properties import Context, Property
+from stoqjax.quantum.properties import Context, Gradient, Property
 from stoqjax.quantum.sectors import Sector
 from stoqjax.quantum.signs import conjugate
 from stoqjax.quantum.terms import Terms, entry_signs
@@ -74,6 +74,16 @@ class Operators:
     def of(cls, operator: Hamiltonian) -> "Operators":
         parts = [(batch.sites, np.asarray(batch.matrices)) for batch in operator.batches()]
         return cls((), tuple(Summands(np.zeros(len(s), int), s, m) for s, m in parts))
+
+    @classmethod
+    def stacked(cls, operators: Sequence[Hamiltonian], shape: tuple[int, ...]) -> "Operators":
+        by_locality: dict[int, list[Summands]] = {}
+        for index, operator in enumerate(operators):
+            for part in cls.of(operator).summands:
+                own = part._replace(entries=part.entries + index)
+                by_locality.setdefault(part.sites.shape[1], []).append(own)
+        joined = (map(np.concatenate, zip(*parts, strict=True)) for parts in by_locality.values())
+        return cls(shape, tuple(Summands(*columns) for columns in joined))
 
     @property
     def n_sites(self) -> int:
@@ -175,6 +185,11 @@ class Observables(NamedTuple):
                 operators[name] = array.conjugated(context.signs)
             elif isinstance(observable, Property):
                 properties[name] = observable.checked(context)
+                if isinstance(observable, Gradient) and callable(inner := observable.observable):
+                    if isinstance(inner, Order):
+                        context.check_pattern(inner.pattern)
+                    if _shape(name, inner, n_sites):
+                        raise context.refuse("is a gradient, whose function must give one number")
             elif callable(observable):
                 if isinstance(observable, Order):
                     context.check_pattern(observable.pattern)

@@ -2,18 +2,24 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from stoqjax.arrays import bit_table
+from stoqjax.arrays import bit_table, unique_rows
 from stoqjax.errors import InvalidInput
 from stoqjax.quantum.hamiltonian import Hamiltonian, pauli_terms
 from stoqjax.quantum.models.distances import nearest_images
 from stoqjax.quantum.sectors import changes_ones
 from stoqjax.quantum.signs import conjugate
+from stoqjax.stats import Estimate
+
+if TYPE_CHECKING:
+    from stoqjax.quantum.observables import Operators
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +95,49 @@ class SpecificHeat(Property):
         return self
 
 
+@dataclass(frozen=True, eq=False)
+class Gradient(Property):
+    """`d<O>/dx` in the state of `H + x V`, for each operator V of the array `along`.
+
+    O is the `observable`: an operator, or a function of the bits that gives one number. It is held
+    fixed. A method finds the flat vector of dO/d(entry), symmetrised, for the concatenated and
+    ravelled matrices of terms on `sites`, and `read` turns that into the value. Every entry counts,
+    whether H has it or not, unless no operator of `along` does. `jax.grad` asks for H's own terms.
+    """
+
+    observable: Hamiltonian | Callable
+    along: "Operators"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.along.shape
+
+    def checked(self, context: Context) -> Self:
+        size, observable = self.along.n_sites, self.observable
+        context.check_size(size, f"is taken along {size} sites", may_be_less=True)
+        if isinstance(observable, Hamiltonian):
+            observable = context.operator(observable)
+        return type(self)(observable, self.along.conjugated(context.signs))
+
+    @cached_property
+    def sites(self) -> tuple[Int[np.ndarray, "terms k"], ...]:
+        """Each row is sorted."""
+        return tuple(unique_rows(part.sites)[0] for part in self.along.summands)
+
+    def read(self, flat: Float[np.ndarray, " entries"], error: float | np.ndarray) -> Estimate:
+        """`error` is that of each entry, or one number that holds for any operator of norm 1."""
+        (values, errors), start = np.zeros((2, math.prod(self.shape))), 0
+        for (entries, sites, matrices), rows in zip(self.along.summands, self.sites, strict=True):
+            own = slice(start, start := start + len(rows) * 4 ** rows.shape[1])
+            places, weights = unique_rows(sites)[1], matrices.reshape(len(sites), -1)
+            np.add.at(values, entries, (weights * flat[own].reshape(len(rows), -1)[places]).sum(1))
+            if isinstance(error, np.ndarray):
+                doubts = np.abs(weights) * error[own].reshape(len(rows), -1)[places]
+                np.add.at(errors, entries, doubts.sum(axis=1))
+        errors = errors if isinstance(error, np.ndarray) else error * self.along.norms
+        return Estimate.shaped(values, errors, self.shape)
+
+
 class Response(Property):
     """A sum over transitions, for each site: Lehmann's form of a correlation in imaginary time.
 
@@ -123,7 +172,7 @@ class Susceptibility(Response):
         return [_field(self.pattern)]
 
     def kernel(self, gaps: np.ndarray, beta: float) -> np.ndarray:
-        return 2 * _decay_integral(gaps, beta)
+        return 2 * decay_integral(gaps, beta)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +215,7 @@ class FidelitySusceptibility(Response):
         return [self.perturbation]
 
     def kernel(self, gaps: np.ndarray, beta: float) -> np.ndarray:
-        return _decay_integral(gaps, beta / 2) ** 2
+        return decay_integral(gaps, beta / 2) ** 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,7 +262,7 @@ class Stiffness(Response):
         return sum(parts[1:], parts[0]) * (-1 / len(parts))
 
     def kernel(self, gaps: np.ndarray, beta: float) -> np.ndarray:
-        return -2 * _decay_integral(gaps, beta) / len(self.directions)
+        return -2 * decay_integral(gaps, beta) / len(self.directions)
 
     def _times(self, stoquastic: Hamiltonian, axis: int, power: int) -> Hamiltonian:
         """Each entry times a power of the distance that it moves the ones."""
@@ -234,7 +283,7 @@ def _field(pattern: np.ndarray) -> Hamiltonian:
     return Hamiltonian.from_batches([terms], len(pattern))
 
 
-def _decay_integral(gaps: np.ndarray, time: float) -> np.ndarray:
+def decay_integral(gaps: np.ndarray, time: float) -> np.ndarray:
     """Of `exp(-gap t)` from 0 to `time`."""
     with np.errstate(all="ignore"):
         return np.where(gaps > 0, -np.expm1(-time * gaps) / gaps, time)

@@ -1,6 +1,7 @@
 """Exact diagonalisation: Lanczos iteration for a ground state, dense blocks at a temperature."""
 
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from stoqjax.ground.methods.protocol import Problem, Tolerances
 from stoqjax.ground.result import Measurement
 from stoqjax.qmc.trial_states import start_vector
 from stoqjax.quantum import statevector
-from stoqjax.quantum.hamiltonian import Flips
+from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
 from stoqjax.quantum.observables import (
     ENERGY,
     Function,
@@ -21,8 +22,9 @@ from stoqjax.quantum.observables import (
     Order,
     evaluate,
 )
-from stoqjax.quantum.properties import Gap, Property, Renyi, Response
+from stoqjax.quantum.properties import Gap, Gradient, Property, Renyi, Response
 from stoqjax.quantum.statevector import Blocks, Lowest, State, Thermal, properties
+from stoqjax.quantum.statevector.gradients import entry_gradients
 from stoqjax.quantum.statevector.responses import response
 from stoqjax.runtime.programs import program
 from stoqjax.runtime.random import generator
@@ -94,6 +96,13 @@ def _state(problem: Problem) -> Lowest | Thermal:
 def _property(name: str, state: Lowest | Thermal, wanted: Property) -> Estimate:
     if isinstance(wanted, Response):
         return response(name, state, wanted)
+    if isinstance(wanted, Gradient):
+        observable: Hamiltonian | np.ndarray
+        if isinstance(wanted.observable, Hamiltonian):
+            observable = wanted.observable
+        else:
+            observable = _diagonal(name, state, wanted.observable)
+        return wanted.read(*entry_gradients(name, state, observable, wanted.sites))
     if isinstance(wanted, Renyi):
         return properties.renyi(state, wanted.sites)
     return properties.gap(state) if isinstance(state, Lowest) else properties.specific_heat(state)
@@ -109,15 +118,14 @@ def _expectation(state: State, array: Operators) -> Estimate:
     return Estimate.shaped(values, state.error * array.norms, array.shape)
 
 
-def _averages(state: State, problem: Problem) -> dict[str, Estimate]:
-    """Of the functions. Order parameters need nothing compiled, and keep double precision."""
-    wanted, n_sites, count = problem.observables, problem.n_sites, len(state.probabilities)
-    orders = {name: f for name, f in wanted.functions.items() if isinstance(f, Order)}
-    others = {name: f for name, f in wanted.functions.items() if name not in orders}
-    chunk = min(count, 1 << (_ENTRIES_PER_CHUNK // (n_sites + wanted.size)).bit_length())
-    totals: dict[str, Array] = {
-        name: np.zeros((2, math.prod(wanted.shapes[name]))) for name in wanted.functions
-    }
+def _chunks(
+    state: State, functions: dict[str, Function], n_sites: int, size: int
+) -> Iterator[tuple[Float[np.ndarray, " states"], dict[str, Array]]]:
+    """Probabilities and values. Order parameters compile nothing, and keep double precision."""
+    orders = {name: f for name, f in functions.items() if isinstance(f, Order)}
+    others = {name: f for name, f in functions.items() if name not in orders}
+    count = len(state.probabilities)
+    chunk = min(count, 1 << (_ENTRIES_PER_CHUNK // (n_sites + size)).bit_length())
     for start in range(0, count, chunk):
         places = np.arange(start, start + chunk)
         strings = state.strings(places % count)
@@ -126,7 +134,26 @@ def _averages(state: State, problem: Problem) -> dict[str, Estimate]:
         if others:
             words = strings.astype("<u8")[:, None].view("<u4").T[: 1 + (n_sites > 32)]
             values |= zip(others, _on_strings(tuple(others.values()), n_sites, words), strict=True)
-        weights = statevector.placed(weights, n_sites)
+        yield weights, values
+
+
+def _diagonal(name: str, state: Lowest | Thermal, function: Function) -> np.ndarray:
+    chunks = _chunks(state, {name: function}, state.stoquastic.n_sites, 1)
+    values = np.concatenate([np.asarray(own[name], float)[0] for _, own in chunks])
+    values = values[: len(state.probabilities)]
+    if not np.isfinite(values[state.probabilities > 0]).all():
+        raise InvalidInput(f"the observable of {name!r} is NaN or infinite on a possible state")
+    return np.where(np.isfinite(values), values, 0)
+
+
+def _averages(state: State, problem: Problem) -> dict[str, Estimate]:
+    """Of the functions."""
+    wanted, n_sites = problem.observables, problem.n_sites
+    totals: dict[str, Array] = {
+        name: np.zeros((2, math.prod(wanted.shapes[name]))) for name in wanted.functions
+    }
+    for chances, values in _chunks(state, wanted.functions, n_sites, wanted.size):
+        weights = statevector.placed(chances, n_sites)
         for name, own in values.items():
             totals[name] = _add_moments(*statevector.placed((totals[name], weights, own), n_sites))
     found = {}

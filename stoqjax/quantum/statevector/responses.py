@@ -29,7 +29,7 @@ def response(name: str, state: Lowest | Thermal, wanted: Response) -> Estimate:
     stoquastic, value, error = state.stoquastic, np.zeros(wanted.shape), np.zeros(wanted.shape)
     beta, blur = state.beta, state.level_error
     for source in wanted.sources(stoquastic):
-        doubt, squares = (state.error + ROUNDING) * _norm(source), np.zeros(wanted.shape)
+        doubt, squares = (state.error + ROUNDING) * norm_bound(source), np.zeros(wanted.shape)
         for gaps, weights in _lines(state, source, doubt, value.size):
             kernel = wanted.kernel(gaps, beta)
             if not np.isfinite(kernel).all():
@@ -42,11 +42,11 @@ def response(name: str, state: Lowest | Thermal, wanted: Response) -> Estimate:
         error += 2 * doubt * np.sqrt(squares) + _RESIDUAL**1.5 * np.abs(value)
     if (contact := wanted.contact(stoquastic)) is not None:
         value += sum(state.means(part).sum() for part in contact.flips())
-        error += state.error * _norm(contact)
+        error += state.error * norm_bound(contact)
     return Estimate.shaped(value / stoquastic.n_sites, error / stoquastic.n_sites, wanted.shape)
 
 
-def _norm(operator: Hamiltonian) -> float:
+def norm_bound(operator: Hamiltonian) -> float:
     return sum(float(np.abs(m).sum(axis=2).max(axis=1).sum()) for m in operator.matrices)
 
 

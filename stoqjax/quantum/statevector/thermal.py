@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from stoqjax import graphs
-from stoqjax.arrays import unique_rows
+from stoqjax.arrays import bit_table, unique_rows
 from stoqjax.errors import TooLarge
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
+from stoqjax.quantum.properties import decay_integral
 from stoqjax.quantum.scales import flips_freely
 from stoqjax.quantum.sectors import strings_with_ones
 from stoqjax.quantum.statevector.states import ROUNDING
@@ -106,6 +107,20 @@ def _require(fits: bool | np.bool_) -> None:
         )
 
 
+class _Transitions(NamedTuple):
+    """Pairs of blocks with their eigenvectors, and an operator's `entries` between those.
+
+    `chances` holds the larger probability of the two levels.
+    """
+
+    labels: Int[np.ndarray, "pairs 2"]
+    left: Float[np.ndarray, "pairs m m"]
+    right: Float[np.ndarray, "pairs n n"]
+    entries: Float[np.ndarray, "pairs m n"]
+    chances: Float[np.ndarray, "pairs m n"]
+    gaps: Float[np.ndarray, "pairs m n"]
+
+
 class Thermal:
     """`exp(-beta H) / Z`. Its blocks lie in one flat array, from the smallest to the largest."""
 
@@ -181,8 +196,49 @@ class Thermal:
 
     def lines(self, operator: Hamiltonian) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Gaps and weights of the transitions that the operator less its mean causes."""
-        matrix, sizes, blocks = self._basis.matrix(operator)[0], self._sizes, self._blocks
-        (rows, columns), values = matrix.coords, matrix.data
+        for part in self._transitions(operator):
+            weights = part.entries**2 / 2 * part.chances
+            yield part.gaps[weights > 0], weights[weights > 0]
+
+    def duhamel(
+        self, operator: Hamiltonian | Float[np.ndarray, " states"], terms: Sequence[list[int]]
+    ) -> list[Float[np.ndarray, "local local"]]:
+        """The integral over t of `rho exp(t H) (O - <O>) exp(-t H)`, traced down to each term."""
+        strings, n_sites = self._basis.strings, self._basis.n_sites
+        keys, starts, pieces, size = [], [], [], 0
+        for part in self._transitions(operator):
+            turned = part.entries * part.chances * decay_integral(part.gaps, self.beta)
+            pieces.append((part.left @ turned @ part.right.swapaxes(1, 2)).ravel())
+            keys.append(part.labels @ np.array([len(strings), 1]))
+            starts.append(size + turned[0].size * np.arange(len(turned)))
+            size += turned.size
+        known, firsts, flat = map(np.concatenate, (keys, starts, pieces))
+        known, firsts, found = np.sort(known), firsts[np.argsort(known)], []
+        for sites in terms:
+            shifts, bits = n_sites - 1 - np.array(sites, int), bit_table(len(sites))
+            local = (strings[:, None] >> shifts[None] & 1) @ (1 << np.arange(len(sites))[::-1])
+            traced, states = np.zeros((len(bits), len(bits))), np.arange(len(bits))
+            for mask, flipped in enumerate(bits @ (1 << shifts)):
+                after = np.searchsorted(strings, strings ^ flipped) % len(strings)
+                key = self._labels * len(strings) + self._labels[after]
+                pair = np.searchsorted(known, key) % len(known)
+                own = np.flatnonzero((strings[after] == strings ^ flipped) & (known[pair] == key))
+                row = firsts[pair[own]] + self._columns[own] * self._sizes[after[own]]
+                values = flat[row + self._columns[after[own]]]
+                traced[states, states ^ mask] = np.bincount(local[own], values, len(bits))
+            found.append(traced)
+        return found
+
+    def _transitions(
+        self, operator: Hamiltonian | Float[np.ndarray, " states"]
+    ) -> Iterator[_Transitions]:
+        """Of the operator less its mean. A vector stands for a diagonal."""
+        sizes, blocks = self._sizes, self._blocks
+        if isinstance(operator, Hamiltonian):
+            matrix = self._basis.matrix(operator)[0]
+            (rows, columns), values = matrix.coords, matrix.data
+        else:
+            rows = columns = np.arange(len(values := operator))
         inside = np.flatnonzero(self._labels[rows] == self._labels[columns])
         mean = (
             self._flat[self._rows[rows[inside]] + self._columns[columns[inside]]] @ values[inside]
@@ -198,7 +254,13 @@ class Thermal:
                 [part[chosen] for part in self._systems[size]]
                 for size, chosen in zip(shape, pairs.T, strict=True)
             )
-            weights = (left.swapaxes(1, 2) @ dense @ right) ** 2 / 2
-            weights *= np.maximum(left_chances[:, :, None], right_chances[:, None])
-            gaps = np.abs(left_levels[:, :, None] - right_levels[:, None])
-            yield gaps[weights > 0], weights[weights > 0]
+            labels = np.empty(pairs.shape, int)
+            labels[places] = self._labels[np.stack([rows[own], columns[own]], axis=1)]
+            yield _Transitions(
+                labels,
+                left,
+                right,
+                left.swapaxes(1, 2) @ dense @ right,
+                np.maximum(left_chances[:, :, None], right_chances[:, None]),
+                np.abs(left_levels[:, :, None] - right_levels[:, None]),
+            )
