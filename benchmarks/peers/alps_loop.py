@@ -4,6 +4,8 @@ import os
 import resource
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +21,49 @@ ORDER = {"Heisenberg": "Staggered Magnetization Density^2", "Ising": "Magnetizat
 WARM_UP = 100
 
 
+# Our name, ALPS's, and the factor to Pauli units.
+RESPONSES = [
+    ("stiffness", "Stiffness", 1),
+    ("susceptibility", "Susceptibility", 4),
+    ("staggered susceptibility", "Staggered Susceptibility", 4),
+    ("specific heat", "Specific Heat", 1),
+]
+
+
 def time_to_error(
     model: str, side: int, beta: float, algorithm: str, sweeps: int, seed: int = 1
 ) -> dict[str, float]:
-    """One run gives both observables. The time to start the program and save is not charged."""
+    """One run gives both observables."""
+    with _results(model, side, beta, algorithm, sweeps, seed) as (results, seconds):
+        found = {"energy": _read(results["Energy"], 1), "m2": _read(results[ORDER[model]], 4)}
+    figures = {"CPU s run": seconds}
+    for name, estimate in found.items():
+        figures |= scaled(name, estimate, RTOL[name], seconds, WARM_UP, sweeps)
+    return figures
+
+
+def responses(side: int, beta: float, sweeps: int) -> dict[str, float]:
+    """Of the Heisenberg torus, with ALPS's own error bars."""
+    with _results("Heisenberg", side, beta, "sse", sweeps, 1) as (results, seconds):
+        figures = {"CPU s": seconds * sweeps / (sweeps + WARM_UP)}
+        for name, theirs, factor in RESPONSES:
+            figures[name] = factor * float(results[theirs]["mean/value"][()])
+            figures[f"{name} error"] = factor * float(results[theirs]["mean/error"][()])
+    return figures
+
+
+@contextmanager
+def _results(
+    model: str, side: int, beta: float, algorithm: str, sweeps: int, seed: int
+) -> Iterator[tuple[h5py.Group, float]]:
+    """With the CPU seconds. The time to start the program and save is not charged."""
     job = {"LATTICE": "square lattice", "L": side, "MODEL": "spin", "local_S": 0.5}
     job |= COUPLINGS[model] | {"ALGORITHM": f"loop; {algorithm}", "T": 1 / beta, "SEED": seed}
     with tempfile.TemporaryDirectory() as folder:
         idle = _run(Path(folder, "idle"), job | {"THERMALIZATION": 0, "SWEEPS": 1})
         seconds = _run(Path(folder, "job"), job | {"THERMALIZATION": WARM_UP, "SWEEPS": sweeps})
         with h5py.File(Path(folder, "job.task1.out.h5")) as file:
-            results = file["simulation/results"]
-            found = {"energy": _read(results["Energy"], 1), "m2": _read(results[ORDER[model]], 4)}
-    figures = {"CPU s run": seconds - idle}
-    for name, estimate in found.items():
-        figures |= scaled(name, estimate, RTOL[name], seconds - idle, WARM_UP, sweeps)
-    return figures
+            yield file["simulation/results"], seconds - idle
 
 
 def _run(stem: Path, job: dict[str, Any]) -> float:
