@@ -67,13 +67,14 @@ class Integrals(NamedTuple):
 
 
 class Probes(NamedTuple):
-    """Rising times at which all spins are read, and the `pairs` of them that are multiplied.
+    """The times of all slices, of which the other estimators read those that are `shown`.
 
-    A pair names its two probes, its matrix, and where its means and its products go.
+    A pair names two slices, its matrix, where its means and its products go, and its classes.
     """
 
-    times: Float[np.ndarray, " probes"]
-    pairs: Int[np.ndarray, "pairs 5"]
+    times: Float[np.ndarray, " slices"]
+    shown: Int[np.ndarray, " shown"]
+    pairs: Int[np.ndarray, "pairs 6"]
     patterns: Float[np.ndarray, "matrices sites"]
     classes: Int[np.ndarray, "matrices sites"]
     n_origins: int
@@ -139,22 +140,25 @@ class Responses:
     def longest_lag(self) -> float:
         return max((float(matrix.times.max()) for matrix, _ in self.matrices), default=0.0)
 
-    def probes(self, time: float, margin: float, events: float) -> Probes:
+    def probes(self, slice_times: np.ndarray, time: float, margin: float, events: float) -> Probes:
         """Each lag is read from as many origins as cost less than the sweep."""
         n_sites, matrices = self._model.n_sites, [matrix for matrix, _ in self.matrices]
-        work = sum(len(m.times) * n_sites * (4 + m.n_classes / 2) for m in matrices)
+        work = sum(len(m.times) * n_sites * (2 + m.n_classes / 8) for m in matrices)
         count = int(np.clip(events / max(work, 1), 1, _MOST_ORIGINS))
-        origins, times, rows = (np.arange(count) + 0.5) / count, [np.empty((0, 2))], []
+        origins, times, rows = (np.arange(count) + 0.5) / count, [slice_times], []
         for number, (matrix, own) in enumerate(self.matrices):
             for index, lag in enumerate(matrix.times / time):
                 first = margin + origins * (1 - 2 * margin - lag * self._is_open)
-                times.append(np.stack([first, (first + lag) % 1], axis=1))
+                times.append(np.stack([first, (first + lag) % 1], axis=1).ravel())
                 products = own.start + matrix.n_classes * (1 + index * matrix.n_classes)
-                rows += [(number, own.start, products)] * count
+                rows += [(number, own.start, products, matrix.n_classes)] * count
         distinct, places = np.unique(np.concatenate(times), return_inverse=True)
         return Probes(
             distinct,
-            np.hstack([places.reshape(-1, 2), np.array(rows, int).reshape(-1, 3)]),
+            places[: len(slice_times)],
+            np.hstack(
+                [places[len(slice_times) :].reshape(-1, 2), np.array(rows, int).reshape(-1, 4)]
+            ),
             np.array([matrix.pattern for matrix in matrices], float).reshape(-1, n_sites),
             np.array([matrix.classes for matrix in matrices], np.int32).reshape(-1, n_sites),
             count,

@@ -123,14 +123,13 @@ class HostChains:
         """Take draws, which `add` folds into each chain's totals. Those come back stacked."""
         plan, time, updates = self._plan, self._time, stride * self.updates(self._time)
         times = total_times(self._plan.model, time) if self._is_tempered else np.array([time])
+        events, period = self._moves.events(time), self._moves.cluster_period(time)
         if slice_times is None:
-            slice_times = plan.slice_times(time, self._moves.events(time))
+            slice_times = plan.slice_times(time, events)
+        probes = plan.responses.probes(slice_times, time, plan.margin, events)
+        tallies, slice_times = Tallies.of(plan, probes), probes.times
         setting = self._moves.setting._replace(slice_times=slice_times)
         batch = max(_BATCH_VALUES // (len(slice_times) * plan.slice_work + nothing[:1].size), 1)
-        period, tallies, responses = self._moves.cluster_period(time), None, plan.responses
-        if responses.integrals.size or responses.matrices:
-            probes = responses.probes(time, plan.margin, self._moves.events(time))
-            tallies = Tallies(responses.integrals, probes)
 
         def work(ladder: Ladder, totals: np.ndarray, first: int, count: int) -> Ladder:
             if self._doublings is not None and not first:
@@ -142,6 +141,9 @@ class HostChains:
                 schedule = Schedule(self._steps + start * stride, sweeps, skip, period, times)
                 records = self._moves.records(size if add else 1, len(slice_times))
                 ladder = sweep(ladder, schedule, setting, *self._moves.tables, tallies, records)
+                if add and len(probes.pairs):
+                    bits, labels = (part[:, probes.shown[: part.shape[1]]] for part in records[:2])
+                    records = records._replace(bits=bits, labels=labels)
                 if add:
                     add(totals, start, records, (words(ladder.rng, size) >> 34).astype(np.int32))
             if add is None and first + count == draws:  # A warm-up's trapped worms are forgotten.

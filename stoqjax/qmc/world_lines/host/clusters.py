@@ -20,6 +20,10 @@ from stoqjax.qmc.world_lines.breakups import (
 from stoqjax.qmc.world_lines.ends import Ends
 from stoqjax.qmc.world_lines.factors import Rows
 from stoqjax.qmc.world_lines.host.paths import (
+    FIRST_BIT,
+    KINK,
+    SECOND_BIT,
+    Graphs,
     Lottery,
     Path,
     at,
@@ -30,7 +34,7 @@ from stoqjax.qmc.world_lines.host.paths import (
     value_of,
 )
 from stoqjax.qmc.world_lines.host.readings import Reading, Setting
-from stoqjax.qmc.world_lines.host.tallies import Changes, Tallies, tally
+from stoqjax.qmc.world_lines.host.tallies import Tallies, correlate, tally_clusters
 from stoqjax.runtime.sequential import (
     Counter,
     flatten,
@@ -42,9 +46,6 @@ from stoqjax.runtime.sequential import (
     uniform,
     word_at,
 )
-
-# Added to the kind of a graph that lies on a kink.
-_KINK = 16
 
 
 class Clusters(NamedTuple):
@@ -62,23 +63,13 @@ class _Events(NamedTuple):
     elements: Int[np.ndarray, " events"]
 
 
-class _Graphs(NamedTuple):
-    """In order of time. `below` and `above` are pieces whose difference in flips makes a kink."""
-
-    times: Float[np.ndarray, " graphs"]
-    elements: Int[np.ndarray, " graphs"]
-    kinds: UInt8[np.ndarray, " graphs"]
-    below: Int[np.ndarray, " graphs"]
-    above: Int[np.ndarray, " graphs"]
-
-
 class Forest(NamedTuple):
     """The pieces that the first `n_graphs` graphs join, before the ends of the time are tied.
 
     It has so many operators beside cuts, and cuts and offers beyond their means.
     """
 
-    graphs: _Graphs
+    graphs: Graphs
     n_graphs: int
     parents: Int[np.ndarray, " pieces"]
     last_bits: Int8[np.ndarray, " nodes"]
@@ -123,9 +114,9 @@ def cluster_move(
         flips[piece] = (signed(word_at(counter, parents[piece])) < 0) & (parents[piece] != fixed)
     if tallies is not None:  # noqa: SIM102
         if len(labels):
-            numbers, changes = _changes(forest.graphs, forest.n_graphs, breakups.elements, parents)
-            pinned = numbers[fixed] if fixed >= 0 else -1
-            tally(path.bits, numbers, changes, numbers.max() + 1, pinned, tallies, setting, raw)
+            graphs, count, margin = forest.graphs, forest.n_graphs, setting.margin
+            tally_clusters(graphs, count, bits, pieces, parents, fixed, tallies, margin, raw)
+            correlate(slices, labels, parents, fixed, tallies.probes, raw)
     moved, surplus = flipped(path, forest, breakups, setting.n_sites, flips)
     _name_clusters(labels, parents, fixed)
     noises = forest.spare_cuts, forest.spare_offers, surplus
@@ -156,7 +147,7 @@ def grow(
         np.empty(size, np.int32),
         np.empty(size, np.int32),
     )
-    graphs = _Graphs(np.empty(size), elements, np.empty(size, np.uint8), below, above)
+    graphs = Graphs(np.empty(size), elements, np.empty(size, np.uint8), below, above)
     bits, stops = path.bits.copy(), np.empty(len(slices) + 1, np.int64)
     kinks = _on_kinks(rng, path, breakups)
     n_events = _place(rng, offered, kinks, breakups, setting, bits, graphs, stops, slices)
@@ -199,7 +190,7 @@ def _place(
     breakups: Breakups,
     setting: Setting,
     bits: Int8[np.ndarray, " nodes"],
-    graphs: _Graphs,
+    graphs: Graphs,
     stops: Int[np.ndarray, " slices+1"],
     slices: Int8[np.ndarray, "slices sites"],
 ) -> int:
@@ -230,7 +221,7 @@ def _place(
             else:
                 bits[first], bits[second] = one ^ is_kink, other ^ is_kink
             graph_times[at(count)], graphs.elements[at(count)] = now, element
-            graphs.kinds[at(count)] = kind + _KINK * is_kink
+            graphs.kinds[at(count)] = kind + KINK * is_kink + FIRST_BIT * one + SECOND_BIT * other
             count += kind & PLACED
         stops[row] = count
         if row < len(slices):
@@ -247,7 +238,7 @@ def _pin(
     element: int,
     is_kink: int,
     bits: Int8[np.ndarray, " nodes"],
-    graphs: _Graphs,
+    graphs: Graphs,
     count: int,
 ) -> int:
     """Freeze the nodes of a WIDE element to the ghost, if it is kept. Return how many."""
@@ -269,7 +260,7 @@ def _pin(
 
 @in_place
 def _link(
-    graphs: _Graphs,
+    graphs: Graphs,
     table: Int[np.ndarray, "elements 4"],
     stops: Int[np.ndarray, " slices+1"],
     parents: Int[np.ndarray, " pieces"],
@@ -355,29 +346,9 @@ def freeze_charged(bits: np.ndarray, ghost: int, parents: Int[np.ndarray, " piec
             join(parents, site, ghost)
 
 
-@inner
-def _changes(
-    graphs: _Graphs, n_graphs: int, table: np.ndarray, clusters: Int[np.ndarray, " pieces"]
-) -> tuple[Int[np.ndarray, " pieces"], Changes]:
-    """The clusters numbered without gaps, and the graphs at which a line can enter another."""
-    numbers, count = np.empty(len(clusters), np.int32), 0
-    for piece, cluster in enumerate(clusters):
-        numbers[piece] = count
-        numbers[piece], count = numbers[at(cluster)], count + (cluster == piece)
-    groups, firsts, others = np.empty((3, n_graphs), np.int32)
-    times, is_kink, count = np.empty(n_graphs), np.empty(n_graphs, np.uint8), 0
-    for index in range(n_graphs):
-        kind, place, above = graphs.kinds[index], at(count), graphs.above[index]
-        times[place], groups[place] = graphs.times[index], table[at(graphs.elements[index]), GROUP]
-        is_kink[place], firsts[place] = kind >= _KINK, numbers[at(above)]
-        others[place] = numbers[at(above if kind & JOINS else graphs.below[index])]
-        count += kind != FREEZE
-    return numbers, Changes(times[:count], groups, is_kink, firsts, others)
-
-
 @in_place
 def _flip(
-    graphs: _Graphs,
+    graphs: Graphs,
     n_graphs: int,
     table: Int[np.ndarray, "elements 4"],
     clusters: Int[np.ndarray, " pieces"],
@@ -387,7 +358,7 @@ def _flip(
     count, doubled_excess = 0, 0
     for index in range(n_graphs):
         below, above = at(graphs.below[index]), at(graphs.above[index])
-        is_kink = signed(graphs.kinds[index] >= _KINK) ^ flips[below] ^ flips[above]
+        is_kink = signed(graphs.kinds[index] & KINK != 0) ^ flips[below] ^ flips[above]
         doubled_excess += (2 * is_kink - 1) * (clusters[below] != clusters[above])
         graphs.times[at(count)] = graphs.times[index]
         graphs.elements[at(count)] = table[at(graphs.elements[index]), GROUP]

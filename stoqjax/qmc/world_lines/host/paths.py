@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-from jaxtyping import Float, Int, Int8
+from jaxtyping import Float, Int, Int8, UInt8
 
 from stoqjax.qmc.world_lines.factors import Factors, Rows
 from stoqjax.runtime.sequential import Counter, compiled, in_place, inner, reserve, uniform, word_at
@@ -13,6 +13,8 @@ from stoqjax.runtime.sequential import Counter, compiled, in_place, inner, reser
 at = np.uintp
 # Narrow integers are widened, so that a variable keeps one type.
 signed = cast(Callable[[Any], int], np.int64)
+# Added to the kind of a graph that lies on a kink, and for each of its bits that is 1 below it.
+KINK, FIRST_BIT, SECOND_BIT = 16, 32, 64
 _SQRT_HALF_BITS = int(np.float64(0.5**0.5).view(np.int64))
 
 
@@ -22,6 +24,16 @@ class Path(NamedTuple):
     bits: Int8[np.ndarray, " nodes"]
     times: Float[np.ndarray, " kinks"]
     groups: Int[np.ndarray, " kinks"]
+
+
+class Graphs(NamedTuple):
+    """In order of time. `below` and `above` are pieces whose difference in flips makes a kink."""
+
+    times: Float[np.ndarray, " graphs"]
+    elements: Int[np.ndarray, " graphs"]
+    kinds: UInt8[np.ndarray, " graphs"]
+    below: Int[np.ndarray, " graphs"]
+    above: Int[np.ndarray, " graphs"]
 
 
 class Lottery(NamedTuple):

@@ -91,7 +91,7 @@ def sweep(
                 _record(rng, path, readings[rung], time, setting, records, row)
             if tallies is not None:  # noqa: SIM102
                 if is_read and not len(labels):
-                    tally_path(path, tallies, setting, raw)
+                    tally_path(path, bits, tallies, setting, raw)
             paths[rung] = path
         for rung in range(step % 2, len(paths) - 1, 2):
             times = schedule.total_times

@@ -1,157 +1,184 @@
 """The raw averages of responses: sums along a path, kept apart by cluster."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, Int8, UInt8
+from jaxtyping import Bool, Float, Int, Int8
 
-from stoqjax.qmc.world_lines.host.paths import Path, at
+from stoqjax.qmc.world_lines.breakups import FIRST, GROUP, JOINS, SECOND
+from stoqjax.qmc.world_lines.host.paths import FIRST_BIT, KINK, SECOND_BIT, Graphs, Path, at
 from stoqjax.qmc.world_lines.host.readings import Setting
+from stoqjax.qmc.world_lines.plan import Plan
 from stoqjax.qmc.world_lines.responses import N_MOMENTS, PER_INTEGRAL, Integrals, Probes
 from stoqjax.runtime.sequential import in_place, inner
 
 
+def _signs() -> Float[np.ndarray, "kinds 4"]:
+    """The spin that leaves less the one that enters: of either site, below and above a graph."""
+    kinds = np.arange(2 * SECOND_BIT)
+    first, second, turn = (
+        np.where(kinds & bit, -1.0, 1.0) for bit in (FIRST_BIT, SECOND_BIT, KINK)
+    )
+    others = np.where(kinds & JOINS, [second, -second * turn], [-second * turn, second])
+    return np.stack([first, others[0], -first * turn, others[1]], axis=1)
+
+
+_SIGNS = _signs()
+
+
 class Tallies(NamedTuple):
+    """`weights` are each integral's on the two sites of an element.
+
+    One that `is_conserved` is changed by no graph.
+    """
+
     integrals: Integrals
     probes: Probes
+    weights: Float[np.ndarray, "integrals elements 2"]
+    is_conserved: Bool[np.ndarray, " integrals"]
 
-
-class Changes(NamedTuple):
-    """From its time on, a group's first site is in cluster `firsts`, and its others in `others`."""
-
-    times: Float[np.ndarray, " changes"]
-    groups: Int[np.ndarray, " changes"]
-    is_kink: UInt8[np.ndarray, " changes"]
-    firsts: Int[np.ndarray, " changes"]
-    others: Int[np.ndarray, " changes"]
-
-
-class _Lines(NamedTuple):
-    """Each site's spin and cluster, and the time since which it has had them."""
-
-    spins: Float[np.ndarray, " sites"]
-    clusters: Int[np.ndarray, " sites"]
-    since: Float[np.ndarray, " sites"]
-
-
-@inner
-def tally_path(path: Path, tallies: Tallies, setting: Setting, raw: np.ndarray) -> None:
-    """The whole path as one cluster."""
-    zeros = np.zeros(max(len(path.times), setting.n_sites), np.int32)
-    changes = Changes(path.times, path.groups, np.ones(len(path.times), np.uint8), zeros, zeros)
-    tally(path.bits, zeros, changes, 1, -1 if setting.is_even else 0, tallies, setting, raw)
+    @classmethod
+    def of(cls, plan: Plan, probes: Probes) -> "Tallies | None":
+        (fields, hops), model = plan.responses.integrals, plan.model
+        if not (plan.responses.integrals.size or len(probes.pairs)):
+            return None
+        first, second, group = plan.breakups.elements[:, [FIRST, SECOND, GROUP]].T
+        on_sites = np.pad(fields, ((0, 1), (0, 0))).T
+        on_groups = np.pad(hops, ((0, 1), (0, 0))).T.take(group, axis=1, mode="wrap") / 2
+        weights = np.concatenate(
+            [
+                np.stack([on_sites[:, first], on_sites[:, second] * (first != second)], axis=2),
+                np.stack([on_groups, 0 * on_groups], axis=2),
+            ]
+        )
+        is_level = ~np.ptp(fields[model.bonds.pairs[model.bonds.flips]], axis=1).any(axis=0)
+        is_conserved = np.pad(is_level & model.keeps_ones, (0, hops.shape[1]))
+        return cls(plan.responses.integrals, probes, np.ascontiguousarray(weights), is_conserved)
 
 
 @inner
-def tally(
-    bits: Int8[np.ndarray, " nodes"],
-    clusters: Int[np.ndarray, " nodes"],
-    changes: Changes,
-    n_clusters: int,
+def tally_clusters(
+    graphs: Graphs,
+    n_graphs: int,
+    last_bits: Int8[np.ndarray, " nodes"],
+    last_pieces: Int[np.ndarray, " nodes"],
+    clusters: Int[np.ndarray, " pieces"],
     fixed: int,
     tallies: Tallies,
-    setting: Setting,
+    margin: float,
     raw: Float[np.ndarray, " raw"],
 ) -> None:
-    """`bits` and `clusters` are those at time 0. Cluster `fixed` cannot flip, unless it is -1."""
-    (integrals, probes), n_sites = tallies, setting.n_sites
-    lines = _Lines(np.empty(n_sites), np.empty(n_sites, np.int32), np.zeros(n_sites))
-    for site in range(n_sites):
-        lines.spins[site], lines.clusters[site] = 1 - 2 * bits[site], clusters[site]
-    sums = np.zeros((integrals.fields.shape[1] + integrals.hops.shape[1], n_clusters, 2))
-    spins = np.empty((len(probes.times), n_sites), np.int8)
-    seen, done = np.empty((len(probes.times), n_sites), np.int32), 0
-    for probe, stop in enumerate(probes.times):
-        done = _follow(lines, changes, done, stop, integrals, setting, sums)
-        for site in range(n_sites):
-            spins[probe, site], seen[probe, site] = lines.spins[site], lines.clusters[site]
-    _follow(lines, changes, done, 2.0, integrals, setting, sums)
-    for site in range(n_sites):
-        _integrate(lines, site, 1.0, integrals.fields, setting.margin, sums)
-    for index in range(len(sums)):
-        first, product, window = N_MOMENTS + PER_INTEGRAL * index, 0.0, 1 - 2 * setting.margin
-        for cluster in range(n_clusters):
-            product += sums[index, cluster, 0] * sums[index, cluster, 1]
-        raw[first + 2] = product / window
+    """Integrals by parts: the value at the end, plus each change times its time.
+
+    Cluster `fixed` cannot flip, unless it is -1.
+    """
+    fields = tallies.integrals.fields
+    for index, weights in enumerate(tallies.weights):
+        whole, is_field = np.zeros(len(clusters)), index < fields.shape[1]
+        count = 0 if tallies.is_conserved[index] else n_graphs
+        for site in range(len(fields) * is_field):
+            value = fields[site, index] * (1 - 2 * last_bits[site])
+            whole[at(clusters[at(last_pieces[site])])] += value
+        inside = whole.copy() if margin else whole
+        _add_changes(graphs, count, clusters, weights, is_field, 0.0, whole)
+        if margin:
+            _add_changes(graphs, count, clusters, weights, is_field, margin, inside)
+        first, even, odd = N_MOMENTS + PER_INTEGRAL * index, 0.0, 0.0
+        for cluster in range(1, len(whole), 2):
+            even += inside[cluster - 1] * whole[cluster - 1]
+            odd += inside[cluster] * whole[cluster]
+        raw[first + 2] = even + odd + inside[-1] * whole[-1] * (len(whole) & 1)
         if fixed >= 0:
-            raw[first], raw[first + 1] = sums[index, fixed, 0] / window, sums[index, fixed, 1]
-    if len(probes.pairs):
-        _correlate(spins, seen, n_clusters, fixed, probes, raw)
+            raw[first], raw[first + 1] = inside[fixed], whole[fixed]
 
 
 @in_place
-def _follow(
-    lines: _Lines,
-    changes: Changes,
-    index: int,
-    stop: float,
-    integrals: Integrals,
-    setting: Setting,
-    sums: Float[np.ndarray, "integrals clusters 2"],
-) -> int:
-    """Take the changes from this one up to a time, and return the next."""
-    (fields, hops), (starts, sites), margin = integrals, setting.sites, setting.margin
-    while index < len(changes.times) and changes.times[at(index)] < stop:
-        now, group = changes.times[at(index)], at(changes.groups[at(index)])
-        sign, cluster = 1.0 - 2 * changes.is_kink[at(index)], changes.firsts[at(index)]
-        first, is_inside = at(sites[at(starts[group])]), (margin < now) & (now < 1 - margin)
-        for axis in range(hops.shape[1]):
-            step, row = hops[group, axis] * lines.spins[first] / 2, at(fields.shape[1] + axis)
-            sums[row, at(lines.clusters[first]), 0] -= step * is_inside
-            sums[row, at(lines.clusters[first]), 1] -= step
-            sums[row, at(cluster), 0] += step * sign * is_inside
-            sums[row, at(cluster), 1] += step * sign
-        for item in range(starts[group], starts[group + at(1)]):
-            site = at(sites[at(item)])
-            _integrate(lines, site, now, fields, margin, sums)
-            lines.spins[site] *= sign
-            lines.clusters[site], cluster = cluster, changes.others[at(index)]
-        index += 1
-    return index
-
-
-@in_place
-def _integrate(
-    lines: _Lines, site: Any, now: float, fields: np.ndarray, margin: float, sums: np.ndarray
+def _add_changes(
+    graphs: Graphs,
+    count: int,
+    clusters: Int[np.ndarray, " pieces"],
+    weights: Float[np.ndarray, "elements 2"],
+    is_field: bool,
+    margin: float,
+    sums: Float[np.ndarray, " pieces"],
 ) -> None:
-    since, lines.since[site] = lines.since[site], now
-    inside = max(min(now, 1 - margin) - max(since, margin), 0.0)
-    for index in range(fields.shape[1]):
-        value = fields[site, index] * lines.spins[site]
-        sums[index, at(lines.clusters[site]), 0] += value * inside
-        sums[index, at(lines.clusters[site]), 1] += value * (now - since)
+    for index in range(count):
+        element, kind = at(graphs.elements[index]), at(graphs.kinds[index])
+        share = _share(graphs.times[index], is_field, margin)
+        first, second = share * weights[element, 0], share * weights[element, 1]
+        below, above = at(clusters[at(graphs.below[index])]), at(clusters[at(graphs.above[index])])
+        sums[below] += first * _SIGNS[kind, 0] + second * _SIGNS[kind, 1]
+        sums[above] += first * _SIGNS[kind, 2] + second * _SIGNS[kind, 3]
+
+
+@in_place
+def _share(time: float, is_field: bool, margin: float) -> float:
+    """For a field, the part of the window before this time. For a hop, its weight in the window."""
+    scale = 1 / (1 - 2 * margin)
+    if is_field:
+        return min(max((time - margin) * scale, 0.0), 1.0)
+    return scale * ((margin <= time) & (time <= 1 - margin))
 
 
 @inner
-def _correlate(
-    spins: Int8[np.ndarray, "probes sites"],
-    clusters: Int[np.ndarray, "probes sites"],
-    n_clusters: int,
+def tally_path(
+    path: Path, slices: np.ndarray, tallies: Tallies, setting: Setting, raw: np.ndarray
+) -> None:
+    """The whole path as one cluster."""
+    pieces, fixed = np.zeros(slices.shape, np.int32), -1 if setting.is_even else 0
+    correlate(slices, pieces, pieces[0], fixed, tallies.probes, raw)
+    (fields, hops), (starts, sites) = tallies.integrals, setting.sites
+    for index in range(len(tallies.weights)):
+        bits, inside, whole, is_field = path.bits.copy(), 0.0, 0.0, index < fields.shape[1]
+        for kink, group in enumerate(path.groups):
+            step = 0.0
+            for site in sites[starts[group] : starts[group + 1]]:
+                if is_field:
+                    step += fields[site, index] * (2 - 4 * bits[site])
+                else:  # The two bits differ, so the later one tells the direction.
+                    step = hops[group, index - fields.shape[1]] * (1 - 2 * bits[site])
+                bits[site] ^= 1
+            inside += step * _share(path.times[kink], is_field, setting.margin)
+            whole += step * _share(path.times[kink], is_field, 0.0)
+        for site in range(len(fields) * is_field):
+            value = fields[site, index] * (1 - 2 * bits[site])
+            inside, whole = inside + value, whole + value
+        first = N_MOMENTS + PER_INTEGRAL * index
+        raw[first + 2] = inside * whole
+        if not setting.is_even:
+            raw[first], raw[first + 1] = inside, whole
+
+
+@inner
+def correlate(
+    bits: Int8[np.ndarray, "slices sites"],
+    pieces: Int[np.ndarray, "slices sites"],
+    clusters: Int[np.ndarray, " pieces"],
     fixed: int,
     probes: Probes,
-    raw: np.ndarray,
+    raw: Float[np.ndarray, " raw"],
 ) -> None:
-    n_sites, share = spins.shape[1], 1 / probes.n_origins
-    sizes = np.zeros(len(probes.classes), np.int64)
-    for matrix, classes in enumerate(probes.classes):
-        for own in classes:
-            sizes[matrix] = max(sizes[matrix], own + 1)
-    # A cluster's sums at the second probe lie in the row of its first site there.
-    rows, sums = np.full(n_clusters, -1, np.int32), np.empty((n_sites, sizes.max()))
-    for one, other, matrix, means, products in probes.pairs:
-        pattern, classes, size = probes.patterns[matrix], probes.classes[matrix], sizes[matrix]
+    n_sites, share, widest = bits.shape[1], 1 / probes.n_origins, 0
+    for pair in range(len(probes.pairs)):
+        widest = max(widest, probes.pairs[pair, -1])
+    # A cluster's sums on the second slice lie in the row of its first site there.
+    rows, sums = np.full(len(clusters) * (widest > 0), -1, np.int32), np.empty((n_sites, widest))
+    for one, other, matrix, means, products, size in probes.pairs:
+        pattern, classes = probes.patterns[matrix], probes.classes[matrix]
         for site in range(n_sites):
-            cluster, value = at(clusters[other, site]), pattern[site] * spins[other, site]
-            if rows[cluster] < 0:
-                rows[cluster] = site
+            cluster = clusters[at(pieces[other, site])]
+            value = pattern[site] * (1 - 2 * bits[other, site])
+            if rows[at(cluster)] < 0:
+                rows[at(cluster)] = site
                 for own in range(size):
                     sums[site, own] = 0.0
-            sums[at(rows[cluster]), at(classes[site])] += value
-            raw[means + classes[site]] += share / 2 * value * (clusters[other, site] == fixed)
+            sums[at(rows[at(cluster)]), at(classes[site])] += value
+            raw[at(means + classes[site])] += share / 2 * value * (cluster == fixed)
         for site in range(n_sites):
-            row, value = rows[at(clusters[one, site])], share * pattern[site] * spins[one, site]
-            raw[means + classes[site]] += value / 2 * (clusters[one, site] == fixed)
+            cluster = clusters[at(pieces[one, site])]
+            row, value = rows[at(cluster)], share * pattern[site] * (1 - 2 * bits[one, site])
+            raw[at(means + classes[site])] += value / 2 * (cluster == fixed)
             for own in range(size if row >= 0 else 0):
                 raw[at(products + size * classes[site] + own)] += value * sums[at(row), own]
         for site in range(n_sites):
-            rows[at(clusters[other, site])] = -1
+            rows[at(clusters[at(pieces[other, site])])] = -1
