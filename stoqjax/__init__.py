@@ -53,11 +53,14 @@ if TYPE_CHECKING:
     from stoqjax import io
     from stoqjax import plot as plot
     from stoqjax.ground import (
+        Crossing,
         GroundState,
         Measurement,
+        Scan,
         ground_state,
         ground_state_size,
         measure,
+        scan,
         shots,
     )
     from stoqjax.variational import FittedState, fit_ground_state, tune_steps
@@ -68,6 +71,7 @@ __all__ = [
     "RBM",
     "BoltzmannMachine",
     "Circuit",
+    "Crossing",
     "Estimate",
     "Fit",
     "FittedState",
@@ -81,6 +85,7 @@ __all__ = [
     "NotStoquastic",
     "PositiveOperator",
     "Samples",
+    "Scan",
     "Sector",
     "StoqjaxError",
     "TooLarge",
@@ -111,6 +116,7 @@ __all__ = [
     "rydberg",
     "sample",
     "save",
+    "scan",
     "shots",
     "square",
     "sublattices",

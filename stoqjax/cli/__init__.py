@@ -12,7 +12,7 @@ import click
 
 from stoqjax.errors import StoqjaxError
 
-_COMMANDS = ("convert", "fit", "ground-state", "logz", "qpu", "sample")
+_COMMANDS = ("convert", "fit", "ground-state", "logz", "qpu", "sample", "scan")
 _INTERRUPTED = 130
 # The readers' keywords, as their messages name them. Each is also an option.
 _KEYWORD = re.compile(

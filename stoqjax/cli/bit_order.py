@@ -12,9 +12,17 @@ from stoqjax.errors import InvalidInput
 from stoqjax.io.pauli_text import UNKNOWN_ORDER
 from stoqjax.io.text import BitOrder
 from stoqjax.quantum import Hamiltonian, Sector
-from stoqjax.quantum.observables import Observable, Order
+from stoqjax.quantum.observables import Derived, Observable, Order
+from stoqjax.quantum.properties import (
+    FidelitySusceptibility,
+    Gap,
+    SpecificHeat,
+    Susceptibility,
+    TimeCorrelation,
+)
 
 _Found = TypeVar("_Found")
+_PATTERNED = (Order, Susceptibility, TimeCorrelation)
 
 
 def read_problem(
@@ -52,8 +60,14 @@ def _if_needed(read: Callable[[BitOrder], _Found], order: BitOrder) -> _Found:
 
 
 def _are_mirrored(one: Observable, other: Observable, n_sites: int) -> bool:
-    if isinstance(one, Order) and isinstance(other, Order):
-        signs = (1,) if one.power % 2 else (1, -1)
+    if isinstance(one, Gap | SpecificHeat):
+        return True
+    if isinstance(one, Derived) and isinstance(other, Derived):
+        return all(_are_mirrored(part, other.parts[n], n_sites) for n, part in one.parts.items())
+    if isinstance(one, FidelitySusceptibility) and isinstance(other, FidelitySusceptibility):
+        one, other = one.perturbation, other.perturbation
+    if isinstance(one, _PATTERNED) and isinstance(other, _PATTERNED):
+        signs = (1,) if isinstance(one, Order) and one.power % 2 else (1, -1)
         return any(np.array_equal(sign * one.pattern[::-1], other.pattern) for sign in signs)
     one, other = (part.hamiltonian if isinstance(part, Sector) else part for part in (one, other))
     if not isinstance(one, Hamiltonian) or not isinstance(other, Hamiltonian):

@@ -35,7 +35,7 @@ MODELS = {
     ),
 }
 _SHAPE = ("lattice", "kind", "periodic", "boundaries")
-_NUMBERS = {
+NUMBERS = {
     "--field": "Transverse field of tfim; default 1.",
     "--coupling": "Coupling of tfim or xxz; default 1.",
     "--rung-coupling": "Coupling between legs or layers; default: --coupling.",
@@ -48,7 +48,7 @@ _NUMBERS = {
     "--cutoff": "Atoms further apart do not interact; default: all do.",
     "--spacing": "Distance of neighbouring atoms on a lattice; default 1.",
 }
-OPTIONS = [
+SHAPE_OPTIONS = [
     click.Option(["--lattice"], metavar="SIDES", help="Unit cells, such as 10, 12x12 or 4x4x4."),
     click.Option(
         ["--kind"], type=click.Choice(KINDS, case_sensitive=False), help="Default: square."
@@ -56,8 +56,25 @@ OPTIONS = [
     click.Option(["--periodic"], is_flag=True, help="Join opposite sides; the default is open."),
     click.Option(["--boundaries"], metavar="WORDS", help="One a side, such as periodic,open."),
     click.Option(["--positions"], type=FILE, help="Atoms of rydberg: coordinates, one row each."),
-    *(click.Option([flag], type=float, help=text) for flag, text in _NUMBERS.items()),
 ]
+OPTIONS = [*SHAPE_OPTIONS, *(click.Option([f], type=float, help=t) for f, t in NUMBERS.items())]
+_OF_BONDS = ("coupling", "anisotropy")
+DISORDERED = (*_OF_BONDS, "field", "longitudinal", "staggered", "rabi", "detuning")
+
+
+class Disorder(NamedTuple):
+    """Options that are drawn for each site or bond, evenly within `widths` of their values."""
+
+    widths: dict[str, float]
+    rng: np.random.Generator
+
+    def drawn(self, parameters: dict[str, Any], n_sites: int, n_bonds: int) -> dict[str, Any]:
+        found = dict(parameters)
+        for name, rng in zip(DISORDERED, self.rng.spawn(len(DISORDERED)), strict=True):
+            if name in self.widths:
+                shifts = rng.uniform(-1, 1, n_bonds if name in _OF_BONDS else n_sites)
+                found[name] = found.get(name, 0.0) + self.widths[name] * shifts
+        return found
 
 
 def take_settings(options: dict[str, Any]) -> dict[str, Any]:
@@ -68,24 +85,31 @@ def take_settings(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def build_model(name: str, given: dict[str, Any]) -> tuple[Hamiltonian, "nx.Graph | None", str]:
-    """The model, its lattice if it has one, and a title that states every setting."""
+def build_model(
+    name: str, given: dict[str, Any], disorder: Disorder | None = None
+) -> tuple[Hamiltonian, "nx.Graph | np.ndarray", str]:
+    """The model, its lattice or else its positions, and a title that states every setting."""
     build, defaults, optional = MODELS[name]
-    if foreign := [key for key in given if key not in (*_SHAPE, *defaults, *optional)]:
+    named = [*given, *(disorder.widths if disorder else ())]
+    if foreign := [key for key in named if key not in (*_SHAPE, *defaults, *optional)]:
         raise click.UsageError(f"--{foreign[0].replace('_', '-')} does not apply to {name}")
     numbers = defaults | {key: value for key, value in given.items() if isinstance(value, float)}
     stated = [f"{key.replace('_', ' ')} {value:g}" for key, value in numbers.items()]
     if path := given.get("positions"):
         if clash := [key for key in (*_SHAPE, "spacing") if key in given]:
             raise click.UsageError(f"--positions places every atom; drop --{clash[0]}")
-        return build(_read_positions(path), **numbers), None, ", ".join([f"{name} {path}", *stated])
+        points = _read_positions(path)
+        numbers = disorder.drawn(numbers, len(points), 0) if disorder else numbers
+        return build(points, **numbers), points, ", ".join([f"{name} {path}", *stated])
     graph, shape = _lattice(given, numbers.pop("spacing", 1.0))
-    parameters: dict[str, float | list[float]] = dict(numbers)
+    parameters: dict[str, Any] = dict(numbers)
     if (rung := parameters.pop("rung_coupling", None)) is not None:
         if given.get("kind") not in ("ladder", "bilayer"):
             raise click.UsageError("--rung-coupling needs --kind ladder or --kind bilayer")
         is_rung = [first[-1] != second[-1] for first, second in graph.edges]
-        parameters["coupling"] = np.where(is_rung, rung, numbers["coupling"]).tolist()
+        parameters["coupling"] = np.where(is_rung, rung, numbers["coupling"])
+    if disorder:
+        parameters = disorder.drawn(parameters, len(graph), len(graph.edges))
     return build(graph, **parameters), graph, ", ".join([f"{name} {shape}", *stated])
 
 

@@ -1,0 +1,213 @@
+"""Where the curves of different sizes cross."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from numpy.polynomial import polynomial
+
+from stoqjax.errors import NotConverged
+from stoqjax.runtime.random import generator
+from stoqjax.stats import Estimate
+from stoqjax.stats.resampling import beyond_noise
+from stoqjax.storage import storable
+
+_REPLICAS, _NEWTON_STEPS, _DEGREE = 2000, 12, 3
+# Two curves are apart where they differ by so many errors. A second crossing needs more.
+_APART, _CLEARLY_APART = 3.0, 4.0
+# Crossings approach their limit as L**-(1/nu + omega). Four sizes can show a slower approach.
+_POWERS = np.linspace(2, 0.25, 36)
+
+
+@storable
+@dataclass(frozen=True, repr=False)
+class Crossing:
+    """Where the two largest sizes cross, in the parameter `along`, and the `height` there.
+
+    `error` joins `noise`, `interpolation` and `drift`, which is None with only two sizes. `pairs`
+    holds the crossing of each size with the next, whose errors have no drift.
+    """
+
+    along: str
+    size: str
+    value: float
+    error: float
+    noise: float
+    interpolation: float
+    drift: float | None
+    height: Estimate
+    pairs: dict[tuple[float, float], Estimate]
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        drift = "unknown with two sizes" if self.drift is None else f"{self.drift:.2g}"
+        parts = f"noise {self.noise:.2g}, interpolation {self.interpolation:.2g}, drift {drift}"
+        lines = [f"  {self.size} = {a:g} and {b:g}: {x}" for (a, b), x in self.pairs.items()]
+        found = Estimate(self.value, self.error)
+        return "\n".join([f"crossing at {self.along} = {found} ({parts})", *lines])
+
+
+class Curves(NamedTuple):
+    """With `x` and `sizes` ascending. `shares` are the parts of the errors by disorder sample."""
+
+    along: str
+    size: str
+    x: Float[np.ndarray, " x"]
+    sizes: list[float]
+    values: Float[np.ndarray, "sizes x"]
+    errors: Float[np.ndarray, "sizes x"]
+    shares: Float[np.ndarray, "sizes x samples"]
+
+    def replicas(self) -> Float[np.ndarray, "sizes x replicas"]:
+        """The values, and then resampled copies. A disorder sample moves all its points at once."""
+        rng = generator(np.zeros(2, np.uint32))
+        with np.errstate(invalid="ignore"):
+            rest = np.sqrt(np.maximum(self.errors**2 - np.sum(self.shares**2, axis=2), 0))
+            moves = self.shares @ rng.standard_normal((self.shares.shape[2], _REPLICAS))
+            moves += rest[..., None] * rng.standard_normal(moves.shape)
+        moves[..., 0] = 0 * moves[..., 0]
+        return self.values[..., None] + moves
+
+
+class Unresolved(NotConverged):
+    """Errors may hide a crossing, which points at `values` to a smaller `error` might show."""
+
+    values: list[float]
+    error: float
+
+
+class Pair(NamedTuple):
+    """The crossing of two curves in each replica, and the slope of their difference."""
+
+    roots: Float[np.ndarray, " replicas"]
+    heights: Float[np.ndarray, " replicas"]
+    slope: float
+    height_slope: float
+    interpolation: float
+
+    @property
+    def noise(self) -> float:
+        return float(self.roots.std())
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate(float(self.roots[0]), math.hypot(self.noise, self.interpolation))
+
+
+def pairs_of(curves: Curves) -> list[Pair]:
+    """Of each size with the next."""
+    replicas, found = curves.replicas(), []
+    for first, (a, b) in enumerate(itertools.pairwise(curves.sizes)):
+        is_known = np.isfinite(both := replicas[first : first + 2]).all(axis=(0, 2))
+        names = f"the curves of {curves.size} = {a:g} and {b:g}", curves.along
+        found.append(_pair(curves.x[is_known], both[:, is_known], *names))
+    return found
+
+
+def crossing_of(curves: Curves) -> Crossing:
+    pairs, sizes = pairs_of(curves), list(itertools.pairwise(curves.sizes))
+    last, drift = pairs[-1], _drift(pairs, np.sqrt(np.prod(sizes, axis=1))) if pairs[1:] else None
+    height_error = math.hypot(last.heights.std(), last.height_slope * last.interpolation)
+    return Crossing(
+        curves.along,
+        curves.size,
+        last.estimate.value,
+        math.hypot(last.estimate.error, drift or 0),
+        last.noise,
+        last.interpolation,
+        drift,
+        Estimate(float(last.heights[0]), height_error),
+        {both: pair.estimate for both, pair in zip(sizes, pairs, strict=True)},
+    )
+
+
+def _drift(pairs: list[Pair], sizes: np.ndarray) -> float:
+    """What is left to go, if the last step between crossings goes on as a power of the size."""
+    steps = np.diff([pair.roots for pair in pairs], axis=0)
+    step, noise, power = steps[:, 0], steps.std(axis=1), _POWERS[0]
+    if len(step) > 1 and step[-1] * step[-2] > 0 and (abs(step) > 2 * noise)[-2:].all():
+        falls = np.diff(sizes[None, -3:] ** -_POWERS[:, None], axis=1)
+        power = _POWERS[np.abs(falls[:, 1] / falls[:, 0] - step[-1] / step[-2]).argmin()]
+    return float(beyond_noise(step[-1], noise[-1], 0) / ((sizes[-1] / sizes[-2]) ** power - 1))
+
+
+def _pair(x: np.ndarray, both: Float[np.ndarray, "2 x replicas"], names: str, along: str) -> Pair:
+    """Polynomials through the points that enclose the crossing, and one more on each side."""
+    if len(x) < 2:
+        raise NotConverged(f"{names} share fewer than two points that did not fail")
+    difference = both[1] - both[0]
+    errors = np.maximum(difference.std(axis=1), 1e-12 * np.abs(both[..., 0]).max() + 1e-300)
+    left, right = _bracket(x, difference[:, 0], errors, names, along)
+    width, weights = x[right] - x[left], 1 / np.hypot(errors, 1e-6 * np.abs(difference[:, 0]).max())
+    t = (x - x[left]) / width
+
+    def fit(first: int, last: int, degree: int) -> Float[np.ndarray, "powers 2 replicas"]:
+        own = slice(max(first, 0), last + 1)
+        design = polynomial.polyvander(t[own], min(degree, len(t[own]) - 1))
+        inverse = np.linalg.pinv(design * weights[own, None]) * weights[None, own]
+        return np.einsum("px,cxr->pcr", inverse, both[:, own])
+
+    first, last = max(left - 1, 0), min(right + 1, len(x) - 1)
+    fitted = fit(first, last, _DEGREE + (right - left > 1))
+    gap, degree = fitted[:, 1] - fitted[:, 0], len(fitted) - 1
+    places = np.linspace(0, 1, 257)
+    roots = np.full(gap.shape[1], places[np.abs(polynomial.polyval(places, gap[:, 0])).argmin()])
+    for _ in range(_NEWTON_STEPS):
+        slopes = polynomial.polyval(roots, polynomial.polyder(gap), tensor=False)
+        steps = polynomial.polyval(roots, gap, tensor=False) / np.where(slopes, slopes, np.inf)
+        roots = np.clip(roots - steps, -0.5, 1.5)
+    # Each curve is judged alone. On a coarse grid their difference can look smooth by chance.
+    others = [fit(left - 2, right + 2, degree + 2)] * (left > 1 or right < len(x) - 2)
+    if last - first > degree:
+        others.append(fit(first, last, degree + 1))
+    elif degree > 1:
+        ends = [(first + 1, last), (first, last - 1)]
+        others += [
+            fit(a, b, degree - 1) for a, b in ends if t[a] <= np.clip(roots[0], 0, 1) <= t[b]
+        ]
+    changes = [
+        polynomial.polyval(roots[0], o) - polynomial.polyval(roots[0], fitted) for o in others
+    ]
+    shifts = [np.hypot(*beyond_noise(c[:, 0], 1.5 * c.std(axis=1), 0)) for c in changes]
+    slope = max(abs(slopes[0]), 1e-300)
+    interpolation = min(max(shifts, default=slope) / slope, max(roots[0], 1 - roots[0]) / 2)
+    mean = fitted.mean(axis=1)
+    return Pair(
+        x[left] + width * roots,
+        polynomial.polyval(roots, mean, tensor=False),
+        float(slope / width),
+        float(polynomial.polyval(roots[0], polynomial.polyder(mean[:, 0])) / width),
+        float(width * interpolation),
+    )
+
+
+def _bracket(
+    x: np.ndarray, difference: np.ndarray, errors: np.ndarray, names: str, along: str
+) -> tuple[int, int]:
+    """The nearest points on each side at which the curves are apart."""
+    scores, span = difference / errors, f"between {along} = {x[0]:g} and {x[-1]:g}"
+    for least in (_APART, _CLEARLY_APART):
+        apart = np.flatnonzero(np.abs(scores) >= least).tolist()
+        found = [(a, b) for a, b in itertools.pairwise(apart) if scores[a] * scores[b] < 0]
+        if len(found) == 1:
+            return found[0]
+    if found:
+        listed = ", ".join(f"{x[a]:g} to {x[b]:g}" for a, b in found)
+        raise NotConverged(f"{names} cross {len(found)} times, at {along} = {listed}; select one")
+    if (is_near := np.abs(scores) < _APART).any():
+        error = Unresolved(
+            f"{names} do not cross {span} by more than their errors; widen or move the range, "
+            "add points, or ask for smaller errors"
+        )
+        # The other side of a crossing would begin within a step or two of where the curves meet.
+        is_close = np.convolve(is_near[1:] != is_near[:-1], np.ones(3))[1:-1] > 0
+        is_open = (is_close & (is_near[1:] | is_near[:-1])) | is_near.all()
+        error.values = ((x[1:] + x[:-1]) / 2)[is_open].tolist()
+        error.error = float(np.median(errors[is_near]) / math.sqrt(2))
+        raise error
+    raise NotConverged(f"{names} do not cross {span}; widen or move the range")

@@ -1,0 +1,157 @@
+"""Points side by side, on threads that share the cores and are dealt the devices."""
+
+import contextvars
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import jax
+
+from stoqjax.arrays import positive_number
+from stoqjax.errors import NotSaved
+from stoqjax.ground.deriving import run_and_derive
+from stoqjax.ground.measurement import _able, _first_to_succeed, _problem, _ranked
+from stoqjax.ground.methods.protocol import Method
+from stoqjax.ground.result import Measurement
+from stoqjax.quantum.statevector import one_thread
+from stoqjax.runtime import devices
+from stoqjax.runtime.hardware import hardware
+from stoqjax.runtime.runner import Runner
+
+# A point that fills a device by itself leaves gaps while the host decides, which others fill.
+_HEAVY_ON_CPU, _HEAVY_ON_CARD = 2, 4
+_POLL_SECONDS = 0.2
+# A new thread would not see what the caller has set with these.
+_SETTINGS = (
+    "debug_nans",
+    "default_matmul_precision",
+    "default_prng_impl",
+    "enable_x64",
+    "numpy_dtype_promotion",
+    "numpy_rank_promotion",
+    "threefry_partitionable",
+)
+
+Outcome = Measurement | Exception
+# The arguments of `measure`, and what takes its outcome.
+Job = tuple[dict[str, Any], Callable[[Outcome], None]]
+
+
+class _Stopped(BaseException):
+    """Ends a point's run, and is no failure of that point."""
+
+
+class _Watched(Runner):
+    """Calls `watch` between two chunks."""
+
+    def __init__(self, limit: float, watch: Callable[[], None]) -> None:
+        super().__init__(limit)
+        self._watch = watch
+
+    def spend(self, work: float) -> None:
+        super().spend(work)
+        self._watch()
+
+
+class Workers:
+    """Jobs are read, their outcomes taken, and `attend` is called, in the calling thread alone.
+
+    Several hosts, or more devices than points, work on one point at a time as `measure` does.
+    """
+
+    def __init__(self, n_points: int, most: int | None, attend: Callable[[], None]) -> None:
+        is_joint = devices.host_count() > 1 or devices.device_count() > n_points
+        self._devices: list[jax.Device | None] = [jax.default_device.value]
+        if devices.device_count() > 1 and not is_joint:
+            self._devices = list(jax.local_devices())
+        heavy = _HEAVY_ON_CPU if hardware().is_cpu else _HEAVY_ON_CARD
+        heavy *= 1 if hardware().is_cpu else len(self._devices)
+        usual = max(hardware().cores, 1 if hardware().is_cpu else heavy)
+        self._count = 1 if is_joint else min(most or usual, n_points)
+        self._heavy = threading.Semaphore(heavy)
+        self._attend, self._stop = attend, threading.Event()
+
+    def run(self, jobs: Iterable[Job]) -> None:
+        if self._count > 1:
+            # The limit on BLAS is the process's, so threads that each set it would undo each other.
+            with one_thread():
+                self._side_by_side(iter(jobs))
+            return
+        for arguments, take in jobs:
+            with jax.default_device(self._devices[0]):
+                take(self._outcome(arguments, self._attend))
+            self._attend()
+
+    def _side_by_side(self, jobs: Iterator[Job]) -> None:
+        settings = {name: getattr(jax, name).value for name in _SETTINGS}
+        seats, running = queue.SimpleQueue[jax.Device | None](), dict[Future, Callable]()
+        for seat in range(self._count):
+            seats.put(self._devices[seat % len(self._devices)])
+
+        def work(arguments: dict[str, Any]) -> Outcome:
+            try:
+                with _configured(settings | {"default_device": (device := seats.get())}):
+                    return self._outcome(arguments, self._check)
+            finally:
+                seats.put(device)
+
+        pool = ThreadPoolExecutor(self._count)
+        try:
+            while True:
+                while len(running) < 2 * self._count and (job := next(jobs, None)):
+                    running[pool.submit(contextvars.copy_context().run, work, job[0])] = job[1]
+                if not running:
+                    return
+                for done in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+                    running[done](done.result())
+                    del running[done]
+                self._attend()
+        except BaseException:
+            self._stop.set()
+            raise
+        finally:
+            try:
+                pool.shutdown(cancel_futures=True)
+            finally:
+                for future, take in running.items():
+                    if future.done() and not future.cancelled() and not future.exception():
+                        take(future.result())
+
+    def _check(self) -> None:
+        if self._stop.is_set():
+            raise _Stopped
+
+    def _outcome(self, arguments: dict[str, Any], watch: Callable[[], None]) -> Outcome:
+        try:
+            return self._measure(watch, **arguments)
+        except NotSaved:
+            raise
+        except Exception as error:
+            return error
+
+    def _measure(
+        self, watch: Callable[[], None], rtol: Any, atol: Any, max_updates: float, **given: Any
+    ) -> Measurement:
+        limit, problem = positive_number(max_updates, "max_updates"), _problem(**given)
+        tolerances = problem.observables.tolerances(rtol, atol)
+        ranked = _ranked(_able(problem), problem.method, lambda m: m.forecast(problem, tolerances))
+
+        def run(method: Method, runner: Runner) -> Measurement:
+            # Chains take every core, and a large state vector much of the memory.
+            with nullcontext() if ranked[0][0] == 0 or method.name == "mps" else self._heavy:
+                self._check()
+                return run_and_derive(method, runner, problem, tolerances)
+
+        return _first_to_succeed(ranked, run, lambda: _Watched(limit, watch))
+
+
+@contextmanager
+def _configured(settings: dict[str, Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in settings.items():
+            if getattr(jax, name).value != value:
+                stack.enter_context(getattr(jax, name)(value))
+        yield
