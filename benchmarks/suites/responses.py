@@ -9,19 +9,19 @@ import numpy as np
 from benchmarks import qmc
 from benchmarks.runs import Run
 
-SIDE, SWEEPS = 16, 32768
+SIDE, SWEEPS, CALLS = 16, 32768, 3
 NAMES = "stiffness", "susceptibility", "staggered susceptibility", "specific heat"
 # By beta in Pauli units: about the errors that ALPS reaches in so many sweeps.
 ERRORS = {
-    0.5: (5e-4, 4e-4, 0.015, 0.02),
-    1.0: (3e-3, 3e-4, 0.12, 0.04),
-    4.0: (2e-3, 4e-4, 0.5, 0.2),
+    0.5: (1e-3, 1.5e-4, 0.02, 0.02),
+    1.0: (3e-3, 2.4e-4, 0.12, 0.04),
+    4.0: (3e-3, 4e-4, 0.7, 0.2),
 }
 FAMILIES = "fields", "frustrated", "three_site", "hopping_in_a_field", "fixed_ones", "long_range"
 
 
 def timed(beta: float) -> dict[str, float]:
-    """A warm call of `measure` for each observable, with its warm-up."""
+    """The mean of a few warm calls of `measure` for each observable, each with its warm-up."""
     import jax
 
     import stoqjax as sx
@@ -30,12 +30,17 @@ def timed(beta: float) -> dict[str, float]:
     patterns = np.ones(SIDE**2), qmc.pattern("Heisenberg", SIDE)
     wanted = ob.stiffness(torus), *map(ob.susceptibility, patterns), ob.specific_heat()
     for name, observable, error in zip(NAMES, wanted, ERRORS[beta], strict=True):
-        for atol in (100 * error, error):
-            arguments = jax.random.key(0), sx.xxz(torus), {name: observable}, 0.1, beta
-            start = time.process_time()
-            found = sx.measure(*arguments, atol={name: atol})[name]
-        figures |= {name: found.value, f"{name} error": found.error}
+
+        def call(seed: int, atol: float, name: str = name, one: Any = observable) -> Any:
+            arguments = jax.random.key(seed), sx.xxz(torus), {name: one}, 0.1, beta
+            return sx.measure(*arguments, atol={name: atol})[name]
+
+        call(0, 100 * error)
+        start = time.process_time()
+        found = [call(seed, error * math.sqrt(CALLS)) for seed in range(CALLS)]
         figures[f"{name} CPU s"] = time.process_time() - start
+        figures[name] = sum(one.value for one in found) / CALLS
+        figures[f"{name} error"] = math.hypot(*(one.error for one in found)) / CALLS
     return figures
 
 
@@ -60,7 +65,7 @@ def coverage(family: str, beta: float | None, runs: int) -> dict[str, Any]:
         arguments = jax.random.key(seed), model.hamiltonian, wanted, 0.1, beta
         true = sx.measure(*arguments, ones=model.ones, method="exact")
         try:
-            found = sx.measure(*arguments, ones=model.ones, method="chains", max_updates=1e9)
+            found = sx.measure(*arguments, ones=model.ones, method="chains", max_updates=3e9)
         except sx.StoqjaxError:
             refused += 1
             continue

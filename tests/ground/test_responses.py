@@ -128,6 +128,15 @@ def test_a_structure_factor_of_hops_is_the_momentum_distribution():
     assert sx.measure(KEY, hamiltonian, wanted)["n(q)"].value == pytest.approx(true, abs=1e-8)
 
 
+def test_a_weak_slow_mode_is_waited_for():
+    """One spin of small weight and tiny gap gives half of the value, but only at long times."""
+    hamiltonian = sx.tfim(CHAIN, np.where(np.arange(N) == 3, 0.004, 1.5), 0.3)
+    pattern = np.where(np.arange(N) == 3, 0.12, (-1.0) ** (np.arange(N) // 4))
+    found = sx.measure(KEY, hamiltonian, {"chi": ob.susceptibility(pattern)}, 0.1, method="chains")
+    true = Dense(hamiltonian).susceptibility(pattern, 1e-7)
+    assert abs(found["chi"].value - true) < 4 * found["chi"].error < 0.3 * true
+
+
 @pytest.mark.parametrize(
     ("hamiltonian", "method"),
     [(sx.tfim(CHAIN, 0.0), "exact"), (sx.tfim(sx.lattice(8, 8), 1.0), None)],

@@ -31,6 +31,8 @@ _PATIENCE = 600
 # Chains have failed if agreeing would take more than this share of the budget.
 _MIXING_SHARE = 0.2
 _SINGLE_PRECISION = 2e-7
+# A spin whose correlation with itself is below this belongs to no slow mode.
+_MEMORY = 0.02
 # The error of a formula that is not finite within the errors so far.
 _UNKNOWN = 1e100
 # The name of the raw averages, which no observable can have.
@@ -50,10 +52,12 @@ class Values(NamedTuple):
 class Ensemble:
     """`values` are those since the last `restart`, and can be trusted if it `is_mixed`.
 
-    The `derived` ones come last. `series` has the bins of each by name.
+    The `derived` ones come last. `series` has the bins of each by name. `memory` is the strongest
+    correlation of a spin with itself across the window, or 0 if none is seen or sought.
     """
 
     values: Values
+    memory = 0.0
     series: dict[str, Series]
 
     def __init__(
@@ -126,7 +130,9 @@ class Ensemble:
         stretches = min(np.median(found.stretches[self._entries]), found.stretches[0])
         responses = self._plan.responses
         watched = np.delete(found.r_hat[:-N_NOISES], responses.unwatched - responses.size)
-        self._judge(float(watched.max()), stretches)
+        memories = self._plan.n_entries + self._plan.n_probes + np.arange(self._plan.n_memories)
+        self._judge(float(np.delete(watched, memories).max()), stretches)
+        self.memory = _memory(found.series[:, :, memories]) if len(memories) else 0.0
         mean, error, variance, r_hat, _ = (np.asarray(part)[self._entries] for part in found[:5])
         scales, window = self._plan.scales, self._plan.window(self._time)
         # An event that has not been seen yet might be the next.
@@ -179,6 +185,20 @@ class Ensemble:
             )
         del series[_RAW]
         return parts
+
+
+def _memory(series: Series) -> float:
+    """It counts if it is beyond doubt for one spin, or for the mean of all."""
+    products, spins = np.split(series, 2, axis=2)
+    means = spins.mean(axis=(0, 1), keepdims=True)
+    each = products - 2 * means * spins + means**2
+    return float(each.mean(axis=(0, 1)).max()) * any(
+        bool(np.any(own.mean(axis=(0, 1)) - errors * binned_error(own)[0] > least))
+        for own, errors, least in [
+            (each, 2.5 + math.sqrt(math.log(each.shape[2])) / 2, _MEMORY),
+            (each.mean(axis=2), 2.5, _MEMORY / 10),
+        ]
+    )
 
 
 def _is_still(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:

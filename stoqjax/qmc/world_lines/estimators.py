@@ -66,6 +66,7 @@ class Sum(NamedTuple):
 class Estimators:
     """Quantities are the energy, the entries of operators and of functions, `raw`, and the noises.
 
+    If it `remembers`, each spin's product and mean over the first and last slice precede `raw`.
     Each slice is read through one of the `permutations`, which leave the state unchanged.
     """
 
@@ -77,6 +78,7 @@ class Estimators:
     permutations: Int[Array, "sites order"]
     n_operators: int = struct.field(pytree_node=False)
     functions: tuple[Function, ...] = struct.field(pytree_node=False)
+    remembers: bool = struct.field(pytree_node=False)
 
     def __call__(
         self,
@@ -113,9 +115,13 @@ class Estimators:
         if self.kinks is not None:
             swept += self.kinks(snapshots.kinks.T[self.kinks.places[0]]) / window
         means = values.mean(axis=1) + xp.pad(swept, ((0, len(values) - len(swept)), (0, 0)))
+        rest = [snapshots.raw.T, snapshots.noises.T]
+        if self.remembers:
+            first, last = (1 - 2 * snapshots.bits[:, end].T.astype(dtype) for end in (0, -1))
+            rest = [first * last, (first + last) / 2, *rest]
         return (
-            xp.concatenate([snapshots.energy[None], means, snapshots.raw.T, snapshots.noises.T]),
-            xp.pad(values.var(axis=1), ((1, snapshots.raw.shape[1] + N_NOISES), (0, 0))),
+            xp.concatenate([snapshots.energy[None], means, *rest]),
+            xp.pad(values.var(axis=1), ((1, sum(map(len, rest))), (0, 0))),
         )
 
     def _operators(self, bits: Array, spins: Array, labels: Array, dtype: np.dtype) -> Array:

@@ -187,6 +187,10 @@ class Model:
     def keeps_ones(self) -> bool:
         return self.only_hops and not self.bonds.amplitudes[:, 0].any()
 
+    def conserves(self, pattern: Float[np.ndarray, " sites"]) -> bool:
+        """Whether no flip changes `sum_i pattern[i] Z_i`."""
+        return self.keeps_ones and not np.ptp(pattern[self.bonds.pairs[self.bonds.flips]], 1).any()
+
     @cached_property
     def pattern(self) -> Int8[np.ndarray, " sites"] | None:
         """Bits that satisfy every coupling and field at once, if there are any."""

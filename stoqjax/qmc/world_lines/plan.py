@@ -21,6 +21,7 @@ from stoqjax.qmc.world_lines.responses import Responses
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.hamiltonian import Flips
 from stoqjax.quantum.observables import Observables, Order, evaluate, function_range
+from stoqjax.quantum.properties import Susceptibility
 from stoqjax.quantum.scales import bottlenecks, coupling_matrix
 from stoqjax.quantum.symmetry import site_symmetries
 from stoqjax.runtime.random import Seed, generator
@@ -168,6 +169,7 @@ class Plan:
         """As many as differ from each other, and cost less to read than the sweep."""
         distinct = self.window(time) * self.model.frequency / 4 if self.n_entries > 1 else 1
         count = int(np.clip(min(distinct, events / (8 * self.slice_work)), 1, _MOST_SLICES))
+        count = max(count, 4 * bool(self.n_memories))
         return self.margin + (1 - 2 * self.margin) * (np.arange(count) + 0.5) / count
 
     @cached_property
@@ -189,7 +191,7 @@ class Plan:
         is_level = all(
             np.ptp(np.sum(batch.matrices, axis=2), axis=1).max() == 0 for batch in batches
         )
-        return 1 if is_level and self.start is None else 2
+        return 1 if is_level and self.start is None and not self.responses.size else 2
 
     def trial(self, is_ordered: bool, n_chains: int) -> ends.Trial:
         rng = generator(self.seed, 1, is_ordered)
@@ -232,9 +234,24 @@ class Plan:
         wanted = self.observables
         return wanted.size - sum(math.prod(one.shape) for one in wanted.properties.values())
 
+    @cached_property
+    def unbounded(self) -> list[str]:
+        """Integrals over open time, to which the weakest slow mode can add any amount."""
+        return [
+            name
+            for name, one in self.observables.properties.items()
+            if self.beta is None
+            and isinstance(one, Susceptibility)
+            and not self.model.conserves(one.pattern)
+        ]
+
+    @property
+    def n_memories(self) -> int:
+        return 2 * self.model.n_sites * bool(self.unbounded)
+
     @property
     def n_quantities(self) -> int:
-        return self.n_entries + self.n_probes + self.responses.size + N_NOISES
+        return self.n_entries + self.n_probes + self.n_memories + self.responses.size + N_NOISES
 
     @cached_property
     def responses(self) -> Responses:
@@ -290,6 +307,7 @@ class Plan:
             np.ascontiguousarray(self.permutations.T, np.int32),
             size,
             tuple(self.observables.functions.values()),
+            bool(self.n_memories),
         )
 
     @cached_property

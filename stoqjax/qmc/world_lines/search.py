@@ -77,6 +77,7 @@ class Search:
         self._plan, self._runner, self._tolerances, self._share = plan, runner, tolerances, share
         self.finding: Finding | None = None
         self._earlier: list[Values] | None = None
+        self._earlier_memory = math.inf
         self.ensembles = [self._ensemble(bool(index)) for index in range(plan.n_trials)]
 
     def _ensemble(self, is_ordered: bool) -> Ensemble:
@@ -120,6 +121,7 @@ class Search:
             if (finding := self._run_at(time)) is not None:
                 return finding
             self._earlier, time = [ensemble.values for ensemble in self.ensembles], 2 * time
+            self._earlier_memory = self._memory or math.inf
 
     def _run_at(self, time: float) -> Finding | None:
         """The result, or None if the time should be doubled."""
@@ -129,6 +131,8 @@ class Search:
             allowed, kept = self._allowed(found), fmean(e.kept for e in self.ensembles)
             is_parted = found.gap > np.sqrt(6 + 2 * self._logs) * found.noise
             is_short = found.gap * is_parted + found.drift > _TIME_SHARE * allowed
+            for name in self._plan.unbounded:
+                is_short[self.entries[name]] |= self._memory > 0
             needs = np.minimum(found.noise / allowed, _HOPELESS) ** 2
             if is_open and (self._earlier is None or is_short.any()):
                 sweeps = min(kept * needs.max(), _AFFORDABLE_RUNS * FEWEST_SWEEPS)
@@ -177,6 +181,7 @@ class Search:
             is_sure = all(e.is_mixed for e in self.ensembles) and (
                 self._earlier is not None or len(self.ensembles) == 1
             )
+            is_sure &= not self._memory
             # A drift may go on, so only a finished search can count it as an error.
             self.finding = found._replace(
                 error=np.where(is_sure & (found.drift == 0), found.error, np.inf)
@@ -225,7 +230,10 @@ class Search:
         """Refuse a longer time if even the least that could be enough is out of reach."""
         excess = is_short * (found.gap + found.drift) / self._allowed(found)
         worst, factor = int(np.argmax(excess)), 2.0
-        if is_growing := self._is_growing(found, worst):
+        if self._memory:
+            worst = self.entries[self._plan.unbounded[0]].start
+        is_lasting = self._memory > _DOUBLED / 2 * self._earlier_memory
+        if is_growing := is_lasting or self._is_growing(found, worst):
             factor, sweeps = _DECAY_FACTOR, _AFFORDABLE_RUNS * FEWEST_SWEEPS
         elif self._earlier is not None and excess[worst] > 1:
             # Ends that have hardly approached each other in this doubling will need several more.
@@ -249,15 +257,19 @@ class Search:
             raise NotConverged(f"a second, longer imaginary time is out of reach; {remedy} beta=")
         if is_growing:
             raise NotConverged(
-                f"{self._name(worst)} diverges: it still doubles with the imaginary time at "
-                f"{found.time:.3g}, where it is {free}. The ground state is ordered or degenerate, "
-                f"or its gap is tiny; {remedy} beta= for a thermal state"
+                f"{self._name(worst)} diverges, as far as can be seen: correlations have not "
+                f"decayed in an imaginary time of {found.time:.3g}. The ground state is ordered or "
+                f"degenerate, or its gap is tiny; {remedy} beta= for a thermal state"
             )
         raise NotConverged(
             f"{self._name(worst)} has not settled by an imaginary time of {found.time:.3g}: it is "
             f"{free} from disordered ends and {ordered} from ordered ones, so the gap is "
             f"tiny or the ground state degenerate; {remedy} beta= for a thermal state"
         )
+
+    @property
+    def _memory(self) -> float:
+        return max(ensemble.memory for ensemble in self.ensembles)
 
     def _is_growing(self, found: Finding, entry: int) -> bool:
         """Whether a value has grown as the time has, like the integral of what does not decay."""

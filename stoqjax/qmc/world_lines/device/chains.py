@@ -226,7 +226,7 @@ class DeviceChains:
         """Powers of two near the quantities' steps, whose squares single precision can hold."""
         scales = self._plan.scales
         steps = (scales.jumps + scales.kink_jumps / self._plan.window(self._time))[1:]
-        steps = np.append(steps, self._plan.responses.jumps)
+        steps = np.concatenate([steps, np.ones(self._plan.n_memories), self._plan.responses.jumps])
         return np.pad(np.ldexp(1.0, np.frexp(steps)[1]), (1, N_NOISES), constant_values=1)
 
 

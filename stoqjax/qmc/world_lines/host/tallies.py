@@ -51,8 +51,7 @@ class Tallies(NamedTuple):
                 np.stack([on_groups, 0 * on_groups], axis=2),
             ]
         )
-        is_level = ~np.ptp(fields[model.bonds.pairs[model.bonds.flips]], axis=1).any(axis=0)
-        is_conserved = np.pad(is_level & model.keeps_ones, (0, hops.shape[1]))
+        is_conserved = np.array([*map(model.conserves, fields.T)] + [False] * hops.shape[1], bool)
         return cls(plan.responses.integrals, probes, np.ascontiguousarray(weights), is_conserved)
 
 
