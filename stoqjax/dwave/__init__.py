@@ -12,7 +12,7 @@ from stoqjax.dwave.gibbs_sampler import GibbsSampler
 from stoqjax.dwave.negative_phase import NegativePhase
 from stoqjax.dwave.reads.corrections import reweight
 from stoqjax.dwave.reads.inverse_ising import fit_ising
-from stoqjax.dwave.reads.result import Comparison
+from stoqjax.dwave.reads.result import Comparison, FreezeOut
 from stoqjax.dwave.reads.temperature import effective_beta
 from stoqjax.dwave.sample import estimate_qpu_seconds, sample
 from stoqjax.dwave.simulator import Effects, SimulatedQPU
@@ -21,6 +21,7 @@ from stoqjax.dwave.sweep import Sweep, sweep
 __all__ = [
     "Comparison",
     "Effects",
+    "FreezeOut",
     "GibbsSampler",
     "NegativePhase",
     "SimulatedQPU",
