@@ -3,6 +3,17 @@
 import numpy as np
 from scipy import linalg
 
+DISORDERS = 0.25, 0.5, 1.0, 1.5, 2.0
+# The benchmarks' chains at each disorder. None of them guided the design.
+NUMBERS = range(40_000, 40_040)
+
+
+def critical_chain(disorder: float, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """Couplings and fields of 32 to 128 sites: uniform numbers to the power `disorder`."""
+    rng = np.random.default_rng([number, round(100 * disorder)])
+    n_sites = int(rng.integers(32, 129))
+    return rng.random(n_sites - 1) ** disorder, rng.random(n_sites) ** disorder
+
 
 def solve(couplings: np.ndarray, fields: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The energies of the fermions, and the matrix whose minors are the correlations.

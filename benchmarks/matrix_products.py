@@ -1,6 +1,7 @@
 """stoqjax on chains and strips: energies, disordered chains and shots."""
 
 import time
+from contextlib import suppress
 
 import jax
 import numpy as np
@@ -28,29 +29,28 @@ def energy(model: str, shape: list[int], truth: float, rtol: float) -> dict[str,
     }
 
 
-def random_chains(disorder: float, count: int, method: str | None) -> dict[str, float]:
-    """Couplings and fields are uniform numbers to the power `disorder`, so chains are critical."""
-    start, refused, worst, largest = time.process_time(), 0, 0.0, 0.0
-    for number in range(count):
-        rng = np.random.default_rng([number, round(100 * disorder)])
-        n_sites = int(rng.integers(32, 129))
-        couplings, fields = rng.random(n_sites - 1) ** disorder, rng.random(n_sites) ** disorder
-        pairs = np.stack(np.triu_indices(n_sites, 1), axis=1)
-        pairs = np.vstack([[0, n_sites - 1], rng.choice(pairs, 200)])
-        hamiltonian = sx.tfim(sx.lattice(n_sites), fields, couplings)
-        wanted = {"zz": sx.observables.correlation("ZZ", pairs)}
-        try:
-            found = measure(jax.random.key(number), hamiltonian, wanted, method=method)["zz"]
-        except sx.NotConverged:
-            refused += 1
-            continue
-        misses = np.abs(found.value - free_fermions.zz(couplings, fields, pairs))
-        worst, largest = max(worst, np.max(misses / found.error)), max(largest, misses.max())
+def misses(disorder: float, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """True and stated errors of the ends' correlation and 200 others, with default settings."""
+    couplings, fields = free_fermions.critical_chain(disorder, number)
+    pairs = np.stack(np.triu_indices(n_sites := len(fields), 1), axis=1)
+    pairs = np.vstack([[0, n_sites - 1], np.random.default_rng(number).choice(pairs, 200)])
+    hamiltonian = sx.tfim(sx.lattice(n_sites), fields, couplings)
+    wanted = {"zz": sx.observables.correlation("ZZ", pairs)}
+    found = measure(jax.random.key(number), hamiltonian, wanted)["zz"]
+    return np.abs(found.value - free_fermions.zz(couplings, fields, pairs)), found.error
+
+
+def random_chains(disorder: float) -> dict[str, float]:
+    start, found, count = time.process_time(), [], len(free_fermions.NUMBERS)
+    for number in free_fermions.NUMBERS:
+        with suppress(sx.NotConverged):
+            found.append(misses(disorder, number))
+    true, stated = np.concatenate(found, axis=1)
     return {
         "chains": count,
-        "refused": refused,
-        "worst miss in errors": worst,
-        "largest miss": largest,
+        "refused": count - len(found),
+        "worst miss in errors": np.max(true / stated),
+        "largest miss": true.max(),
         "CPU seconds a chain": (time.process_time() - start) / count,
     }
 

@@ -2,6 +2,7 @@
 
 import math
 
+from benchmarks.free_fermions import DISORDERS
 from benchmarks.runs import Run
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -45,9 +46,9 @@ RUNS = [
             f"Random Ising chains, disorder {disorder}",
             "stoqjax",
             "benchmarks.matrix_products:random_chains",
-            {"disorder": disorder, "count": 40, "method": "mps"},
+            {"disorder": disorder},
             ONE_THREAD,
         )
-        for disorder in (0.25, 0.5, 1.0, 1.5, 2.0)
+        for disorder in DISORDERS
     ),
 ]

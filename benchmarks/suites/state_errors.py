@@ -9,10 +9,13 @@ import time
 
 import numpy as np
 
+from benchmarks.free_fermions import DISORDERS, NUMBERS, critical_chain
 from benchmarks.runs import Run
 
 EPSILON = 1e-2
-CHAINS_PER_RUN, RUNS_OF_CHAINS = 10, 20
+BIASED_CHAINS = 72
+# A tenth of the default, so that the slowest chains are refused in seconds.
+MAX_UPDATES = 1e10
 
 
 def chain_error(fields: np.ndarray, couplings: np.ndarray, step: float, n_steps: int) -> float:
@@ -51,23 +54,30 @@ def random_chain(seed: int) -> tuple[np.ndarray, np.ndarray]:
     return field * fields, couplings
 
 
-def chains(first: int, count: int = CHAINS_PER_RUN) -> dict:
+def ratio(fields: np.ndarray, couplings: np.ndarray) -> float:
+    """The true error over the stated one, or NaN for a refusal."""
     import stoqjax as sx
 
-    ratios, start = [], time.process_time()
-    for seed in range(first, first + count):
-        fields, couplings = random_chain(seed)
-        try:
-            found = sx.ground_state(
-                sx.tfim(sx.lattice(len(fields)), fields, couplings), EPSILON, "l2"
-            )
-        except sx.NotConverged:
-            continue
-        ratios.append(chain_error(fields, couplings, found.step, found.n_steps) / found.error.value)
+    hamiltonian = sx.tfim(sx.lattice(len(fields)), fields, couplings)
+    try:
+        found = sx.ground_state(hamiltonian, EPSILON, "l2", max_updates=MAX_UPDATES)
+    except sx.NotConverged:
+        return math.nan
+    return chain_error(fields, couplings, found.step, found.n_steps) / found.error.value
+
+
+def chains(disorder: float | None) -> dict:
+    """The critical chains of the `mps` suite, or without a disorder those of `random_chain`."""
+    start = time.process_time()
+    if disorder is None:
+        terms = [random_chain(seed) for seed in range(BIASED_CHAINS)]
+    else:
+        terms = [critical_chain(disorder, number)[::-1] for number in NUMBERS]
+    ratios = [found for chain in terms if not math.isnan(found := ratio(*chain))]
     return {
         "returned": len(ratios),
-        "refused": count - len(ratios),
-        "within the stated error": sum(ratio <= 1 for ratio in ratios),
+        "refused": len(terms) - len(ratios),
+        "within the stated error": sum(found <= 1 for found in ratios),
         "least true over stated": min(ratios, default=math.nan),
         "most true over stated": max(ratios, default=math.nan),
         "seconds": time.process_time() - start,
@@ -110,9 +120,10 @@ def large_torus(shots: int = 3000) -> dict:
 
 _HERE = "benchmarks.suites.state_errors"
 RUNS = [
-    Run(f"chains from seed {first}", "stoqjax", f"{_HERE}:chains", {"first": first})
-    for first in range(0, CHAINS_PER_RUN * RUNS_OF_CHAINS, CHAINS_PER_RUN)
+    Run(f"chains of disorder {disorder}", "stoqjax", f"{_HERE}:chains", {"disorder": disorder})
+    for disorder in DISORDERS
 ]
+RUNS.append(Run("chains off criticality", "stoqjax", f"{_HERE}:chains", {"disorder": None}))
 RUNS += [
     Run(f"torus 4x4 at {field}", "stoqjax", f"{_HERE}:torus", {"sides": [4, 4], "field": field})
     for field in (1.0, 2.0, 3.05, 4.0, 6.0)

@@ -13,6 +13,7 @@ from stoqjax.mps.model import Model
 from stoqjax.mps.states import MPS
 from stoqjax.mps.symmetries import NONE, ONES
 from stoqjax.quantum.observables import ENERGY
+from stoqjax.quantum.scales import coupling_matrix
 from stoqjax.quantum.statevector import one_thread
 from stoqjax.runtime.runner import Runner
 from stoqjax.stats import Estimate
@@ -20,6 +21,8 @@ from stoqjax.stats import Estimate
 # Across wider cuts, bonds that can be afforded say too little about those that cannot.
 MOST_WIDTH = 9.5
 _MOST_ENTRIES = 1 << 23
+# With at most so many couplings to a site, a graph is made of long strands.
+_STRANDS = 1.1
 
 
 class GroundMPS(NamedTuple):
@@ -59,10 +62,13 @@ def search_work(model: Model, rtol: float, needs_state: bool) -> float:
     if not model.is_irreducible:
         return math.inf
     digits, width = max(-math.log10(rtol), 3), float(np.sqrt(np.mean(widths**2)))
+    # The strands of a folded ring have no rungs between them, so their entanglement adds up.
+    has_rungs = coupling_matrix(model.stoquastic).nnz / 2 > _STRANDS * model.n_sites
+    breadth = width if has_rungs else width**2
     if model.symmetry is ONES:
-        bond, channels, sectors, share = 1.6 * 1.68**digits * width**1.3, 2 + 3 * width, 4, 0.28
+        bond, channels, sectors, share = 1.6 * 1.68**digits * breadth**1.3, 2 + 3 * width, 4, 0.28
     else:
-        bond, channels, sectors, share = 3 * 1.32**digits * width**0.7, 2 + width, 2, 0.5
+        bond, channels, sectors, share = 3 * 1.32**digits * breadth**0.7, 2 + width, 2, 0.5
     if model.symmetry is NONE:
         sectors, share = 1, 1
     # The bond grows exponentially with the width, which shows once that is past a few sites.

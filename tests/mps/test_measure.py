@@ -8,6 +8,8 @@ import pytest
 
 import stoqjax as sx
 from benchmarks import free_fermions
+from stoqjax.ground import measurement
+from stoqjax.ground.methods import METHODS
 from stoqjax.mps.dmrg import frames, sweeps
 from stoqjax.mps.ground_state import ground_mps
 from stoqjax.mps.model import Model
@@ -91,24 +93,32 @@ def test_tiny_gaps_with_default_settings(chain, ends):
 
 
 @pytest.mark.parametrize(
-    ("seed", "power"),
-    [([6, 400], 4), pytest.param([16, 200], 2, marks=pytest.mark.slow)],
+    ("power", "number"),
+    [
+        (4, 6),
+        (2, 154),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(2, 16), (2, 8011), (1.5, 20022)]
+        ),
+    ],
 )
-def test_weak_links_that_both_starts_could_miss(seed, power):
-    rng = np.random.default_rng(seed)
-    n_sites = int(rng.integers(32, 129))
-    chain = rng.random(n_sites - 1) ** power, rng.random(n_sites) ** power
+def test_weak_links_and_far_clusters_that_both_starts_could_miss(power, number):
+    chain = free_fermions.critical_chain(power, number)
+    n_sites = len(chain[1])
     pairs = np.stack(np.triu_indices(n_sites, 1), axis=1)[:: n_sites // 16]
     found = sx.measure(KEY, ising(*chain), {"zz": correlation("ZZ", pairs)}, method="mps")
     assert_covers(found["zz"], free_fermions.zz(*chain, pairs), atol=5e-3)
 
 
-def test_far_clusters_that_no_update_joins_are_refused():
-    rng = np.random.default_rng([8011, 200])
-    n_sites = int(rng.integers(32, 129))
-    chain = ising(rng.random(n_sites - 1) ** 2, rng.random(n_sites) ** 2)
-    with pytest.raises(sx.NotConverged, match="gap is lost"):
-        sx.measure(KEY, chain, {"zz": correlation("ZZ", [(50, 74)])}, method="mps")
+def test_a_ring_of_heisenberg_spins_is_left_to_world_lines_and_a_ladder_is_not():
+    def first(graph):
+        wanted = {"m2": order(np.ones(64))}
+        problem = measurement._problem(KEY, sx.xxz(graph), wanted, None, None, None, None, None)
+        tolerances = problem.observables.tolerances(1e-3, None)
+        return min(METHODS, key=lambda method: method.forecast(problem, tolerances)).name
+
+    assert (first(sx.lattice(64, periodic=True)), first(sx.lattice(32, 2))) == ("chains", "mps")
 
 
 @pytest.mark.parametrize("rtol", [1e-4, 1e-8])

@@ -15,12 +15,15 @@ _LOSSES = 2.5
 _WORST_RATIO = 0.8
 # A gap this far below the largest coupling comes from a weak link.
 _WEAK, _SLACK = 1e-2, 3
+# One this small can be that of clusters far apart.
+_FAR = 1e-3
 
 
 class Rung(NamedTuple):
     """A state after its sweeps at one bond. The last sweep gave `discarded` and `loss`.
 
-    `remainder` is what further sweeps might take off the energy.
+    `remainder` is what further sweeps might take off the energy. `worst` is the most that any of
+    the sweeps discarded.
     """
 
     bond: int
@@ -28,6 +31,7 @@ class Rung(NamedTuple):
     discarded: float
     loss: float
     remainder: float
+    worst: float
 
 
 def remainder(energies: Sequence[float]) -> float:
@@ -69,9 +73,21 @@ def unseen(rungs: Sequence[Rung], gap: float) -> float:
     showed the rest. It is at most the residual over the gap.
     """
     before, last = (rung.discarded for rung in rungs[-2:])
-    return (
-        last if gap > _WEAK else min(_SLACK * math.sqrt(before), math.sqrt(last) / (gap + 1e-300))
-    )
+    if gap > _WEAK:
+        return last
+    most = math.sqrt(last) / (gap + 1e-300)
+    return max(min(_SLACK * math.sqrt(before), most), unlinked(rungs, gap))
+
+
+def unlinked(rungs: Sequence[Rung], gap: float) -> float:
+    """The correlation `c` of two far clusters that truncation can hide.
+
+    Their link is `c * gap`, which midway between them is a product of two amplitudes of about its
+    root. Those belong to a part of the state of weight `c**2`, so they go with `c**3 * gap`.
+    What one sweep has dropped, later ones may not find again.
+    """
+    worst, gap = rungs[-1].worst, gap + 1e-300
+    return min(math.cbrt(worst / gap), math.sqrt(worst) / gap, 1) if gap < _FAR else 0.0
 
 
 def still_to_come(rungs: Sequence[Rung]) -> float:

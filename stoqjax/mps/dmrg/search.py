@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoqjax.errors import NotConverged, Unfinished
-from stoqjax.mps.dmrg import extrapolation, starts
+from stoqjax.mps.dmrg import extrapolation, starts, ties
 from stoqjax.mps.dmrg.chains import Chain
 from stoqjax.mps.dmrg.extrapolation import Rung, Values
 from stoqjax.mps.dmrg.goals import Found, Goal
@@ -47,6 +47,8 @@ _SAMPLES = 64
 _FROZEN, _MISPLACED = 0.05, 0.6
 # The change of the state in a sweep that ends the first bond.
 _ROUGH = 3e-4
+# Below this gap, clusters may be so nearly free that they must be tied before each bond's sweeps.
+_FREE = 1e-5
 
 
 @dataclass
@@ -79,6 +81,7 @@ class Search:
         self._settled: dict[str, Any] = {}
         # The least gap in each sector. It may show from one start only.
         self._gaps: dict[int, float] = defaultdict(lambda: math.inf)
+        self._ordered = np.zeros(model.n_sites, int)
         self._penalty: list[Tensor] | None = None
         mean, depth = rough_energy(model.stoquastic)
         self._guess, self._work = mean - depth, 0.0
@@ -183,8 +186,9 @@ class Search:
         if total in self._opposed:
             return False
         self._opposed.add(total)
-        bits = self._classical(None if model.symmetry is FLIP or model.symmetry is NONE else total)
-        self._add(total, partial(starts.ordered, model, total, bits))
+        is_free = model.symmetry is FLIP or model.symmetry is NONE
+        self._ordered = self._classical(None if is_free else total)
+        self._add(total, partial(starts.ordered, model, total, self._ordered))
         return True
 
     def _classical(self, total: int | None) -> np.ndarray:
@@ -220,12 +224,29 @@ class Search:
             operators, seeks_gap = self._model.operators, self._goal.needs_state
             return Sweeper(operators, chain, self._bond, self._penalty, seeks_gap)
 
+        is_tied = self._tie(trial)
         sweeps = self._store.relax(trial.name, sweeper, partial(self._next_floor, trial))
         last, remainder = sweeps[-1], _remainder(trial, sweeps)
         self._guess, self._work = last.energy, last.work
-        parts = last.energy, last.discarded, last.loss, remainder
-        self._gaps[trial.total] = min(self._gaps[trial.total], last.gap)
+        parts = last.energy, last.discarded, last.loss, remainder, max(s.discarded for s in sweeps)
+        # The gap of tied clusters shows while they are let go.
+        gap = min(sweep.gap for sweep in (sweeps if is_tied else [last]))
+        self._gaps[trial.total] = min(self._gaps[trial.total], gap)
         trial.rungs.append(Rung(self._bond, *parts))
+
+    def _tie(self, trial: _Trial) -> bool:
+        """The sign alternates, so clusters that stay tied make two bonds disagree."""
+        gap = self._gaps[trial.total]
+        if self._model.symmetry is not FLIP or not trial.rungs or gap > _FREE:
+            return False
+        sign = (-1) ** (len(trial.rungs) - 1)
+        for strength in ties.STRENGTHS:
+            if strength > gap / 100:
+                mpo = ties.tied(self._model.operators[0], self._ordered, sign * strength)
+                self._runner.reserve(self._work, f"matrix products of bond {self._bond}")
+                sweeper = partial(Sweeper, (mpo, mpo.mirrored()), bond=self._bond)
+                self._store.relax(trial.name, sweeper, lambda done: None if done else _FINEST)
+        return True
 
     def _next_floor(self, trial: _Trial, done: list[Sweep]) -> float | None:
         """None, once truncation or the goal matters more than what further sweeps would do."""
@@ -337,16 +358,16 @@ class Search:
         rivals = [trial for trial in self._trials if trial is not best]
         energy, error = extrapolation.energy(rungs)
         values = {ENERGY: np.array([energy])}
-        distance = best.moved
+        distance, gap = best.moved, self._gaps[best.total]
         if distance < math.inf:
             distance = distance * extrapolation.still_to_come(rungs) + _LEAST_DISTANCE
+            distance += extrapolation.unlinked(rungs, gap)
         own: dict[str, Any] = {ENERGY: np.array([error + self._rounding]), STATE: distance}
         for name, reading in readings.items():
             pair = best.readings[0][name], best.readings[-1][name]
             values[name], own[name] = extrapolation.reading(rungs, *pair)
-            unseen = extrapolation.unseen(rungs, self._gaps[best.total])
-            own[name] += reading.spread * (unseen + _LEAST_READING)
-        blur = min(_ROUNDING / (self._gaps[best.total] + 1e-300), 1)
+            own[name] += reading.spread * (extrapolation.unseen(rungs, gap) + _LEAST_READING)
+        blur = min(_ROUNDING / (gap + 1e-300), 1)
         spreads = {STATE: 1.0} | {name: reading.spread for name, reading in readings.items()}
         sources = [
             ("the error of truncation no longer falls; ask for less accuracy", own),
@@ -366,6 +387,8 @@ class Search:
                 errors[name] = np.maximum(errors[name], part)
                 if allowed[name] < math.inf:
                     ratio = float(np.max(part)) / max(allowed[name], 1e-300)
+                    if cause is _UNRESOLVED and ratio > 1:  # No bond can mend that.
+                        ratio = math.inf
                     worst = max(
                         worst, (ratio, f"for {'the state' if name == STATE else name}, {cause}")
                     )

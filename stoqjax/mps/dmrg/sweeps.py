@@ -168,9 +168,7 @@ class Sweeper:
         if self._seeks and mpo.symmetry is FLIP:
             parted = [cut for cut in range(1, n_sites) if mpo.flips_apart(cut)]
             for ends in np.split(np.array(splittings), parted, axis=1):
-                # No update has weighed the link between such clusters, so nothing bounds it.
-                gap = _forgotten_gap(ends, seen.min())
-                least = min(least, gap if gap > seen.min() / _LOST else 0.0)
+                least = min(least, _forgotten_gap(ends, seen.min()))
         energy, loss = mpo.constant + mpo.scale * after[-1], np.sum(before[1:] - after[:-1])
         sums = energy, discarded.sum(), mpo.scale * abs(loss), moved.sum(), least, works.sum()
         return Sweep(*map(float, sums))
