@@ -52,8 +52,11 @@ def kaufman(side: int, coupling: float) -> float:
         np.maximum(np.cosh(2 * coupling) / np.tanh(2 * coupling) - np.cos(angles), 1)
     )
     gamma[0] = 2 * coupling + np.log(np.tanh(coupling))
-    products = [np.prod(2 * f(side * gamma[i::2] / 2)) for f in (np.cosh, np.sinh) for i in (0, 1)]
-    return side**2 / 2 * np.log(2 * np.sinh(2 * coupling)) + np.log(sum(products) / 2)
+    halves = (side * gamma / 2).reshape(side, 2)
+    # The products of 2 cosh would overflow. Those of 2 sinh are shares of them.
+    logs, shares = np.logaddexp(halves, -halves).sum(axis=0), np.tanh(halves).prod(axis=0)
+    total = logs.max() + np.log(np.exp(logs - logs.max()) @ (1 + shares) / 2)
+    return side**2 / 2 * np.log(2 * np.sinh(2 * coupling)) + total
 
 
 def _glass(seed: int) -> tuple[np.ndarray, np.ndarray, float]:

@@ -89,6 +89,20 @@ def test_kaufman_s_tori(side, atol):
     assert_right(boundary(machine, atol), kaufman(side, CRITICAL), atol)
 
 
+def test_kaufman_s_formula_reaches_onsager_s_limit():
+    catalan = 0.915965594177219
+    limit = np.log(2) / 2 + 2 * catalan / np.pi
+    assert kaufman(512, CRITICAL) / 512**2 == pytest.approx(limit, abs=5e-6)
+
+
+@pytest.mark.parametrize("seed", [18, 30])
+def test_a_rare_state_that_both_sweeps_drop_is_within_the_error(seed, x64):
+    edges = square_edges(14)
+    couplings = (6 * np.random.default_rng(seed).normal(size=len(edges))).astype(np.float32)
+    machine = sx.Ising.from_arrays(np.zeros(196), edges, -couplings.astype(float))
+    assert_right(boundary(machine, 1e-2), float(sx.exact.log_z(machine)), 1e-2)
+
+
 def hard_squares(side):
     factors = [(edge, [0, 0, 0, np.inf]) for edge in square_edges(side)]
     return sx.HBM.from_factors(side**2, 0, factors + [((i,), [0, -1.5]) for i in range(side**2)])
@@ -117,10 +131,10 @@ def test_an_order_that_both_ends_oppose_is_not_lost(monkeypatch):
     machine = shuffled_ising(square_edges(40), 2.0, fields)
     least = 2.0 * len(square_edges(40)) + abs(fields.sum())
     with pytest.raises(sx.errors.NotConverged, match="boundary state") as caught:
-        boundary(machine, 100.0)
+        boundary(machine, 500.0)
     assert caught.value.partial is None
     monkeypatch.setattr(ladder.Scouts, "show_a_loss", lambda *_: False)
-    assert boundary(machine, 100.0).value < least - 10
+    assert boundary(machine, 500.0).value < least - 10
 
 
 def test_an_order_that_is_lost_in_one_region_alone_is_noticed(monkeypatch):

@@ -22,7 +22,7 @@ from stoqjax.sampling.targets import Target
 from stoqjax.stats import Estimate
 
 BONDS = 6, 9, 14, 22, 32, 48, 72, 108, 162, 244, 366
-_COMPARED_CUTS = 32
+_COMPARED_CUTS, _SHARED_LOSSES = 32, 4
 # The least work that a node takes, in node updates: its plan and two sweeps.
 _LEAST_WORK = 1e5
 _ROUNDING = 1e-14
@@ -32,7 +32,9 @@ class Ladder:
     """`estimate` is the last sweep's log Z. `spent` counts node updates, up to `limit`.
 
     The error is the furthest that the sweep before strays from it, alone or joined to the last at
-    any cut, so it is rather that of the smaller bond.
+    any cut, so it is rather that of the smaller bond. In a cold glass a few rare states make the
+    whole error, and both sweeps may drop the same one. The largest change from one cut to the next
+    shows what such a state weighs, and is added several times.
     """
 
     def __init__(self, target: Target, seed: Seed, limit: float) -> None:
@@ -139,9 +141,10 @@ class Ladder:
         if self._rung < 2:
             return
         before = self._sweeps[0]
-        cuts = before.cuts.keys() & last.cuts.keys()
+        cuts = sorted(before.cuts.keys() & last.cuts.keys(), reverse=backwards)
         joined = [log_overlap(before.cuts[k], last.cuts[k]) + network.log_scale for k in cuts]
-        error = np.abs(np.subtract([before.log_z, *joined], last.log_z)).max()
+        strays = np.subtract([before.log_z, *joined, last.log_z], last.log_z)
+        error = np.abs(strays).max() + _SHARED_LOSSES * np.abs(np.diff(strays)).max()
         error = max(error, last.discarded) + _ROUNDING * (abs(last.log_z) + len(self.free))
         if np.isfinite(error) and not self._is_covered:
             self._is_covered = not self._scouts.show_a_loss(last.log_z, self.propose)
