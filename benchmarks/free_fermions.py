@@ -34,3 +34,9 @@ def zz(couplings: np.ndarray, fields: np.ndarray, pairs: np.ndarray) -> np.ndarr
     """`<Z_i Z_j>` in the state that is even under flipping."""
     green = -solve(couplings, fields)[1]
     return np.array([linalg.det(green[i:j, i + 1 : j + 1]) for i, j in np.sort(pairs)])
+
+
+def renyi(couplings: np.ndarray, fields: np.ndarray, first: int, last: int) -> float:
+    """The second Renyi entropy of the sites from `first` up to `last`, in the even state."""
+    values = linalg.svdvals(solve(couplings, fields)[1][first:last, first:last])
+    return float(-np.log((1 + values**2) / 2).sum())

@@ -13,11 +13,12 @@ from stoqjax.ground.result import Choices, Measurement
 from stoqjax.observables import correlation, order
 from stoqjax.qmc.world_lines.gap import GapSearch
 from stoqjax.qmc.world_lines.plan import Plan
+from stoqjax.qmc.world_lines.replicas.search import EntropySearch
 from stoqjax.qmc.world_lines.responses import READABLE
 from stoqjax.qmc.world_lines.search import DEFAULT_SHARE, Finding, Search
 from stoqjax.qmc.world_lines.shots import draw_shots
 from stoqjax.quantum.observables import ENERGY, Observables, Tolerance
-from stoqjax.quantum.properties import Gap, Property
+from stoqjax.quantum.properties import Gap, Property, Renyi
 from stoqjax.quantum.scales import bottlenecks, coupling_matrix
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling import Samples
@@ -38,10 +39,14 @@ class Apart(Protocol):
     def draws(self, tolerance: Tolerance | None) -> float:
         """As many sweeps of an ordinary run would take as long."""
 
-    def run(self, tolerance: Tolerance | None, runner: Runner) -> Estimate: ...
+    def run(self, tolerance: Tolerance | None, runner: Runner) -> Estimate:
+        """On the host. An `Unfinished` run may leave an estimate in `.partial`."""
 
 
-_APART: dict[type, Callable[[Plan, Any], Apart]] = {Gap: GapSearch}
+_APART: dict[type, Callable[[Plan, Any], Apart]] = {
+    Gap: GapSearch,
+    Renyi: lambda plan, wanted: EntropySearch(_watching(plan), wanted),
+}
 
 
 class WorldLines:
@@ -68,21 +73,25 @@ class WorldLines:
         except Unfinished as error:
             error.partial = search.finding and _measurement(search, search.finding, runner)
             raise
-        try:
-            for name, own in apart.items():
-                estimates = found.estimates | {name: own.run(tolerances.get(name), runner)}
-                found = dataclasses.replace(found, estimates=estimates, updates=runner.spent)
-        except Unfinished as error:
-            error.partial = found
-            raise
+        for name, own in apart.items():
+            try:
+                found = _with(found, name, own.run(tolerances.get(name), runner), runner)
+            except Unfinished as error:
+                has_own = isinstance(error.partial, Estimate)
+                error.partial = _with(found, name, error.partial, runner) if has_own else found
+                raise
         return found
 
     def knows(self, problem: Problem, wanted: Property) -> bool:
         return isinstance(wanted, (*READABLE, *_APART))
 
     def shots(self, runner: Runner, problem: Problem, n: int) -> Samples:
-        plan = problem.once(_plan)
-        return draw_shots(dataclasses.replace(plan, observables=_watched(plan)), runner, n)
+        return draw_shots(_watching(problem.once(_plan)), runner, n)
+
+
+def _with(found: Measurement, name: str, estimate: Estimate, runner: Runner) -> Measurement:
+    estimates = found.estimates | {name: estimate}
+    return dataclasses.replace(found, estimates=estimates, updates=runner.spent, device="cpu")
 
 
 def _apart(problem: Problem) -> dict[str, Apart]:
@@ -121,8 +130,8 @@ def _work(problem: Problem, draws: float, energy_rtol: float) -> float:
     )
 
 
-def _watched(plan: Plan) -> Observables:
-    """What would show a time too short for shots: the order, and correlations across weak links."""
+def _watching(plan: Plan) -> Plan:
+    """With what would show a time too short: the order, and correlations across weak links."""
     model = plan.model
     weakest = bottlenecks(coupling_matrix(model.hamiltonian))[0][:_WATCHED_PAIRS]
     sites = np.linspace(0, model.n_sites - 1, _WATCHED_PAIRS).astype(int)
@@ -132,7 +141,7 @@ def _watched(plan: Plan) -> Observables:
         "the mean spin": order(np.ones(model.n_sites), 1),
         "a correlation": correlation("ZZ", pairs),
     }
-    return Observables.read(watched, model.hamiltonian)
+    return dataclasses.replace(plan, observables=Observables.read(watched, model.hamiltonian))
 
 
 def _measurement(search: Search, found: Finding, runner: Runner) -> Measurement:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from stoqjax.errors import InvalidInput, NotConverged
 from stoqjax.qmc.world_lines.estimators import N_NOISES
-from stoqjax.qmc.world_lines.plan import Chains, Plan
+from stoqjax.qmc.world_lines.plan import Observed, Plan
 from stoqjax.qmc.world_lines.responses import Reader
 from stoqjax.runtime.runner import Runner
 from stoqjax.stats.bins import Averages, Bins, Series, binned_error
@@ -61,7 +61,7 @@ class Ensemble:
     series: dict[str, Series]
 
     def __init__(
-        self, plan: Plan, chains: Chains, runner: Runner, derived: Mapping[str, Formula]
+        self, plan: Plan, chains: Observed, runner: Runner, derived: Mapping[str, Formula]
     ) -> None:
         self.chains, self._plan, self._runner, self._derived = chains, plan, runner, derived
         self.is_mixed, self._fewest = False, _FIRST_DRAWS * (1 if plan.has_labels else _LOCAL_MOVES)

@@ -238,7 +238,7 @@ class Model:
         if not len(doubtful) or self._is_blockade(0) or self._is_blockade(1):
             return None
         moving = np.flatnonzero(groups.highest)
-        if groups.lowest[moving].all() and _are_independent([rows[group] for group in moving]):
+        if groups.lowest[moving].all() and are_independent([rows[group] for group in moving]):
             return None
         return (
             f"the term that flips sites {tuple(rows[doubtful[0]].tolist())} is neither a hop nor a "
@@ -253,7 +253,7 @@ class Model:
         groups, n_sites = self.groups, self.n_sites
         fields = np.minimum.reduceat(groups.highest[groups.sites.items], groups.sites.starts[:-1])
         weak = np.flatnonzero(~groups.is_simple & (fields > 0) & (4 * fields < groups.highest))
-        return None if not len(weak) or _are_independent(rows[n_sites:]) else int(weak[0])
+        return None if not len(weak) or are_independent(rows[n_sites:]) else int(weak[0])
 
     def _is_blockade(self, empty: int) -> bool:
         """Whether only single sites flip, and giving a bit this value never forbids a flip."""
@@ -313,7 +313,7 @@ def _groups(flips: list[Flips], n_sites: int) -> Groups:
     return Groups(sites, parts, lowest, highest, is_simple, amplitudes * is_simple[:, None])
 
 
-def _are_independent(groups: list[np.ndarray]) -> bool:
+def are_independent(groups: list[np.ndarray]) -> bool:
     """Whether no flips of distinct groups undo each other: elimination over GF(2)."""
     basis: dict[int, frozenset[int]] = {}
     for group in groups:

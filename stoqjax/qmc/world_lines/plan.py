@@ -37,7 +37,7 @@ _TERMS_PER_SITE = 32
 _PERMUTED_SITES = 1 << 19
 
 
-class Chains(Protocol):
+class Observed(Protocol):
     """Independent chains with one kind of ends. `moves` and `device` say what runs where."""
 
     n_chains: int
@@ -57,13 +57,17 @@ class Chains(Protocol):
     def observe(self, bins: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         """Means and variances, shaped (bins, quantities, chains), over `size` sweeps a bin."""
 
-    def shots(self, count: int, stride: int) -> Int8[np.ndarray, "count chains sites"]:
-        """The bits at the middle of the time, after every `stride` sweeps."""
-
     def rungs(self) -> int:
         """The total times that `temper` would run, or 1 if it would not help or is done."""
 
     def temper(self) -> None: ...
+
+
+class Chains(Observed, Protocol):
+    """Those of one replica."""
+
+    def shots(self, count: int, stride: int) -> Int8[np.ndarray, "count chains sites"]:
+        """The bits at the middle of the time, after every `stride` sweeps."""
 
 
 class Scales(NamedTuple):

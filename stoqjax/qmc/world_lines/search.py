@@ -105,10 +105,14 @@ class Search:
         sizes = [own.stop - own.start for own in self.entries.values()]
         return np.repeat(np.log(sizes), sizes)
 
-    def run(self) -> Finding:
+    def run(self, first_time: float | None = None) -> Finding:
         plan = self._plan
-        time = plan.beta or max(
-            _FIRST_TIME / plan.model.frequency, plan.responses.longest_lag / plan.window(1.0)
+        time = (
+            plan.beta
+            or first_time
+            or max(
+                _FIRST_TIME / plan.model.frequency, plan.responses.longest_lag / plan.window(1.0)
+            )
         )
         if not self._fits(time):
             raise TooLarge(
@@ -143,7 +147,11 @@ class Search:
             growth = max(needs.max(), min((found.error / allowed).max(), 1.2) ** 2)
             self._check_noise(found, growth, kept * self._updates(time))
             is_roomy = is_open and self._plan.cluster_events(time) < _ROOMY_EVENTS
-            if is_roomy and needs[0] > max(_SPARE_LENGTH, 2 * needs[1:].max(initial=0)):
+            if (
+                is_roomy
+                and ENERGY in self.entries
+                and needs[0] > max(_SPARE_LENGTH, 2 * needs[1:].max(initial=0))
+            ):
                 return None
             # A short run's errors are widened, so its forecast is too high.
             step = float(np.clip(growth if growth < 2 else 0.8 * growth, 1.1, 4))

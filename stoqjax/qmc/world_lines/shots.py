@@ -1,11 +1,12 @@
 """Measurements of every site, from the middle of world lines that are shown to be long enough."""
 
 import math
+from typing import cast
 
 import numpy as np
 from jaxtyping import Float, Int8
 
-from stoqjax.qmc.world_lines.plan import Plan
+from stoqjax.qmc.world_lines.plan import Chains, Plan
 from stoqjax.qmc.world_lines.search import Search
 from stoqjax.quantum.observables import ENERGY, Tolerance
 from stoqjax.runtime.random import generator
@@ -21,7 +22,7 @@ _PILOT_TIMES = 24
 def draw_shots(plan: Plan, runner: Runner, n: int) -> Samples:
     """The plan's observables must be known to within the noise of so many shots."""
     search = Search(plan, runner, {ENERGY: Tolerance(0.0, math.inf)}, min(0.1, n**-0.5))
-    found, everyone = search.run(), [ensemble.chains for ensemble in search.ensembles]
+    found, everyone = search.run(), [cast(Chains, e.chains) for e in search.ensembles]
     updates = sum(chains.updates(found.time) for chains in everyone)
 
     def draw(count: int, stride: int) -> Int8[np.ndarray, "count chains sites"]:

@@ -41,8 +41,8 @@ def _anneal(
             other = int(uniform(rng) * len(bits))
             if keeps_ones and bits[other] == bits[site]:
                 continue
-            gain = _flip(terms, terms_of, site, bits)
-            gain += _flip(terms, terms_of, other, bits) if keeps_ones else 0.0
+            gain = fall(terms, terms_of, site, bits)
+            gain += fall(terms, terms_of, other, bits) if keeps_ones else 0.0
             if gain + temperature * exponential(rng) < 0:
                 bits[site] ^= 1
                 bits[other] ^= keeps_ones
@@ -53,8 +53,8 @@ def _anneal(
 
 
 @in_place
-def _flip(terms: Factors, terms_of: Rows, site: int, bits: Int8[np.ndarray, " sites"]) -> float:
-    """Return the fall in energy."""
+def fall(terms: Factors, terms_of: Rows, site: int, bits: Int8[np.ndarray, " sites"]) -> float:
+    """Flip the site, and return the fall in energy."""
     gain = 0.0
     for sign in (1, -1):
         for item in range(terms_of.starts[site], terms_of.starts[site + 1]):
