@@ -4,17 +4,13 @@ import numpy as np
 
 from stoqjax.arrays import bit_table
 from stoqjax.quantum import Hamiltonian
+from stoqjax.quantum.sectors import changes_ones
 from stoqjax.sampling.fixed_count import with_count as with_count
 
 
 def keeps_count(hamiltonian: Hamiltonian) -> bool:
     """Whether there are moves, and each turns as many bits off as on."""
-    moves = [part for part in hamiltonian.flips() if part.n_flipped]
-    for sites, n_flipped, values in moves:
-        ones = bit_table(sites.shape[1])[:, :n_flipped].sum(axis=1)
-        if values[:, 2 * ones != n_flipped].any():
-            return False
-    return bool(moves)
+    return any(part.n_flipped for part in hamiltonian.flips()) and not changes_ones(hamiltonian)
 
 
 def likely_count(stoquastic: Hamiltonian) -> int:

@@ -77,6 +77,7 @@ def or_plus(start: Vector | None, n_sites: int) -> Vector:
 def one_thread() -> Iterator[None]:
     """BLAS threads gain nothing on these thin products, and stall them when cores are busy."""
     # SciPy has a BLAS of its own, which JAX also calls. It must be loaded to be limited.
+    import scipy.linalg  # noqa: F401
 
     with threadpool_limits(1, user_api="blas"):
         yield
