@@ -32,6 +32,15 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def check_fixed(caller: str, *trees: Any) -> None:
+    """Refuse tracers on behalf of a function that plans its work from the values."""
+    if is_traced(*trees):
+        raise InvalidInput(
+            f"{caller} runs on the host, so jax.jit, jax.grad and jax.vmap cannot trace its "
+            "arguments; call it outside them, or use expectation, which they can trace"
+        )
+
+
 def namespace(*trees: Any) -> Any:
     """`jax.numpy` if any leaf is a tracer, else `numpy`."""
     return jnp if is_traced(*trees) else np

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stoqjax.arrays import real_array, whole_number
+from stoqjax.arrays import is_traced, real_array, whole_number
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.machines.topology import MAX_NODES
 from stoqjax.quantum import Hamiltonian, Sector, positions
@@ -251,6 +251,8 @@ def gap() -> Gap:
 
 
 def _pattern(pattern: ArrayLike) -> np.ndarray:
+    if is_traced(pattern):
+        raise InvalidInput("a pattern cannot be traced; write the observable as a Hamiltonian")
     weights = np.asarray(real_array(pattern, "pattern"))
     if not weights.ndim or not weights.size or not np.isfinite(weights).all():
         raise InvalidInput("pattern must hold one finite number for each site")

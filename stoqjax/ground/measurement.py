@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from stoqjax.arrays import Key, positive_number, real_array, whole_number
+from stoqjax.arrays import Key, check_fixed, positive_number, real_array, whole_number
 from stoqjax.errors import InvalidInput, NotConverged, NotSaved
 from stoqjax.ground.deriving import run_and_derive
 from stoqjax.ground.methods import METHODS, WORLD_LINES
@@ -66,7 +66,7 @@ def measure(
     Raises `NotConverged` if chains do not mix, or would need more than `max_updates` node updates.
     """
     limit = positive_number(max_updates, "max_updates")
-    problem = _problem(key, hamiltonian, observables, beta, ones, method, start, guided)
+    problem = _problem("measure", key, hamiltonian, observables, beta, ones, method, start, guided)
     tolerances = problem.observables.tolerances(rtol, atol)
     return _first_to_succeed(
         _ranked(_able(problem), problem.method, lambda known: known.forecast(problem, tolerances)),
@@ -93,7 +93,7 @@ def shots(
     Bit 0 is `Z = +1`. The state and the other arguments are those of `measure`.
     """
     n, limit = whole_number(n, "n", 1), positive_number(max_updates, "max_updates")
-    problem = _problem(key, hamiltonian, None, beta, ones, method, start, None)
+    problem = _problem("shots", key, hamiltonian, None, beta, ones, method, start, None)
     check_sample_size(n, problem.n_sites)
     shooting = [known for known in METHODS if isinstance(known, Shooting)]
     return _first_to_succeed(
@@ -104,6 +104,7 @@ def shots(
 
 
 def _problem(
+    caller: str,
     key: Key,
     hamiltonian: Hamiltonian | Sector,
     observables: Mapping[str, Observable] | None,
@@ -113,6 +114,7 @@ def _problem(
     start: Machine | None,
     guided: bool | None,
 ) -> Problem:
+    check_fixed(caller, key, beta, start)
     seed = seed_of(key)
     if guided and method not in (None, "chains"):
         raise InvalidInput(f"guided=True asks for chains, so it cannot go with method={method!r}")
@@ -124,7 +126,7 @@ def _problem(
                 "with beta; drop one of them"
             )
     hamiltonian, ones = with_ones(hamiltonian, ones)
-    stoquastic, signs = stoquastic_form(hamiltonian)
+    stoquastic, signs = stoquastic_form(hamiltonian, caller)
     check_start(start, stoquastic.n_sites)
     ones = None if ones is None else checked_ones(ones, stoquastic)
     wanted = Observables.read(

@@ -184,7 +184,7 @@ class _Recipe:
             raise InvalidInput(f"epsilon must be at least {_SMALLEST_EPSILON:g}, not {epsilon:g}")
         if gap is None and (overlap is not None or unique):
             raise InvalidInput("overlap and unique sharpen a certified error, so they need gap")
-        stoquastic, self.signs = stoquastic_form(hamiltonian)
+        stoquastic, self.signs = stoquastic_form(hamiltonian, "ground_state")
         self.spaces = spaces = ground_spaces(stoquastic)
         self.padding = _PADDING_SHARE * epsilon if literal else 0.0
         n_sites, epsilon = stoquastic.n_sites, min(epsilon - self.padding, 1.0)

@@ -49,7 +49,7 @@ def is_frustration_free(hamiltonian: Hamiltonian) -> bool:
     Any Hamiltonian of up to 18 sites is decided. A larger one raises `TooLarge`, unless a patch of
     it is frustrated or it has a ground state of a recognised kind.
     """
-    stoquastic = stoquastic_form(hamiltonian)[0]
+    stoquastic = stoquastic_form(hamiltonian, "is_frustration_free")[0]
     n_sites, spaces = stoquastic.n_sites, ground_spaces(stoquastic)
     if is_shown_free(n_sites, spaces):
         return True

@@ -15,6 +15,7 @@ from stoqjax.arrays import (
     Scalar,
     Static,
     bit_table,
+    check_fixed,
     is_traced,
     namespace,
     real_array,
@@ -194,6 +195,7 @@ class Hamiltonian:
         """The SciPy CSR matrix, with site 0 as the most significant bit."""
         from scipy import sparse
 
+        check_fixed("to_sparse", self)
         if self.n_sites > MAX_SPARSE_SITES:
             raise TooLarge(
                 f"a matrix on {self.n_sites} sites is past the limit of {MAX_SPARSE_SITES}; "

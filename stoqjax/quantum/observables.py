@@ -12,10 +12,19 @@ import numpy as np
 from jax.extend.core import Jaxpr
 from jaxtyping import Float, Int
 
-from stoqjax.arrays import Array, Scalar, Static, bit_table, positive_number, reordering
+from stoqjax.arrays import (
+    Array,
+    Scalar,
+    Static,
+    bit_table,
+    check_fixed,
+    is_traced,
+    positive_number,
+    reordering,
+)
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
-from stoqjax.quantum.properties import Context, Gradient, Property
+from stoqjax.quantum.properties import Context, Gradient, Jacobian, Property
 from stoqjax.quantum.sectors import Sector
 from stoqjax.quantum.signs import conjugate
 from stoqjax.quantum.terms import Terms, entry_signs
@@ -72,6 +81,7 @@ class Operators:
 
     @classmethod
     def of(cls, operator: Hamiltonian) -> "Operators":
+        check_fixed("measure", operator)
         parts = [(batch.sites, np.asarray(batch.matrices)) for batch in operator.batches()]
         return cls((), tuple(Summands(np.zeros(len(s), int), s, m) for s, m in parts))
 
@@ -113,8 +123,14 @@ class Operators:
 
     def entry(self, index: int, n_sites: int) -> Hamiltonian:
         """One operator, by its place in the flattened array."""
-        chosen = [(part, part.entries == index) for part in self.summands]
-        batches = [Terms(p.sites[rows], p.matrices[rows], np.empty(0)) for p, rows in chosen]
+        return self.weighted(np.arange(math.prod(self.shape)) == index, n_sites)
+
+    def weighted(self, weights: np.ndarray, n_sites: int) -> Hamiltonian:
+        """The sum of the operators, each times its weight."""
+        batches = []
+        for entries, sites, matrices in self.summands:
+            rows = np.flatnonzero(own := weights.ravel()[entries])
+            batches.append(Terms(sites[rows], matrices[rows] * own[rows, None, None], np.empty(0)))
         return Hamiltonian.from_batches(batches, n_sites)
 
 
@@ -200,7 +216,8 @@ class Observables(NamedTuple):
         shapes |= {name: array.shape for name, array in operators.items()}
         shapes |= {name: _shape(name, function, n_sites) for name, function in functions.items()}
         shapes |= {name: one.shape for name, one in properties.items()}
-        if (size := sum(map(math.prod, shapes.values()))) > MAX_COMPONENTS:
+        counted = (s for n, s in shapes.items() if not isinstance(properties.get(n), Jacobian))
+        if (size := sum(map(math.prod, counted))) > MAX_COMPONENTS:
             raise TooLarge(f"observables have {size:,} entries; the limit is {MAX_COMPONENTS:,}")
         return cls(operators, functions, shapes, properties, derived, tuple(parts))
 
@@ -286,6 +303,20 @@ def function_range(function: Function, n_sites: int) -> Float[np.ndarray, " entr
 evaluate_compiled = Program(evaluate, static=(0,))
 
 
+def shape_of(name: str, observable: Observable, n_sites: int) -> tuple[int, ...]:
+    """That of its value, found without the Hamiltonian."""
+    if isinstance(observable, Hamiltonian | Sector):
+        return ()
+    if isinstance(observable, Operators | Property):
+        return observable.shape
+    if isinstance(observable, Derived) and observable.parts:
+        ones = {n: np.ones(shape_of(name, part, n_sites)) for n, part in observable.parts.items()}
+        return np.shape(observable.formula(ones))
+    if not callable(observable):
+        raise InvalidInput(f"observable {name!r} is neither a Hamiltonian nor a function of bits")
+    return _shape(name, observable, n_sites)
+
+
 def _shape(name: str, function: Function, n_sites: int) -> tuple[int, ...]:
     if isinstance(function, Order):
         return function.pattern.shape[:-1]
@@ -302,6 +333,11 @@ def _shape(name: str, function: Function, n_sites: int) -> tuple[int, ...]:
         raise InvalidInput(
             f"observable {name!r} must turn {n_sites} bits into a number or an array: {error}"
         ) from error
+    if is_traced(traced.consts):
+        raise InvalidInput(
+            f"observable {name!r} is a function that uses traced values; write it as a "
+            "Hamiltonian, or apply those values to its expectation afterwards"
+        )
     if result.dtype.kind == "c" or not result.size:
         raise InvalidInput(f"observable {name!r} must give one real number or more")
     if _may_overrun(traced.jaxpr) and _overrun(function, probes(n_sites)).get():

@@ -95,29 +95,25 @@ class SpecificHeat(Property):
         return self
 
 
-@dataclass(frozen=True, eq=False)
-class Gradient(Property):
+class Derivatives(Property):
     """`d<O>/dx` in the state of `H + x V`, for each operator V of the array `along`.
 
-    O is the `observable`: an operator, or a function of the bits that gives one number. It is held
-    fixed. A method finds the flat vector of dO/d(entry), symmetrised, for the concatenated and
-    ravelled matrices of terms on `sites`, and `read` turns that into the value. Every entry counts,
-    whether H has it or not, unless no operator of `along` does. `jax.grad` asks for H's own terms.
+    O is held fixed. It stands for each entry of the `parts`, which have these `sizes`.
     """
 
-    observable: Hamiltonian | Callable
     along: "Operators"
+    parts: tuple["Hamiltonian | Operators | Callable", ...]
+    sizes: tuple[int, ...]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.along.shape
-
-    def checked(self, context: Context) -> Self:
-        size, observable = self.along.n_sites, self.observable
+    def _conjugated(self, context: Context) -> tuple[tuple, "Operators"]:
+        size, parts = self.along.n_sites, []
         context.check_size(size, f"is taken along {size} sites", may_be_less=True)
-        if isinstance(observable, Hamiltonian):
-            observable = context.operator(observable)
-        return type(self)(observable, self.along.conjugated(context.signs))
+        for part in self.parts:
+            if isinstance(part, Hamiltonian):
+                parts.append(context.operator(part))
+            else:
+                parts.append(part if callable(part) else part.conjugated(context.signs))
+        return tuple(parts), self.along.conjugated(context.signs)
 
     @cached_property
     def sites(self) -> tuple[Int[np.ndarray, "terms k"], ...]:
@@ -126,7 +122,7 @@ class Gradient(Property):
 
     def read(self, flat: Float[np.ndarray, " entries"], error: float | np.ndarray) -> Estimate:
         """`error` is that of each entry, or one number that holds for any operator of norm 1."""
-        (values, errors), start = np.zeros((2, math.prod(self.shape))), 0
+        (values, errors), start = np.zeros((2, math.prod(self.along.shape))), 0
         for (entries, sites, matrices), rows in zip(self.along.summands, self.sites, strict=True):
             own = slice(start, start := start + len(rows) * 4 ** rows.shape[1])
             places, weights = unique_rows(sites)[1], matrices.reshape(len(sites), -1)
@@ -135,7 +131,49 @@ class Gradient(Property):
                 doubts = np.abs(weights) * error[own].reshape(len(rows), -1)[places]
                 np.add.at(errors, entries, doubts.sum(axis=1))
         errors = errors if isinstance(error, np.ndarray) else error * self.along.norms
-        return Estimate.shaped(values, errors, self.shape)
+        return Estimate.shaped(values, errors, self.along.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Gradient(Derivatives):
+    """Of one `observable`: an operator, or a function of the bits that gives one number.
+
+    A method finds the flat vector of dO/d(entry), symmetrised, for the concatenated and ravelled
+    matrices of terms on `sites`, and `read` turns that into the value. Every entry counts, whether
+    H has it or not, unless no operator of `along` does. `jax.grad` asks for H's own terms.
+    """
+
+    observable: Hamiltonian | Callable
+    along: "Operators"
+    sizes = (1,)
+
+    @property
+    def parts(self) -> tuple[Hamiltonian | Callable]:  # type: ignore[override]
+        return (self.observable,)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.along.shape
+
+    def checked(self, context: Context) -> Self:
+        (observable,), along = self._conjugated(context)
+        return type(self)(observable, along)
+
+
+@dataclass(frozen=True, eq=False)
+class Jacobian(Derivatives):
+    """A row for each entry of the `parts`."""
+
+    parts: tuple["Hamiltonian | Operators | Callable", ...]
+    along: "Operators"
+    sizes: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(self.sizes), *self.along.shape
+
+    def checked(self, context: Context) -> Self:
+        return type(self)(*self._conjugated(context), self.sizes)
 
 
 class Response(Property):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoqjax.arrays import Array, bit_table, is_traced, namespace
+from stoqjax.arrays import Array, bit_table, check_fixed, is_traced, namespace
 from stoqjax.errors import InvalidInput, NotStoquastic
 from stoqjax.quantum.hamiltonian import Hamiltonian
 from stoqjax.quantum.terms import MIXED, NEGATIVE, POSITIVE, Terms, check_size
@@ -20,14 +20,16 @@ class _Part(NamedTuple):
     sign: int
 
 
-def stoquastic_form(hamiltonian: Hamiltonian) -> tuple[Hamiltonian, np.ndarray]:
+def stoquastic_form(hamiltonian: Hamiltonian, caller: str = "") -> tuple[Hamiltonian, np.ndarray]:
     """An equivalent Hamiltonian with no positive off-diagonal entry, and the sites conjugated.
 
     Conjugation changes signs only, so the result holds minus the absolute values. Traced matrices
-    are assumed to be curable, and no sites are reported for them.
+    are assumed to be curable, and no sites are reported for them. A named `caller` refuses them.
     """
     if not isinstance(hamiltonian, Hamiltonian):
         raise InvalidInput(f"expected a Hamiltonian, not {type(hamiltonian).__name__}")
+    if caller:
+        check_fixed(caller, hamiltonian)
     batches = hamiltonian.batches()
     conjugated: list[int] = []
     if any(np.any(batch.signs[:, 1:] & POSITIVE) for batch in batches):

@@ -63,7 +63,7 @@ def walk(
     So do more if |+> is a ground state; otherwise the walkers must be proved to share a class.
     """
     seed, n = seed_of(key), whole_number(n, "n")
-    spaces, n_sites = ground_spaces(stoquastic_form(hamiltonian)[0]), hamiltonian.n_sites
+    spaces, n_sites = ground_spaces(stoquastic_form(hamiltonian, "walk")[0]), hamiltonian.n_sites
     limit = math.inf if max_updates is None else positive_number(max_updates, "max_updates")
     check_sample_size(n, n_sites)
     if start is not None and (start := checked_states(start, Topology(n_sites, 0, ()))).ndim > 1:
@@ -107,7 +107,10 @@ def walk_matrix(hamiltonian: Hamiltonian) -> WalkMatrix:
     """The literal walk's SciPy matrix. Rows of strings with amplitude 0 hold its repairs."""
     from scipy import sparse
 
-    spaces, n_sites = ground_spaces(stoquastic_form(hamiltonian)[0]), hamiltonian.n_sites
+    spaces, n_sites = (
+        ground_spaces(stoquastic_form(hamiltonian, "walk_matrix")[0]),
+        hamiltonian.n_sites,
+    )
     if n_sites > frustration.ENUMERATED_SITES:
         raise TooLarge(f"{n_sites} sites are past the limit of {frustration.ENUMERATED_SITES}")
     if not spaces:

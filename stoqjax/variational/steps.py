@@ -44,7 +44,7 @@ def tune_steps(hamiltonian: Hamiltonian, n_steps: int) -> TunedCircuit:
 
     if whole_number(n_steps, "n_steps", 1) > MAX_STEPS:
         raise TooLarge(f"{n_steps:,} steps are past the limit of {MAX_STEPS}; use ground_state")
-    stoquastic = stoquastic_form(hamiltonian)[0]
+    stoquastic = stoquastic_form(hamiltonian, "tune_steps")[0]
     splitting, unit = split(stoquastic), 1 / (site_scales(stoquastic).frequency.max() or 1.0)
     layers, shares = splitting.pattern(n_steps)
     first = np.log(_FIRST * shares)

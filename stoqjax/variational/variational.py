@@ -99,7 +99,7 @@ def fit_ground_state(
     max_steps = whole_number(max_steps, "max_steps")
     check_method(method)
     hamiltonian, ones = with_ones(hamiltonian, ones)
-    stoquastic, signs = stoquastic_form(hamiltonian)
+    stoquastic, signs = stoquastic_form(hamiltonian, "fit_ground_state")
     dbm = machine.as_dbm() if isinstance(machine, RBM) else machine
     if not isinstance(dbm, DBM) or not dbm.weights or not all(dbm.sizes):
         raise InvalidInput("fit_ground_state needs an RBM or a DBM, with nodes in every layer")

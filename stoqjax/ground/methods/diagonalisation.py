@@ -1,7 +1,7 @@
 """Exact diagonalisation: Lanczos iteration for a ground state, dense blocks at a temperature."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from stoqjax.quantum.observables import (
     Order,
     evaluate,
 )
-from stoqjax.quantum.properties import Gap, Gradient, Property, Renyi, Response
+from stoqjax.quantum.properties import Derivatives, Gap, Property, Renyi, Response
 from stoqjax.quantum.statevector import Blocks, Lowest, State, Thermal, properties
 from stoqjax.quantum.statevector.gradients import entry_gradients
 from stoqjax.quantum.statevector.responses import response
@@ -96,13 +96,14 @@ def _state(problem: Problem) -> Lowest | Thermal:
 def _property(name: str, state: Lowest | Thermal, wanted: Property) -> Estimate:
     if isinstance(wanted, Response):
         return response(name, state, wanted)
-    if isinstance(wanted, Gradient):
-        observable: Hamiltonian | np.ndarray
-        if isinstance(wanted.observable, Hamiltonian):
-            observable = wanted.observable
-        else:
-            observable = _diagonal(name, state, wanted.observable)
-        return wanted.read(*entry_gradients(name, state, observable, wanted.sites))
+    if isinstance(wanted, Derivatives):
+        rows = [
+            wanted.read(*entry_gradients(name, state, observable, wanted.sites))
+            for part in wanted.parts
+            for observable in _entries(name, state, part)
+        ]
+        values, errors = np.array([(row.value, row.error) for row in rows]).swapaxes(0, 1)
+        return Estimate.shaped(values, errors, wanted.shape)
     if isinstance(wanted, Renyi):
         return properties.renyi(state, wanted.sites)
     return properties.gap(state) if isinstance(state, Lowest) else properties.specific_heat(state)
@@ -137,11 +138,18 @@ def _chunks(
         yield weights, values
 
 
-def _diagonal(name: str, state: Lowest | Thermal, function: Function) -> np.ndarray:
-    chunks = _chunks(state, {name: function}, state.stoquastic.n_sites, 1)
-    values = np.concatenate([np.asarray(own[name], float)[0] for _, own in chunks])
-    values = values[: len(state.probabilities)]
-    if not np.isfinite(values[state.probabilities > 0]).all():
+def _entries(
+    name: str, state: Lowest | Thermal, part: Hamiltonian | Operators | Function
+) -> Iterable[Hamiltonian | np.ndarray]:
+    """Operators, or the diagonals of a function."""
+    n_sites = state.stoquastic.n_sites
+    if isinstance(part, Hamiltonian):
+        return [part]
+    if isinstance(part, Operators):
+        return (part.entry(index, n_sites) for index in range(math.prod(part.shape)))
+    chunks = [np.asarray(own[name], float) for _, own in _chunks(state, {name: part}, n_sites, 1)]
+    values = np.hstack(chunks)[:, : len(state.probabilities)]
+    if not np.isfinite(values[:, state.probabilities > 0]).all():
         raise InvalidInput(f"the observable of {name!r} is NaN or infinite on a possible state")
     return np.where(np.isfinite(values), values, 0)
 

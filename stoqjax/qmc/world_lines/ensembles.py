@@ -54,6 +54,7 @@ class Ensemble:
 
     The `derived` ones come last. `series` has the bins of each by name. `memory` is the strongest
     correlation of a spin with itself across the window, or 0 if none is seen or sought.
+    `tails` holds what the ends of open time add to some values, with its error.
     """
 
     values: Values
@@ -64,6 +65,7 @@ class Ensemble:
         self, plan: Plan, chains: Observed, runner: Runner, derived: Mapping[str, Formula]
     ) -> None:
         self.chains, self._plan, self._runner, self._derived = chains, plan, runner, derived
+        self.tails: dict[str, Float[np.ndarray, "2 ..."]] = {}
         self.is_mixed, self._fewest = False, _FIRST_DRAWS * (1 if plan.has_labels else _LOCAL_MOVES)
         probes = 1 + plan.n_operators + np.arange(plan.n_probes)
         self._entries = np.delete(np.arange(plan.n_entries + plan.n_probes), probes)
@@ -172,6 +174,8 @@ class Ensemble:
             known = (own for own in series if (own is _RAW) == (name in formulas))
             point = Point(formula, {own: series[own].mean(axis=(0, 1)) for own in known})
             bins, rest = point.resampled(series), point.worst_change(rests)
+            jumps = responses.kink_jumps(name, found.mean[raw], self._time)
+            rest = np.asarray(rest + 3 * jumps / found.draws)
             if not np.isfinite(bins + rest[None, None]).all():
                 bins, rest = np.zeros(bins.shape), np.full(rest.shape, _UNKNOWN)
             series[name], rests[name] = bins, rest
@@ -183,6 +187,10 @@ class Ensemble:
             parts.append(
                 Values(bins.mean((0, 1)).ravel(), error, spread, self._r_hat + 0 * ess, ess)
             )
+        means, self.tails = {_RAW: series[_RAW].mean(axis=(0, 1))}, {}
+        for name, read in responses.tails.items():
+            bins = Point(partial(_of_raw, read, self._time), means).resampled(series)
+            self.tails[name] = np.stack([bins.mean(axis=(0, 1)), binned_error(bins)[0]])
         del series[_RAW]
         return parts
 

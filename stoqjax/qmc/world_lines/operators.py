@@ -60,7 +60,7 @@ class Readout:
     def add(self, name: str, entries: Int[np.ndarray, " terms"], part: Flips) -> None:
         terms = Terms(entries, part.sites, np.asarray(part.values))
         if part.n_flipped:
-            self._add_flips(name, self._allowed(name, terms, part.n_flipped), part.n_flipped)
+            self._add_flips(name, self.allowed(name, terms, part.n_flipped), part.n_flipped)
         elif (locality := part.sites.shape[1]) > 2:
             self.tables.append(terms)
         else:
@@ -73,7 +73,7 @@ class Readout:
                 couplings = values @ signs.prod(axis=1, keepdims=True)
                 self.zz.append(Terms(entries, np.sort(part.sites), couplings))
 
-    def _allowed(self, name: str, terms: Terms, n_flipped: int) -> Terms:
+    def allowed(self, name: str, terms: Terms, n_flipped: int) -> Terms:
         """Without the entries that change a conserved charge."""
         model, sites = self.model, terms.places[:, :n_flipped]
         changes = np.zeros(terms.values.shape, bool)

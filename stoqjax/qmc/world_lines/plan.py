@@ -14,6 +14,7 @@ from stoqjax.machines import Machine
 from stoqjax.qmc.trial_states import only_count
 from stoqjax.qmc.world_lines import ends
 from stoqjax.qmc.world_lines.breakups import Breakups
+from stoqjax.qmc.world_lines.derivatives import Covariances
 from stoqjax.qmc.world_lines.estimators import MOST_CLUSTERED, N_NOISES, Estimators, Sum
 from stoqjax.qmc.world_lines.model import Model
 from stoqjax.qmc.world_lines.operators import Readout, merged
@@ -259,7 +260,9 @@ class Plan:
 
     @cached_property
     def responses(self) -> Responses:
-        return Responses(self.model, self.observables.properties, self.beta is None)
+        wanted = self.observables.properties
+        covariances = Covariances(self._new_readout(), wanted, self.margin, self.is_even)
+        return Responses(self.model, wanted, self.beta is None, covariances)
 
     @cached_property
     def permutations(self) -> np.ndarray:
@@ -279,13 +282,16 @@ class Plan:
             first += len(part.sites)
         return readout
 
-    def _read(self, permutations: np.ndarray) -> Readout:
-        """Each operator as its average over as many of the permutations as is cheap."""
+    def _new_readout(self) -> Readout:
         model, is_open = self.model, self.beta is None
         is_closed = not is_open or self.half is not None
         has_sector = is_closed or model.ones is not None
         has_loops = is_closed and self.has_labels and model.keeps_ones and self.breakups.makes_loops
-        readout = Readout(model, has_loops, has_sector, self.start is None)
+        return Readout(model, has_loops, has_sector, self.start is None)
+
+    def _read(self, permutations: np.ndarray) -> Readout:
+        """Each operator as its average over as many of the permutations as is cheap."""
+        model, readout = self.model, self._new_readout()
         for name, array in self.observables.operators.items():
             first, parts = self.observables.entries(name).start - 1, list(array.flips())
             n_terms = max(sum(len(entries) for entries, _ in parts), 1)
@@ -342,7 +348,15 @@ class Plan:
     @cached_property
     def identity(self) -> tuple:
         """What fixes the results beside the tables. A function's program stands for it."""
-        functions, n_sites = self.estimators.functions, self.model.n_sites
+        covariances, n_sites = self.responses.covariances, self.model.n_sites
+        functions = *self.estimators.functions, *covariances.functions
         program = jax.make_jaxpr(partial(evaluate, functions))(np.zeros((n_sites, 1), np.int8))
         responses = self.responses.integrals, [astuple(m) for m, _ in self.responses.matrices]
-        return self.seed, self.estimators, program.consts, str(program), responses
+        return (
+            self.seed,
+            self.estimators,
+            program.consts,
+            str(program),
+            responses,
+            covariances.integrands,
+        )

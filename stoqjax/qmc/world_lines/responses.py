@@ -13,8 +13,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from stoqjax.errors import TooLarge
+from stoqjax.qmc.world_lines.derivatives import Covariances
 from stoqjax.qmc.world_lines.model import Model
 from stoqjax.quantum.properties import (
+    Derivatives,
+    FidelitySusceptibility,
     Property,
     SpecificHeat,
     Stiffness,
@@ -49,7 +52,15 @@ class CorrelationMatrix(Property):
         return len(self.times), self.n_classes, self.n_classes
 
 
-READABLE = SpecificHeat, Susceptibility, Stiffness, TimeCorrelation, CorrelationMatrix
+READABLE = (
+    SpecificHeat,
+    Susceptibility,
+    Stiffness,
+    TimeCorrelation,
+    CorrelationMatrix,
+    Derivatives,
+    FidelitySusceptibility,
+)
 
 
 class Integrals(NamedTuple):
@@ -81,9 +92,15 @@ class Probes(NamedTuple):
 
 
 class Responses:
-    """`readers` turn the raw averages into values. A rare event adds up to `jumps` to those."""
+    """`readers` turn the raw averages into values. A rare event adds up to `jumps` to those.
 
-    def __init__(self, model: Model, wanted: Mapping[str, Property], is_open: bool) -> None:
+    The raw averages of the `covariances` come last. `tails` read the part of a value that is
+    due to the ends of open time.
+    """
+
+    def __init__(
+        self, model: Model, wanted: Mapping[str, Property], is_open: bool, covariances: Covariances
+    ) -> None:
         n_sites, self._model, self._is_open = model.n_sites, model, is_open
         fields = {n: w.pattern[:, None] for n, w in wanted.items() if isinstance(w, Susceptibility)}
         hops = {n: _hops(n, model, w) for n, w in wanted.items() if isinstance(w, Stiffness)}
@@ -112,11 +129,27 @@ class Responses:
                 own = self._reserve([step] * size + [step**2] * (len(matrix.times) * size**2))
                 self.matrices.append((matrix, own))
                 readers[name] = partial(_correlations, matrix, one.shape, own)
+        self.covariances, self._last = covariances, self._reserve([0.0] * covariances.size)
+        self.tails: dict[str, Reader] = {}
+        for name, (member, own) in covariances.members.items():
+            readers[name] = partial(self._covariance, member.read, own)
+            if is_open:
+                self.tails[name] = partial(self._covariance, member.tail, own)
         self.readers = readers
         if sum(len(matrix.times) for matrix, _ in self.matrices) * n_sites > _MOST_PROBED_SPINS:
             raise TooLarge(
                 f"times and sites may multiply to {_MOST_PROBED_SPINS:,}; give fewer times"
             )
+
+    def _covariance(self, read: Reader, own: slice, raw: np.ndarray, time: float) -> np.ndarray:
+        return read(raw[self._last][own], time)
+
+    def kink_jumps(self, name: str, raw: np.ndarray, time: float) -> np.ndarray | float:
+        """What a kink that has not been seen yet might add to a value in one draw."""
+        if name not in self.covariances.members:
+            return 0.0
+        member, own = self.covariances.members[name]
+        return member.jumps(raw[self._last][own], time)
 
     def _reserve(self, jumps: list[float]) -> slice:
         self.jumps = np.append(self.jumps, jumps)
@@ -134,6 +167,8 @@ class Responses:
             lag, first, second = np.indices(matrix.shape).reshape(3, -1)
             is_minor = (first != second) | ((lag > 1) & (matrix.n_classes > 1))
             places.append(own.start + matrix.n_classes + np.flatnonzero(is_minor))
+        for member, own in self.covariances.members.values():
+            places.append(self._last.start + np.arange(own.start + member.n_watched, own.stop))
         return np.concatenate(places)
 
     @property

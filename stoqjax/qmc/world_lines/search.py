@@ -207,6 +207,12 @@ class Search:
             doubts = np.hypot(errors, np.stack([values.error for values in self._earlier]))
             beyond = np.abs(changes) - (1.5 + np.sqrt(self._logs) / 2)[None] * doubts
             drift = np.maximum(beyond.min(axis=0), 0) * (np.sign(changes[0]) == np.sign(changes[1]))
+        # Both ends cut an integral over time short, and an earlier run may be too noisy to show it.
+        for name in self.ensembles[0].tails:
+            tails, doubts = np.stack([e.tails[name] for e in self.ensembles], axis=1)
+            own, doubt = self.entries[name], np.hypot.reduce(doubts).ravel() / len(doubts)
+            beyond = np.abs(tails.mean(axis=0)).ravel() - np.sqrt(6 + 2 * self._logs[own]) * doubt
+            drift[own] = np.maximum(drift[own], beyond)
         error = np.hypot(noise, beyond_noise(gap, noise, self._logs) + drift)
         return Finding(
             means.mean(axis=0),
@@ -304,6 +310,7 @@ def needed_chains(plan: Plan) -> int:
 def new_chains(plan: Plan, is_ordered: bool, runner: Runner) -> Chains:
     needed, readout = needed_chains(plan), plan.readout
     needs_host = readout.sightings or readout.insertions or plan.responses.matrices
+    needs_host = needs_host or plan.responses.covariances.members
     if plan.has_labels and not (hardware().is_cpu or needs_host):
         return DeviceChains(plan, is_ordered, needed, runner)
     from stoqjax.qmc.world_lines.host.chains import HostChains

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,8 +10,9 @@ from jaxtyping import Int8
 
 from stoqjax.arrays import Array
 from stoqjax.errors import NotConverged
+from stoqjax.qmc.world_lines.derivatives import Integrated
 from stoqjax.qmc.world_lines.ends import straight_lines
-from stoqjax.qmc.world_lines.estimators import Snapshots, has_cluster_form
+from stoqjax.qmc.world_lines.estimators import N_NOISES, Snapshots, has_cluster_form
 from stoqjax.qmc.world_lines.host.ladders import restarted, total_times
 from stoqjax.qmc.world_lines.host.moves import Moves
 from stoqjax.qmc.world_lines.host.sweeps import Ladder, Schedule, sweep
@@ -77,15 +79,26 @@ class HostChains:
 
     def observe(self, bins: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         plan, functions = self._plan, self._functions
-        window = plan.window(self._time)
+        window, covariances = plan.window(self._time), plan.responses.covariances
+        count = plan.n_quantities - N_NOISES - covariances.size
 
-        def add(totals: np.ndarray, first: int, records: Snapshots, turns: np.ndarray) -> None:
+        def add(
+            totals: np.ndarray, first: int, records: Snapshots, turns: np.ndarray, integrated: Any
+        ) -> None:
             with np.errstate(all="ignore"):  # The caller names what is not finite.
                 means, variances = plan.estimators(records, window, turns, functions)
                 owners = (first + np.arange(len(turns))) // size
                 starts = np.flatnonzero(np.diff(owners, prepend=-1))
+                filled = totals[owners[0] : owners[-1] + 1]
                 for column, values in enumerate((means, variances + means * means)):
-                    totals[owners[starts], column] += np.add.reduceat(values, starts, axis=1).T
+                    sums = np.add.reduceat(values, starts, axis=1).T
+                    filled[:, column, :count] += sums[:, :count]
+                    filled[:, column, -N_NOISES:] += sums[:, count:]
+                for member, own in covariances.members.values():
+                    sums = member.totals(integrated, starts, self._time, functions)
+                    filled[:, 0, count:][:, own] += sums
+                    watched = member.n_watched
+                    filled[:, 1, count:][:, own][:, :watched] += sums[:, watched : 2 * watched]
 
         totals = self._run(bins * size, 1, add, np.zeros((bins, 2, plan.n_quantities))) / size
         if plan.readout.sightings:
@@ -95,7 +108,9 @@ class HostChains:
             return means, np.maximum(squares - means * means, 0)
 
     def shots(self, count: int, stride: int) -> Int8[np.ndarray, "count chains sites"]:
-        def add(totals: np.ndarray, first: int, records: Snapshots, turns: np.ndarray) -> None:
+        def add(
+            totals: np.ndarray, first: int, records: Snapshots, turns: np.ndarray, _: Any
+        ) -> None:
             totals[first : first + len(turns)] = records.bits[:, 0]
 
         nothing = np.zeros((count, self._plan.model.n_sites), np.int8)
@@ -116,7 +131,7 @@ class HostChains:
         self,
         draws: int,
         stride: int,
-        add: Callable[[np.ndarray, int, Snapshots, np.ndarray], None] | None,
+        add: Callable[[np.ndarray, int, Snapshots, np.ndarray, Integrated | None], None] | None,
         nothing: np.ndarray,
         slice_times: np.ndarray | None = None,
     ) -> np.ndarray:
@@ -129,7 +144,9 @@ class HostChains:
         probes = plan.responses.probes(slice_times, time, plan.margin, events)
         tallies, slice_times = Tallies.of(plan, probes), probes.times
         setting = self._moves.setting._replace(slice_times=slice_times)
-        batch = max(_BATCH_VALUES // (len(slice_times) * plan.slice_work + nothing[:1].size), 1)
+        covariances = plan.responses.covariances
+        width = nothing[:1].size + (covariances.width - 2 * covariances.size) * bool(add)
+        batch = max(_BATCH_VALUES // (len(slice_times) * plan.slice_work + width), 1)
 
         def work(ladder: Ladder, totals: np.ndarray, first: int, count: int) -> Ladder:
             if self._doublings is not None and not first:
@@ -140,12 +157,16 @@ class HostChains:
                 sweeps, skip = size * stride, stride if add else size * stride + 1
                 schedule = Schedule(self._steps + start * stride, sweeps, skip, period, times)
                 records = self._moves.records(size if add else 1, len(slice_times))
-                ladder = sweep(ladder, schedule, setting, *self._moves.tables, tallies, records)
+                room = covariances.room(size if add else 1, time)
+                ladder = sweep(
+                    ladder, schedule, setting, *self._moves.tables, tallies, records, room
+                )
                 if add and len(probes.pairs):
                     bits, labels = (part[:, probes.shown[: part.shape[1]]] for part in records[:2])
                     records = records._replace(bits=bits, labels=labels)
                 if add:
-                    add(totals, start, records, (words(ladder.rng, size) >> 34).astype(np.int32))
+                    turns = (words(ladder.rng, size) >> 34).astype(np.int32)
+                    add(totals, start, records, turns, room)
             if add is None and first + count == draws:  # A warm-up's trapped worms are forgotten.
                 ladder.worm_history[:, LEASH] = 1
             return ladder
@@ -159,7 +180,7 @@ def _compiled(plan: Plan) -> Callable[[tuple[Function, ...], Array], Array]:
     """The user's functions at one width, compiled now since JAX's settings are a thread's."""
     width = int(np.clip(_BATCH_VALUES // plan.slice_work, 1, 256))
     like, programs = np.zeros((plan.model.n_sites, width), np.int8), {}
-    for function in plan.estimators.functions:
+    for function in (*plan.estimators.functions, *plan.responses.covariances.functions):
         if not has_cluster_form(function):
             jitted = evaluate_compiled.jitted((function,), like)
             programs[id(function)] = jitted.lower((function,), like).compile()

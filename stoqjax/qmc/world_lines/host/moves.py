@@ -88,7 +88,7 @@ class Moves(NamedTuple):
             plan.has_labels,
             len(model.groups.highest) * bool(readout.kinks),
             plan.estimators.n_operators * bool(readout.sightings or readout.insertions),
-            plan.responses.size,
+            plan.responses.size - plan.responses.covariances.size,
         )
 
     @property

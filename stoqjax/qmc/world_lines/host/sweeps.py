@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, Int8
 
+from stoqjax.qmc.world_lines.derivatives import Integrated
 from stoqjax.qmc.world_lines.estimators import Snapshots
 from stoqjax.qmc.world_lines.host.clusters import Clusters, cluster_move
 from stoqjax.qmc.world_lines.host.insertions import Insertions, add_insertions
+from stoqjax.qmc.world_lines.host.integrands import integrate
 from stoqjax.qmc.world_lines.host.kinks import by_group, by_time
 from stoqjax.qmc.world_lines.host.lines import line_moves
 from stoqjax.qmc.world_lines.host.neighbourhoods import Neighbourhoods
@@ -53,6 +55,7 @@ def sweep(
     worms: Worms | None,
     tallies: Tallies | None,
     records: Snapshots,
+    integrated: Integrated | None,
 ) -> Ladder:
     """Moves whose tables are None are not compiled. `records` must start as zeros."""
     rng, history, starts = ladder.rng.copy(), ladder.worm_history.copy(), ladder.starts
@@ -92,6 +95,9 @@ def sweep(
             if tallies is not None:  # noqa: SIM102
                 if is_read and not len(labels):
                     tally_path(path, bits, tallies, setting, raw)
+            if integrated is not None:  # noqa: SIM102
+                if is_read:
+                    integrate(rng, path, time, setting, integrated, row)
             paths[rung] = path
         for rung in range(step % 2, len(paths) - 1, 2):
             times = schedule.total_times

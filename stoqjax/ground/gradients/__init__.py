@@ -1,0 +1,1 @@
+"""Expectation values that JAX can differentiate, and Hamiltonians fitted to measured ones."""

@@ -1,0 +1,246 @@
+"""`expectation`: a value of `measure` that JAX can differentiate."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from stoqjax.arrays import Array, Key, Scalar, is_traced, positive_number
+from stoqjax.errors import InvalidInput, NotConverged
+from stoqjax.ground.gradients.coefficients import Coefficients
+from stoqjax.ground.gradients.tracing import OnHost, by_transpose
+from stoqjax.ground.measurement import MAX_UPDATES, Measurement, measure
+from stoqjax.machines import Machine
+from stoqjax.quantum import Hamiltonian, Sector
+from stoqjax.quantum.observables import (
+    DEFAULT_RTOL,
+    ENERGY,
+    Derived,
+    Function,
+    Observable,
+    Operators,
+    shape_of,
+)
+from stoqjax.quantum.properties import Gradient, Property
+from stoqjax.quantum.sectors import with_ones
+from stoqjax.runtime.random import fork, key_of, seed_of
+
+GRADIENT_RTOL = 0.03
+_VALUE, _GRADIENT, _MEANS = "the value", "the gradient", "the mean of each term"
+
+
+def expectation(
+    key: Key,
+    hamiltonian: Hamiltonian | Sector,
+    observable: Observable | str,
+    beta: Scalar | None = None,
+    rtol: float | None = None,
+    *,
+    atol: float | None = None,
+    gradient_rtol: float = GRADIENT_RTOL,
+    gradient_atol: float | None = None,
+    hold_zeros: bool = False,
+    ones: int | None = None,
+    method: str | None = None,
+    start: Machine | None = None,
+    guided: bool | None = None,
+    max_updates: float = MAX_UPDATES,
+    progress: bool | None = None,
+) -> Array:
+    """The value of one observable, or of "energy", as a number or an array.
+
+    `jax.grad` differentiates it with respect to the Hamiltonian, `beta`, and an observable that is
+    a `Hamiltonian`. `rtol` and `atol` are the value's tolerances, and the other arguments are those
+    of `measure`. The derivative along each term has an error of at most `gradient_rtol` times the
+    largest one, or `gradient_atol`. With `hold_zeros`, entries beside the diagonal that are 0 are
+    taken as fixed.
+    """
+    hamiltonian, ones = with_ones(hamiltonian, ones)
+    if not isinstance(hamiltonian, Hamiltonian):
+        raise InvalidInput(f"expected a Hamiltonian, not {type(hamiltonian).__name__}")
+    if isinstance(observable, Sector) and observable.ones == ones:
+        observable = observable.hamiltonian
+    if isinstance(observable, str) and observable != ENERGY:
+        raise InvalidInput(f"the only observable with a name is 'energy', not {observable!r}")
+    settings = {"ones": ones, "method": method, "start": start, "guided": guided}
+    settings |= {"max_updates": max_updates, "progress": progress}
+    if is_traced(settings, rtol, atol, gradient_rtol, gradient_atol):
+        raise InvalidInput(
+            "expectation traces only its key, Hamiltonian, observable and beta; give the other "
+            "arguments as fixed values"
+        )
+    own = observable if isinstance(observable, Hamiltonian) else None
+    leaves, tree = jax.tree.flatten((seed_of(key), hamiltonian, own, beta))
+    if own is hamiltonian:
+        observable = ENERGY
+    call = _Call(
+        tuple(None if is_traced(leaf) else leaf for leaf in leaves),
+        tree,
+        None if isinstance(observable, Hamiltonian) else observable,
+        hamiltonian.n_sites,
+        (rtol, atol),
+        (positive_number(gradient_rtol, "gradient_rtol"), gradient_atol),
+        hold_zeros,
+        settings,
+    )
+    if not (traced := [leaf for leaf in leaves if is_traced(leaf)]):
+        return np.asarray(call.values(False)[0])[()]
+    return _expectation(call, *traced)
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """The leaves of the seed, the Hamiltonian, an observable like it, and beta. None is traced."""
+
+    leaves: tuple[Any, ...]
+    tree: Any
+    observable: Any
+    n_sites: int
+    tolerance: tuple[float | None, float | None]
+    gradient_tolerance: tuple[float, float | None]
+    hold_zeros: bool
+    settings: Mapping[str, Any]
+
+    @cached_property
+    def parts(self) -> Mapping[str, Observable]:
+        """What a derived observable is a formula of."""
+        return self.observable.parts if isinstance(self.observable, Derived) else {}
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the value and of the parts."""
+        parts = {name: shape_of(name, part, self.n_sites) for name, part in self.parts.items()}
+        if self.observable is None or isinstance(self.observable, str):
+            return [()]
+        return [shape_of(_VALUE, self.observable, self.n_sites), *parts.values()]
+
+    def _filled(self, traced: Sequence[Any], fixed: Any = ...) -> Any:
+        given = iter(traced)
+        return self.tree.unflatten(
+            next(given) if leaf is None else leaf if fixed is ... else fixed for leaf in self.leaves
+        )
+
+    def values(self, with_parts: bool, *traced: np.ndarray) -> list[Any]:
+        seed, hamiltonian, own, beta = self._filled(traced)
+        observable = own if self.observable is None else self.observable
+        name = ENERGY if isinstance(observable, str) else _VALUE
+        wanted = {} if name == ENERGY else {name: observable}
+        parts = self.parts if with_parts else {}
+        found = self._measure(seed, hamiltonian, beta, {**wanted, **parts}, name, *self.tolerance)
+        return [found[one].value for one in (name, *parts)]
+
+    def pulled_back(self, moves: Sequence[bool], *arrays: np.ndarray) -> list[np.ndarray]:
+        """From the traced leaves, the parts and a cotangent: the gradient of each that `moves`."""
+        traced, (*parts, cotangent) = arrays[: len(moves)], arrays[len(moves) :]
+        seed, hamiltonian, own, beta = self._filled(traced)
+        _, moving, own_moving, beta_moves = self._filled(moves, False)
+        if not (size := float(np.abs(cotangent).max())) or not math.isfinite(size):
+            return [size * np.zeros_like(a) for a, does in zip(traced, moves, strict=True) if does]
+        is_energy = isinstance(self.observable, str)
+        chosen = [does or bool(beta_moves) for does in moving.matrices]
+        along = Coefficients(hamiltonian, chosen, self.hold_zeros)
+        observable: Any = hamiltonian if is_energy else own
+        if observable is None:
+            observable = self._weighted(cotangent.astype(float) / size, parts)
+        else:
+            size = float(cotangent)
+
+        def slopes(purpose: int, wanted: dict[str, Observable], count: int) -> np.ndarray:
+            try:
+                arguments = hamiltonian, beta, wanted, _GRADIENT, *self.gradient_tolerance
+                found = self._measure(fork(seed, purpose), *arguments) if count else None
+            except NotConverged as error:
+                cause = str(error).replace("atol in place of rtol", "gradient_atol")
+                raise NotConverged(f"{cause} (gradient_rtol sets it)", error.partial) from None
+            return size * np.asarray(found[_GRADIENT].value) if found else np.empty(0)
+
+        wanted: dict[str, Observable] = {_GRADIENT: Gradient(observable, along.operators)}
+        warming = 0.0
+        if is_energy and beta is None:  # Hellmann and Feynman's theorem.
+            wanted = {_GRADIENT: along.operators}
+        elif is_energy:
+            wanted = {"the response": wanted[_GRADIENT], _MEANS: along.operators}
+            wanted[_GRADIENT] = Derived(lambda values: values["the response"] + values[_MEANS], {})
+            if beta_moves:  # It needs the response alone.
+                response = {_GRADIENT: Gradient(observable, Operators.of(hamiltonian))}
+                warming = float(slopes(2, response, 1))
+        matrices = along.gradient(slopes(1, wanted, along.size), size * is_energy)
+        if beta_moves and not is_energy:  # The state depends on beta H alone.
+            pairs = zip(matrices, hamiltonian.matrices, strict=True)
+            warming = sum(float(np.sum(gradient * terms)) for gradient, terms in pairs)
+        of_own = own and [np.zeros(np.shape(terms)) for terms in own.matrices]
+        if own is not None and not is_energy:
+            terms = Coefficients(own, own_moving.matrices, self.hold_zeros)
+            of_own = terms.gradient(slopes(3, {_GRADIENT: terms.operators}, terms.size), size)
+        found = jax.tree.leaves((0, matrices, of_own, beta if beta is None else warming / beta))
+        is_moved = jax.tree.leaves(self._filled(moves, False))
+        return [gradient for gradient, does in zip(found, is_moved, strict=True) if does]
+
+    def _weighted(self, cotangent: np.ndarray, values: list[np.ndarray]) -> Hamiltonian | Function:
+        """The one observable whose gradient is that of the value times the cotangent."""
+        parts, weights = [self.observable], [cotangent]
+        if self.parts:
+            with jax.enable_x64(True):
+                point = {n: jnp.asarray(v, float) for n, v in zip(self.parts, values, strict=True)}
+                (pulled,) = jax.vjp(self.observable.formula, point)[1](jnp.asarray(cotangent))
+            parts, weights = list(self.parts.values()), [np.asarray(pulled[n]) for n in self.parts]
+        if isinstance(parts[0], Operators):
+            return parts[0].weighted(weights[0], self.n_sites)
+        if not self.parts and np.array_equal(cotangent, 1):
+            return parts[0]
+        return lambda bits: sum(
+            jnp.sum(jnp.asarray(weight, float) * jnp.asarray(part(bits), float))
+            for part, weight in zip(parts, weights, strict=True)
+        )
+
+    def _measure(
+        self,
+        seed: np.ndarray,
+        hamiltonian: Hamiltonian,
+        beta: Any,
+        wanted: Mapping[str, Observable],
+        name: str,
+        rtol: float | None,
+        atol: float | None,
+    ) -> Measurement:
+        """The energy need not be accurate unless it is asked for."""
+        relative = {ENERGY: DEFAULT_RTOL if name == ENERGY and atol is None else 1e-30}
+        absolute = {} if name == ENERGY else {ENERGY: 1e30}
+        return measure(
+            key_of(seed),
+            Hamiltonian.from_batches(hamiltonian.batches(), hamiltonian.n_sites),
+            wanted,
+            relative | ({} if rtol is None else {name: rtol}),
+            beta,
+            atol=absolute | ({} if atol is None else {name: atol}),
+            **self.settings,
+        )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _expectation(call: _Call, *traced: jax.Array) -> jax.Array:
+    return OnHost(partial(call.values, False), call.shapes[:1])(*traced)[0]
+
+
+@partial(_expectation.defjvp, symbolic_zeros=True)
+def _with_tangent(call: _Call, traced: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    if isinstance(call.observable, Property):
+        raise InvalidInput(
+            "a response, an entropy or a gap has no gradient; take differences of its values, or "
+            "put jax.lax.stop_gradient around the Hamiltonian"
+        )
+    moves = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
+    moving = [tangent for tangent, does in zip(tangents, moves, strict=True) if does]
+    value, *parts = OnHost(partial(call.values, True), call.shapes)(*traced)
+    transpose = OnHost(partial(call.pulled_back, moves), [jnp.shape(t) for t in moving])
+    if value.ndim:
+        return value, by_transpose(transpose, [*traced, *parts], moving, value.shape)
+    gradients = transpose(*traced, *parts, np.ones((), value.dtype))
+    products = (jnp.sum(g * t.astype(g.dtype)) for g, t in zip(gradients, moving, strict=True))
+    return value, sum(products, jnp.zeros_like(value))
