@@ -106,7 +106,7 @@ class Derivatives(Property):
     sizes: tuple[int, ...]
 
     def _conjugated(self, context: Context) -> tuple[tuple, "Operators"]:
-        size, parts = self.along.n_sites, []
+        size, parts = self.along.n_sites, list[object]()
         context.check_size(size, f"is taken along {size} sites", may_be_less=True)
         for part in self.parts:
             if isinstance(part, Hamiltonian):

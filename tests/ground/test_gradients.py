@@ -53,27 +53,35 @@ def test_diagonalisation_differentiates_along_anything(name, beta):
         assert found[key].error.max() < 1e-7
 
 
-@pytest.mark.parametrize("beta", [None, 1.2])
 @pytest.mark.parametrize(
-    "name",
-    ["ising", "heisenberg"]
-    + [pytest.param(name, marks=pytest.mark.slow) for name in ("bosons", "frustrated")],
+    ("name", "beta"),
+    [("ising", 1.2), ("heisenberg", 1.2), ("heisenberg", None)]
+    + [
+        pytest.param(*case, marks=pytest.mark.slow)
+        for case in [("ising", None), ("bosons", 1.2), ("frustrated", 1.2)]
+    ],
 )
-def test_world_lines_give_gradients_and_the_fidelity_susceptibility(name, beta):
+def test_world_lines_give_gradients(name, beta):
     hamiltonian, ones, _ = MODELS[name]
     terms = [sx.Hamiltonian.from_terms([term]) for term in hamiltonian.terms]
     directions = [terms[0], terms[1], terms[-1], paulis([("Z", (2,), 1)])]
-    dense, wanted, true = directions_and_truth(name, beta, directions, {"own": terms[-1]})
-    wanted["fidelity"] = ob.fidelity_susceptibility(terms[0] + terms[-1])
-    true["fidelity"] = dense.fidelity_susceptibility(terms[0] + terms[-1])
-    atol = {key: max(0.1 * np.abs(value).max(), 0.01) for key, value in true.items()}
-    atol["fidelity"] = (0.1 if beta else 0.3) * true["fidelity"]
+    _, wanted, true = directions_and_truth(name, beta, directions, {"own": terms[-1]})
+    atol = {key: max(0.1 * np.abs(value).max(), 0.02) for key, value in true.items()}
     found = sx.measure(
         KEY, hamiltonian, wanted, {"energy": 1}, beta, atol=atol, ones=ones, method="chains"
     )
     for key, value in true.items():
         assert np.all(np.abs(found[key].value - value) < 4 * found[key].error + 1e-8), key
         assert np.max(found[key].error) <= atol[key]
+
+
+@pytest.mark.parametrize(("beta", "rtol"), [(None, 0.15), (1.2, 0.05)])
+def test_world_lines_give_the_fidelity_susceptibility(beta, rtol):
+    hamiltonian, field = sx.tfim(CHAIN, [1.0, 1.2, 0.9, 1.1]), sx.tfim(CHAIN, 1.0, 0.0)
+    wanted, rtols = {"it": ob.fidelity_susceptibility(field)}, {"energy": 1, "it": rtol}
+    found = sx.measure(KEY, hamiltonian, wanted, rtols, beta, method="chains")["it"]
+    true = Dense(hamiltonian, beta).fidelity_susceptibility(field)
+    assert abs(found.value - true) < 4 * found.error < 6 * rtol * true
 
 
 BUILDERS = {

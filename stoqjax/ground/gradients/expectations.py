@@ -29,7 +29,7 @@ from stoqjax.quantum.observables import (
 )
 from stoqjax.quantum.properties import Gradient, Property
 from stoqjax.quantum.sectors import with_ones
-from stoqjax.runtime.random import fork, key_of, seed_of
+from stoqjax.runtime.random import Seed, fork, key_of, seed_of
 
 GRADIENT_RTOL = 0.03
 _VALUE, _GRADIENT, _MEANS = "the value", "the gradient", "the mean of each term"
@@ -68,7 +68,7 @@ def expectation(
         observable = observable.hamiltonian
     if isinstance(observable, str) and observable != ENERGY:
         raise InvalidInput(f"the only observable with a name is 'energy', not {observable!r}")
-    settings = {"ones": ones, "method": method, "start": start, "guided": guided}
+    settings: dict[str, Any] = {"ones": ones, "method": method, "start": start, "guided": guided}
     settings |= {"max_updates": max_updates, "progress": progress}
     if is_traced(settings, rtol, atol, gradient_rtol, gradient_atol):
         raise InvalidInput(
@@ -151,7 +151,7 @@ class _Call:
         else:
             size = float(cotangent)
 
-        def slopes(purpose: int, wanted: dict[str, Observable], count: int) -> np.ndarray:
+        def slopes(purpose: int, wanted: Mapping[str, Observable], count: int) -> np.ndarray:
             try:
                 arguments = hamiltonian, beta, wanted, _GRADIENT, *self.gradient_tolerance
                 found = self._measure(fork(seed, purpose), *arguments) if count else None
@@ -201,7 +201,7 @@ class _Call:
 
     def _measure(
         self,
-        seed: np.ndarray,
+        seed: Seed,
         hamiltonian: Hamiltonian,
         beta: Any,
         wanted: Mapping[str, Observable],

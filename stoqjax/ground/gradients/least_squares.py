@@ -32,7 +32,8 @@ class Family:
                 "model must be a function from parameters to a Hamiltonian, such as "
                 "lambda couplings: tfim(graph, 1.0, couplings)"
             )
-        leaves, self._form = jax.tree.flatten(start)
+        self._form: Any = jax.tree.structure(start)
+        leaves = jax.tree.leaves(start)
         self.model, self.beta, self._shapes = model, beta, [np.shape(leaf) for leaf in leaves]
         self.start = self.flat(start)
         if not len(self.start) or not np.isfinite(self.start).all():

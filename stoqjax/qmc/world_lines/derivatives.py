@@ -62,9 +62,13 @@ class Integrated(NamedTuple):
 
 
 class _Covariance(Protocol):
-    """Of `size` raw averages, the first `n_watched` show mixing, and their squares follow."""
+    """Of `size` raw averages, the first `n_watched` show mixing, and their squares follow.
+
+    It `sees_order` unless a symmetry keeps it from answering to a spin that flips slowly.
+    """
 
     size: int
+    sees_order: bool
     n_watched: int
 
     def totals(
@@ -100,7 +104,8 @@ class Covariances:
                 member = _Slopes(name, one, self._tables, margin, is_even)
                 self.functions += [part for part in one.parts if callable(part)]
             elif isinstance(one, FidelitySusceptibility):
-                member, self._n_segments = _Halves(name, one, self._tables, margin), _SEGMENTS
+                member = _Halves(name, one, self._tables, margin, is_even)
+                self._n_segments = _SEGMENTS
             else:
                 continue
             self.members[name] = member, slice(self.size, self.size + member.size)
@@ -148,7 +153,7 @@ class _Tables:
             terms = Terms(entries, sites, np.asarray(values))
             if n_flipped:
                 terms = self._readout.allowed(name, terms, n_flipped)
-                has_changed |= np.count_nonzero(terms.values) < np.count_nonzero(values)
+                has_changed |= bool(np.count_nonzero(terms.values) < np.count_nonzero(values))
             kept.append((terms.entries, Flips(terms.places, n_flipped, terms.values)))
         return kept, has_changed
 
@@ -244,7 +249,8 @@ class _Slopes:
             first += size
         observed, may_change = tables.allowed(name, observed)
         along = list(wanted.along.flips())
-        if is_even and _are_even(observed, [function for function, _ in self._functions]):
+        self.sees_order = not (is_even and _are_even(observed, [f for f, _ in self._functions]))
+        if not self.sees_order:
             along = [(e, f._replace(values=(f.values + f.values[:, ::-1]) / 2)) for e, f in along]
         along, changes = tables.allowed(name, along)
         if may_change and changes:
@@ -305,9 +311,19 @@ class _Halves:
     size, n_watched = _SEGMENTS + 2, 0
 
     def __init__(
-        self, name: str, wanted: FidelitySusceptibility, tables: _Tables, margin: float
+        self,
+        name: str,
+        wanted: FidelitySusceptibility,
+        tables: _Tables,
+        margin: float,
+        is_even: bool,
     ) -> None:
-        parts, changes = tables.allowed(name, list(Operators.of(wanted.perturbation).flips()))
+        source, hamiltonian = wanted.perturbation, tables.model.hamiltonian
+        # H causes no transition from its ground state, so it may cancel the noise of kinks.
+        if margin and (share := _mean_flip(source) / (_mean_flip(hamiltonian) or math.inf)):
+            source = source - share * hamiltonian
+        parts, changes = tables.allowed(name, list(Operators.of(source).flips()))
+        self.sees_order = not (is_even and _are_even(parts, []))
         if changes:
             raise _unreadable(name, "a flip that changes a charge which H conserves")
         self._own, _, self._steps = tables.add(name, parts, 1)
@@ -342,6 +358,11 @@ class _Halves:
     def jumps(self, raw: np.ndarray, time: float) -> np.ndarray:
         step, weight = self._steps[:, 0]
         return self._scale * (step / self._model.frequency + weight) ** 2
+
+
+def _mean_flip(operator: Hamiltonian) -> float:
+    parts = (np.asarray(part.values) for part in operator.flips() if part.n_flipped)
+    return sum(float(values.mean(axis=1).sum()) for values in parts)
 
 
 def _are_even(parts: _Parts, functions: list[Function]) -> bool:

@@ -242,13 +242,13 @@ class Plan:
     @cached_property
     def unbounded(self) -> list[str]:
         """Integrals over open time, to which the weakest slow mode can add any amount."""
-        return [
+        names = [
             name
             for name, one in self.observables.properties.items()
-            if self.beta is None
-            and isinstance(one, Susceptibility)
-            and not self.model.conserves(one.pattern)
+            if isinstance(one, Susceptibility) and not self.model.conserves(one.pattern)
         ]
+        names += [n for n, (one, _) in self.responses.covariances.members.items() if one.sees_order]
+        return names if self.beta is None else []
 
     @property
     def n_memories(self) -> int:

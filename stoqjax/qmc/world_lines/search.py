@@ -310,8 +310,7 @@ def needed_chains(plan: Plan) -> int:
 def new_chains(plan: Plan, is_ordered: bool, runner: Runner) -> Chains:
     needed, readout = needed_chains(plan), plan.readout
     needs_host = readout.sightings or readout.insertions or plan.responses.matrices
-    needs_host = needs_host or plan.responses.covariances.members
-    if plan.has_labels and not (hardware().is_cpu or needs_host):
+    if plan.has_labels and not (hardware().is_cpu or needs_host or plan.responses.covariances.size):
         return DeviceChains(plan, is_ordered, needed, runner)
     from stoqjax.qmc.world_lines.host.chains import HostChains
 
