@@ -13,6 +13,7 @@ from stoqjax.errors import InvalidInput
 from stoqjax.machines import HBM
 from stoqjax.quantum.hamiltonian import Flips, Hamiltonian
 from stoqjax.quantum.observables import Operators
+from stoqjax.quantum.properties import Property, Response
 from stoqjax.quantum.statevector.states import ROUNDING
 from stoqjax.runtime.random import Seed, key_of
 from stoqjax.sampling.fixed_count import with_count
@@ -24,6 +25,10 @@ WIDEST = 26
 _COLDEST = 1e11
 # Without frustration, this share of the deepest term's minimum takes the place of that energy.
 _LEAST_SCALE = 1e-3
+# A difference changes the logarithms of the weights by about this much.
+_STEP = 3e-3
+# The contractions that a variance takes.
+VARIANCE_WORK = 7
 
 _Bits = Int8[np.ndarray, "draws sites"]
 
@@ -33,6 +38,7 @@ class Classical:
 
     def __init__(self, diagonal: Hamiltonian, beta: float | None, ones: int | None) -> None:
         self.n_sites, self.beta, self.ones = diagonal.n_sites, beta, ones
+        self._diagonal = diagonal
         self.terms, minima, constant = list[Flips](), [np.zeros(1)], 0.0
         for sites, n_flipped, values in diagonal.flips():
             if n_flipped:
@@ -54,10 +60,10 @@ class Classical:
     def cost(self, watched: Sequence[Flips] = ()) -> exact.Cost:
         return exact.cost(self._machine(1.0, watched), max_width=WIDEST)
 
-    def _machine(self, beta: float, watched: Sequence[Flips] = ()) -> HBM:
-        """With an empty factor on the sites of each `watched` row, so that it has a marginal."""
+    def _machine(self, beta: float, watched: Sequence[Flips] = (), coefficient: float = 0.0) -> HBM:
+        """With each `watched` row times `coefficient` as a factor, so that it has a marginal."""
         groups = [(part.sites, beta * part.values) for part in self.terms]
-        groups += [(part.sites, np.zeros(part.values.shape)) for part in watched]
+        groups += [(part.sites, coefficient * part.values) for part in watched]
         machine = HBM.from_groups(self.n_sites, 0, groups)
         return machine if self.ones is None else with_count(machine, self.ones)
 
@@ -103,9 +109,56 @@ class Classical:
             for name, (mean, errors) in totals.items()
         }
 
+    def response(self, wanted: Property) -> Estimate:
+        """A `Response` or the specific heat, at a temperature. Every transition has the gap 0."""
+        assert self.beta is not None
+        if isinstance(wanted, Response):
+            sources = [one.flips() for one in wanted.sources(self._diagonal)]
+            parts = [[part for part in source if part.sites.shape[1]] for source in sources]
+            factors = wanted.kernel(np.zeros(1), self.beta) / (2 * self.n_sites)
+        elif self._beta == self.beta:
+            parts, factors = [self.terms], np.array([self.beta**2 / self.n_sites])
+        else:  # Only minima are left, which differ by rounding alone.
+            return Estimate(0.0, 0.0)
+        variance, error = sum((self._variance(own) for own in parts if own), np.zeros(2))
+        return Estimate.shaped(factors * variance, np.abs(factors) * error, wanted.shape)
+
+    def _variance(self, parts: list[Flips]) -> Float[np.ndarray, "2"]:
+        """Of their sum, with its error: the slope of its mean against its own coefficient.
+
+        Richardson's differences of marginals need nothing compiled, as a derivative by JAX would.
+        """
+
+        def chances(coefficient: float) -> list[np.ndarray]:
+            return list(self._chances(parts, coefficient))[len(self.terms) :]
+
+        own = chances(0.0)
+        centred = [
+            (part.values - np.sum(p * part.values, axis=1, keepdims=True)) * (p > 0)
+            for part, p in zip(parts, own, strict=True)
+        ]
+        spread = sum(np.sqrt(np.sum(p * v**2, 1)).sum() for p, v in zip(own, centred, strict=True))
+        if not spread:
+            return np.zeros(2)
+
+        def slope(step: float) -> float:
+            ends = zip(chances(-step), chances(step), centred, strict=True)
+            return sum(np.sum((down - up) * values) for down, up, values in ends) / (2 * step)
+
+        step = _STEP / max(spread, *(np.abs(values).max() for values in centred))
+        slopes = np.array([slope(step * factor) for factor in (1, 2, 4)])
+        fine, coarse = (4 * slopes[:2] - slopes[1:]) / 3
+        size = sum(np.sum(p * np.abs(values)) for p, values in zip(own, centred, strict=True))
+        return np.array([fine, abs(fine - coarse) + ROUNDING * self.n_sites * size / step])
+
     def _moments(self, watched: list[Flips]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The mean and the spread of each row of the terms, and then of the `watched`."""
-        machine = self._machine(self._beta, watched)
+        for part, chances in zip(self.terms + watched, self._chances(watched), strict=True):
+            mean = np.sum(chances * part.values, axis=1)
+            yield mean, np.sqrt(np.sum(chances * (part.values - mean[:, None]) ** 2, axis=1))
+
+    def _chances(self, watched: list[Flips], coefficient: float = 0.0) -> Iterator[np.ndarray]:
+        machine = self._machine(self._beta, watched, coefficient)
         with jax.enable_x64(True):
             marginals = map(np.asarray, exact.factor_marginals(machine))
         unread = {table.shape[1]: table for table in marginals}
@@ -113,9 +166,7 @@ class Classical:
             count, size = values.shape
             chances, unread[size] = np.split(unread.get(size, np.ones((count, 1))), [count])
             unread.pop(1, None)  # A constant has no factor.
-            chances = chances / chances.sum(axis=1, keepdims=True)
-            mean = np.sum(chances * values, axis=1)
-            yield mean, np.sqrt(np.sum(chances * (values - mean[:, None]) ** 2, axis=1))
+            yield chances / chances.sum(axis=1, keepdims=True)
 
     def local_values(self, array: Operators, bits: _Bits) -> Float[np.ndarray, "entries draws"]:
         """Their means over draws are the operators' expectation values."""

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from stoqjax.errors import NotConverged
+from stoqjax.mps.operators import IDENTITY, OWN
 from stoqjax.mps.states import MPS, Tensor
 from stoqjax.mps.strings import PAULI, String
 
@@ -17,14 +18,22 @@ _CARRIED = 1 << 24
 _MOST_PAIRED, _UNSEEN = 72, 1e-24
 
 
-def string_means(state: MPS, strings: Iterable[String]) -> dict[String, float]:
-    """Of strings of `PAULI` letters, placed in the state's own order.
+def string_means(
+    state: MPS, strings: Iterable[String], bra: MPS | None = None
+) -> dict[String, float]:
+    """Of strings of `PAULI` letters, placed in the state's own order. `bra` replaces its own.
 
     Strings that begin alike share their contraction, so all pairs cost one sweep for each site.
     """
-    means: dict[String, float] = {(): 1.0}
-    for group in _groups(sorted(set(strings) - {()}), max(_CARRIED // state.bond**2, 16)):
-        means |= _sweep(state, group)
+    bras, rests = state.tensors, [np.eye(tensor.shape[2]) for tensor in state.tensors]
+    if bra is not None:
+        bras = bra.along(state.sites)
+        for place in range(len(bras) - 1, 0, -1):
+            rests[place - 1] = _carry(rests[place][None], bras[place].T, state.tensors[place].T)[0]
+    means: dict[String, float] = {(): 1.0 if bra is None else bra.overlap(state)}
+    most = max(_CARRIED // (state.bond * (bra or state).bond), 16)
+    for group in _groups(sorted(set(strings) - {()}), most):
+        means |= _sweep(bras, state.tensors, rests, group)
     return means
 
 
@@ -38,7 +47,10 @@ def _groups(strings: list[String], most: int) -> Iterator[list[String]]:
             group, beginnings = [], set()
 
 
-def _sweep(state: MPS, strings: list[String]) -> dict[String, float]:
+def _sweep(
+    bras: list[Tensor], kets: list[Tensor], rests: list[np.ndarray], strings: list[String]
+) -> dict[String, float]:
+    """`rests` are the overlaps of the two beyond each place."""
     ending: dict[int, list[String]] = defaultdict(list)
     born: dict[int, list[String]] = defaultdict(list)
     # The last place at which each beginning of a string is needed.
@@ -51,10 +63,11 @@ def _sweep(state: MPS, strings: list[String]) -> dict[String, float]:
         born[beginning[-1][0]].append(beginning)
 
     means, rows, carried = dict[String, float](), dict[String, int]({(): 0}), np.ones((1, 1, 1))
-    for place, tensor in enumerate(state.tensors[: max(ending) + 1]):
-        acted = np.einsum("lst,asb->latb", PAULI, tensor)
+    for place, tensor in enumerate(kets[: max(ending) + 1]):
+        acted = np.einsum("lst,asb->latb", PAULI, bras[place])
         if closed := ending.get(place):
-            closers = acted.reshape(4, len(tensor), -1) @ tensor.reshape(len(tensor), -1).T
+            ending_ket = (tensor @ rests[place].T).reshape(len(tensor), -1)
+            closers = acted.reshape(*acted.shape[:2], -1) @ ending_ket.T
             values = carried.reshape(len(carried), -1) @ closers.reshape(4, -1).T
             means |= {s: values[rows[s[:-1]], s[-1][1]] for s in closed}
         # Each matrix that goes on, with the one that it comes from and its letter here.
@@ -69,9 +82,38 @@ def _sweep(state: MPS, strings: list[String]) -> dict[String, float]:
 
 def _carry(matrices: np.ndarray, bras: np.ndarray, ket: Tensor) -> np.ndarray:
     """A stack of matrices between bra and ket, taken one site on."""
-    shape = -1, 2 * len(ket), ket.shape[2]
-    kets = matrices.reshape(-1, len(ket)) @ ket.reshape(len(ket), -1)
-    return bras.reshape(shape).swapaxes(1, 2) @ kets.reshape(shape)
+    rows = 2 * matrices.shape[1]
+    kets = (matrices.reshape(-1, len(ket)) @ ket.reshape(len(ket), -1)).reshape(
+        -1, rows, ket.shape[2]
+    )
+    return bras.reshape(-1, rows, bras.shape[-1]).swapaxes(1, 2) @ kets
+
+
+def between(
+    bras: list[Tensor], operator: list[Float[np.ndarray, "before after 2 2"]], kets: list[Tensor]
+) -> float:
+    """A matrix element. The operator's tensors lead from the channel `IDENTITY` to `OWN`."""
+    carried = np.eye(len(operator[0]))[IDENTITY, :, None, None]
+    for bra, site, ket in zip(bras, operator, kets, strict=True):
+        mixed = np.tensordot(site, np.tensordot(carried, ket, 1), ([0, 3], [0, 2]))
+        carried = np.tensordot(bra, mixed, ([0, 1], [2, 1])).swapaxes(0, 1)
+    return carried[OWN].item()
+
+
+def zz_matrix(state: MPS) -> Float[np.ndarray, "sites sites"]:
+    """`<Z_i Z_j>` for all pairs."""
+    n_sites, most = len(state.sites), max(_CARRIED // state.bond**2, 16)
+    found = np.eye(n_sites) / 2
+    for first in range(0, n_sites, most):
+        # The identity, and then Z on each place of this group so far.
+        carried = np.ones((1, 1, 1))
+        for place, tensor in enumerate(state.tensors):
+            acted = PAULI[1] @ tensor
+            closer = np.tensordot(acted, tensor, ([1, 2], [1, 2]))
+            found[place, first : first + len(carried) - 1] = np.tensordot(carried[1:], closer)
+            opened = [_carry(carried[:1], acted, tensor)] if first <= place < first + most else []
+            carried = np.concatenate([_carry(carried, tensor, tensor), *opened])
+    return (found + found.T)[np.ix_(state.places, state.places)]
 
 
 def moment(state: MPS, weights: Float[np.ndarray, " sites"], power: int) -> float:

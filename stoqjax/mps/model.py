@@ -10,6 +10,7 @@ from stoqjax.mps.states import MPS
 from stoqjax.mps.strings import LADDER, PAULI, Letters, String, expand
 from stoqjax.mps.symmetries import FLIP, NONE, ONES, PARITY, Symmetry, is_irreducible
 from stoqjax.quantum import Hamiltonian
+from stoqjax.quantum.scales import site_scales
 
 _ROUNDING = 1e-26
 
@@ -23,11 +24,11 @@ class Model:
 
     @cached_property
     def paulis(self) -> dict[String, float]:
-        return self._strings(PAULI)
+        return self.strings(self.stoquastic, PAULI)
 
     @cached_property
     def _ladders(self) -> dict[String, float]:
-        return self._strings(LADDER)
+        return self.strings(self.stoquastic, LADDER)
 
     @cached_property
     def has_flip(self) -> bool:
@@ -63,6 +64,12 @@ class Model:
         """The Hamiltonian for states that have no definite charge."""
         return compress(self.paulis, self.n_sites, NONE)
 
+    @cached_property
+    def ceiling(self) -> float:
+        """Above the energy of any change to two sites, and so above the gap."""
+        scales = site_scales(self.stoquastic)
+        return 4 * float(np.max(scales.rate + scales.swing)) or 1.0
+
     def sector(self, total: int) -> int:
         """Two sectors that flipping exchanges go by the lower charge."""
         total, twin = map(self.symmetry.reduced, (total, self.n_sites - total))
@@ -79,10 +86,10 @@ class Model:
             return state
         return state.plus(state.flipped()).truncated(2 * state.bond, _ROUNDING)
 
-    def _strings(self, letters: Letters) -> dict[String, float]:
+    def strings(self, operator: Hamiltonian, letters: Letters) -> dict[String, float]:
         places = self.order.places
         batches = [
             (np.zeros(len(batch.sites), int), places[batch.sites], np.asarray(batch.matrices))
-            for batch in self.stoquastic.batches()
+            for batch in operator.batches()
         ]
         return {string: value for (_, string), value in expand(batches, letters).items()}

@@ -1,5 +1,6 @@
 """A sum of strings as a matrix product operator with the fewest channels."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -19,7 +20,8 @@ _CUTOFF = 1e-28
 class MPO(NamedTuple):
     """`constant + scale * W[0] W[1] ...`, from the channel `IDENTITY` to the channel `OWN`.
 
-    `shifts[k]` is the charge that each coupling adds to the first k sites.
+    `shifts[k]` is the charge that each coupling adds to the first k sites. With `has_parts`, those
+    that nothing joins keep their own symmetries.
     """
 
     tensors: list[Float[np.ndarray, "before after bra ket"]]
@@ -27,10 +29,11 @@ class MPO(NamedTuple):
     symmetry: Symmetry
     constant: float
     scale: float
+    has_parts: bool = True
 
     def flips_apart(self, cut: int) -> bool:
         """Whether the sites before a cut may flip on their own, a symmetry that |+> has too."""
-        return self.symmetry is FLIP and 1 not in self.shifts[cut]
+        return self.has_parts and self.symmetry is FLIP and 1 not in self.shifts[cut]
 
     def plus(self, matrix: Float[np.ndarray, "2 2"]) -> "MPO":
         """With this term on every site. It must not change the charge."""
@@ -72,6 +75,17 @@ def compress(strings: Mapping[String, float], n_sites: int, symmetry: Symmetry) 
         tensors.append(np.einsum("wlv,lst->wvst", tensor, letters.round()))
         shifts.append(added)
     return MPO(tensors, shifts, symmetry, strings.get((), 0.0), scale)
+
+
+def power_of_sum(
+    weights: Float[np.ndarray, " places"], power: int
+) -> list[Float[np.ndarray, "before after bra ket"]]:
+    """`(sum_i weights[i] Z_i) ** power`. Each channel is a power of the sum so far."""
+    orders = np.array([0, power, *range(1, power)])
+    binomials = np.array([[math.comb(total, part) for total in orders] for part in orders], float)
+    added = np.abs(orders[None] - orders[:, None])[:, :, None]
+    steps = (binomials[:, :, None] * np.array([w, -w])[None, None] ** added for w in weights)
+    return [step[..., None] * np.eye(2)[None, None] for step in steps]
 
 
 def _step(

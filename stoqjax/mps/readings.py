@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from jaxtyping import Float
 
 from stoqjax.mps import expectations
 from stoqjax.mps.dmrg.goals import Reading
@@ -16,7 +17,9 @@ from stoqjax.quantum.observables import Operators, Order, Tolerance
 from stoqjax.quantum.properties import Renyi
 
 # Without a tolerance, the error allowed as a share of the value or of the spread.
-_DEFAULT_SHARE = 0.005
+DEFAULT_SHARE = 0.005
+# One pattern's moments take as long as the correlations of so many sites with all others.
+_SITES_PER_PATTERN = 8
 
 # How to read it, its spread, and whether it is neutral.
 _Parts = tuple[Callable[[MPS], np.ndarray], float, bool]
@@ -33,7 +36,7 @@ def of(observable: Operators | Order | Renyi, model: Model, tolerance: Tolerance
 
     def allowed(values: np.ndarray) -> float:
         if tolerance is None:
-            return _DEFAULT_SHARE * max(np.abs(values).max(), spread)
+            return DEFAULT_SHARE * max(np.abs(values).max(), spread)
         return tolerance.at(values)
 
     return Reading(read, allowed, spread, is_neutral)
@@ -47,24 +50,37 @@ def _order(order: Order, model: Model) -> _Parts:
     weights = order.rows / model.n_sites
 
     def read(state: MPS) -> np.ndarray:
+        if order.power == 2 and len(weights) * _SITES_PER_PATTERN > model.n_sites:
+            return np.sum(weights @ expectations.zz_matrix(state) * weights, axis=1)
         return np.array([expectations.moment(state, row, order.power) for row in weights])
 
     return read, float(np.linalg.norm(weights, axis=1).max()) ** order.power, True
 
 
 def _operators(array: Operators, model: Model) -> _Parts:
-    places, size = model.order.places, math.prod(array.shape)
-    terms = expand([(p.entries, places[p.sites], p.matrices) for p in array.summands], PAULI)
-    entries = np.array([entry for entry, _ in terms], int)
-    strings, coefficients = [string for _, string in terms], np.array(list(terms.values()))
-    last = model.n_sites - 1
+    sums = StringSums(array, model)
+    squares = sums.added(sums.coefficients * [bool(string) for string in sums.strings])
+    return sums.read, math.sqrt(squares.max()), not any(map(PARITY.shift, sums.strings))
 
-    def read(state: MPS) -> np.ndarray:
-        own = strings
-        if state.sites[0] != model.order.sites[0]:
-            own = [tuple((last - place, letter) for place, letter in s[::-1]) for s in strings]
-        means = expectations.string_means(state, own)
-        return np.bincount(entries, coefficients * [means[string] for string in own], size)
 
-    squares = np.bincount(entries, coefficients**2 * [bool(string) for string in strings], size)
-    return read, math.sqrt(squares.max()), not any(map(PARITY.shift, strings))
+class StringSums:
+    """An array of operators, each as a sum of `strings` times `coefficients`."""
+
+    def __init__(self, array: Operators, model: Model) -> None:
+        places, self._size, self._model = model.order.places, math.prod(array.shape), model
+        terms = expand([(p.entries, places[p.sites], p.matrices) for p in array.summands], PAULI)
+        self._entries = np.array([entry for entry, _ in terms], int)
+        self.strings, self.coefficients = [s for _, s in terms], np.array(list(terms.values()))
+
+    def added(self, values: Float[np.ndarray, " strings"]) -> Float[np.ndarray, " entries"]:
+        return np.bincount(self._entries, self.coefficients * values, self._size)
+
+    def means(self, state: MPS, bra: MPS | None = None) -> Float[np.ndarray, " strings"]:
+        own, last = self.strings, self._model.n_sites - 1
+        if state.sites[0] != self._model.order.sites[0]:
+            own = [tuple((last - place, letter) for place, letter in s[::-1]) for s in own]
+        means = expectations.string_means(state, own, bra)
+        return np.array([means[string] for string in own])
+
+    def read(self, state: MPS) -> Float[np.ndarray, " entries"]:
+        return self.added(self.means(state))

@@ -1,47 +1,49 @@
 """The density matrix renormalisation group, as a method of `measure` and `shots`."""
 
 import math
-from collections.abc import Callable
 from dataclasses import astuple
 from functools import partial
 
-import jax
 import numpy as np
-from jaxtyping import Float, Int8
 
-from stoqjax.errors import InvalidInput, NotConverged, Unfinished
+from stoqjax.errors import NotConverged, Unfinished
+from stoqjax.ground.methods.averages import Averages, Source, with_derived
 from stoqjax.ground.methods.protocol import Problem, Tolerances
 from stoqjax.ground.result import Measurement
 from stoqjax.mps import readings
 from stoqjax.mps.dmrg.gap import find_gap
-from stoqjax.mps.dmrg.goals import Found, Goal, Reading
-from stoqjax.mps.dmrg.search import Search
+from stoqjax.mps.dmrg.goals import Goal, Reading
 from stoqjax.mps.ground_state import ground_mps, search_work, state_work
+from stoqjax.mps.inquiry import Estimates, Inquiry, Question, inquiry_work
 from stoqjax.mps.model import Model
+from stoqjax.mps.responses import Differentiating, Responding
 from stoqjax.mps.states import MPS
+from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.observables import (
     ENERGY,
     Function,
     Operators,
     Order,
     Tolerance,
-    evaluate,
 )
-from stoqjax.quantum.properties import Gap, Property, Renyi
+from stoqjax.quantum.properties import Gap, Gradient, Property, Renyi, Response
 from stoqjax.quantum.statevector import one_thread
-from stoqjax.runtime.programs import program
 from stoqjax.runtime.random import generator
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.samples import Diagnostics, Samples
 from stoqjax.stats import Estimate
+from stoqjax.stats.resampling import Runs
 
-_FIRST_SAMPLES, _ENTRIES_PER_CHUNK = 4096, 1 << 22
-# The state's first error for functions of the bits, and its share of their errors afterwards.
-_FIRST_DISTANCE, _BIAS_SHARE = 2e-3, 0.3
+_ENTRIES_PER_CHUNK = 1 << 22
+# The state's first error for functions of the bits, and its effect over that of the noise: as aimed
+# at afterwards, and at most.
+_FIRST_DISTANCE, _BIAS_SHARE, _MOST_BIAS = 2e-3, 0.3, 0.5
 # No chance is off by more than the state's error, so shots hide one of this many over root n.
 _SHOT_BIAS = 0.3
 # Without a tolerance, a gap is found to this share of itself or of the largest coupling.
 _GAP_RTOL, _GAP_SHARE = 5e-3, 1e-6
+# For the forecast: the energy's relative error over a response's, at the bond that this needs.
+_ENERGY_PER_RESPONSE = 2e-3
 
 
 class MatrixProducts:
@@ -51,7 +53,14 @@ class MatrixProducts:
         if _obstacle(problem) or problem.guided is not None:
             return math.inf
         rtol, needs_state = problem.relative(tolerances[ENERGY]), problem.observables.size > 1
-        work = search_work(problem.once(_model), min(rtol, 1e-5 if needs_state else 1), needs_state)
+        rtol, responses = min(rtol, 1e-5 if needs_state else 1), _responses(problem)
+        for name in responses.keys() & tolerances.keys():
+            rtol = min(rtol, _ENERGY_PER_RESPONSE * max(tolerances[name]))
+        work = search_work(model := problem.once(_model), rtol, needs_state)
+        if responses and work < math.inf:
+            work *= 1 + inquiry_work(
+                {n: _question(one, model, None) for n, one in responses.items()}
+            )
         for name in _sampled(problem).keys() & tolerances.keys():
             count = max(tolerances[name]) ** -2
             work += count * _draw_work(problem.n_sites, 16)
@@ -63,30 +72,43 @@ class MatrixProducts:
             name: readings.of(observable, model, tolerances.get(name))
             for name, observable in _contracted(problem).items()
         }
+        questions = {
+            name: _question(one, model, tolerances.get(name))
+            for name, one in _responses(problem).items()
+        }
         distance, estimates = _FIRST_DISTANCE if sampled else math.inf, dict[str, Estimate]()
+        shortfall, bins = partial(_derived_shortfall, problem, tolerances), dict[str, Runs]()
         try:
             while True:
                 with one_thread():
-                    search = Search(model, _goal(problem, tolerances, wanted, distance), runner)
-                    estimates = _estimates(problem, found := search.run())
+                    goal = _goal(problem, tolerances, wanted, distance)
+                    search = Inquiry(model, goal, runner, questions, shortfall)
+                    estimates = _estimates(problem, (found := search.run()).estimates)
                     if not sampled:
                         break
-                    averages = _Averages(problem, tolerances, search.state(), runner)
-                    if found.distance <= (distance := averages.allowed_distance()):
-                        estimates |= averages.estimates(found.distance)
+                    source = _source(search.state(), problem, found.distance)
+                    averages, most = (
+                        Averages(problem, sampled, source),
+                        (_MOST_BIAS / 2 / found.distance) ** 2,
+                    )
+                    if (draws := averages.run(runner, tolerances, estimates, most)) <= most:
+                        estimates, bins = estimates | averages.estimates, averages.bins
                         break
+                    distance = _BIAS_SHARE / 2 / math.sqrt(draws)
             for name, one in problem.observables.properties.items():
                 if isinstance(one, Gap):
                     estimates[name] = _gap(model, tolerances.get(name), runner)
         except Unfinished as error:
-            estimates = _estimates(problem, error.partial) if error.partial else estimates
+            estimates = _estimates(problem, error.partial.estimates) if error.partial else estimates
             error.partial = Measurement(estimates, self.name, {}, runner.spent) or None
             raise
         ordered = {name: estimates[name] for name in problem.observables.shapes}
-        return Measurement(ordered, self.name, {}, runner.spent)
+        return Measurement(ordered, self.name, {}, runner.spent, bins=bins or None)
 
     def knows(self, problem: Problem, wanted: Property) -> bool:
-        return isinstance(wanted, Renyi | Gap) and not _obstacle(problem)
+        if isinstance(wanted, Gradient) and not isinstance(wanted.observable, Hamiltonian | Order):
+            return False
+        return isinstance(wanted, Renyi | Gap | Response | Gradient) and not _obstacle(problem)
 
     def forecast_shots(self, problem: Problem, n: int) -> float:
         if _obstacle(problem):
@@ -98,8 +120,12 @@ class MatrixProducts:
         found = ground_mps(_checked_model(problem), distance := _shot_distance(n), runner)
         with one_thread():
             state = _thinned(found.state, distance)
-            draw, size = _drawing(state, problem, runner, n), _ENTRIES_PER_CHUNK // problem.n_sites
-            bits = [draw(min(size + 1, n - first)) for first in range(0, n, size + 1)]
+            source, size = _source(state, problem, distance), _ENTRIES_PER_CHUNK // problem.n_sites
+            runner.reserve(source.work(n), f"{n:,} samples")
+            rng, bits = generator(problem.seed, n), []
+            for first in range(0, n, size + 1):
+                bits.append(state.sample(rng, min(size + 1, n - first)))
+                runner.spend(source.work(len(bits[-1])))
         return Samples(np.concatenate(bits), Diagnostics(self.name, n, updates=runner.spent))
 
 
@@ -125,6 +151,17 @@ def _contracted(problem: Problem) -> dict[str, Operators | Order | Renyi]:
     return {n: one for n, one in everything.items() if isinstance(one, Operators | Order | Renyi)}
 
 
+def _responses(problem: Problem) -> dict[str, Response | Gradient]:
+    properties = problem.observables.properties
+    return {n: one for n, one in properties.items() if isinstance(one, Response | Gradient)}
+
+
+def _question(wanted: Response | Gradient, model: Model, tolerance: Tolerance | None) -> Question:
+    if isinstance(wanted, Gradient):
+        return Differentiating(wanted, model, tolerance)
+    return Responding(wanted, model, tolerance)
+
+
 def _gap(model: Model, tolerance: Tolerance | None, runner: Runner) -> Estimate:
     tolerance = tolerance or Tolerance(_GAP_RTOL, _GAP_SHARE * model.operators[0].scale)
     with one_thread():
@@ -139,13 +176,30 @@ def _goal(
     problem: Problem, tolerances: Tolerances, wanted: dict[str, Reading], distance: float
 ) -> Goal:
     parts = {name: astuple(one) for name, one in _contracted(problem).items()}
+    parts |= {name: astuple(one) for name, one in _responses(problem).items()}  # type: ignore[arg-type]
     identity = dict(tolerances), parts, distance, problem.seed
     return Goal(lambda energy: tolerances[ENERGY].at(np.array(energy)), wanted, distance, identity)
 
 
-def _estimates(problem: Problem, found: Found) -> dict[str, Estimate]:
+def _estimates(problem: Problem, found: Estimates) -> dict[str, Estimate]:
     shapes = problem.observables.shapes
-    return {name: Estimate.shaped(*pair, shapes[name]) for name, pair in found.estimates.items()}
+    return {name: Estimate.shaped(*pair, shapes[name]) for name, pair in found.items()}
+
+
+def _derived_shortfall(
+    problem: Problem, tolerances: Tolerances, found: Estimates
+) -> tuple[float, str]:
+    """The largest error over its tolerance, among the derived values that need no samples."""
+    formulas = problem.observables.derived
+    if not (names := formulas.keys() & tolerances.keys()):
+        return 0.0, ""
+    known = with_derived(formulas, _estimates(problem, found), {})[0]
+    ratios = [
+        (float(np.max(one.error)) / max(tolerances[name].at(one.value), 1e-300), name)
+        for name, one in known.items()
+        if name in names and np.isfinite(one.error).all()
+    ]
+    return max(ratios, default=(0.0, ""))
 
 
 def _shot_distance(n: int) -> float:
@@ -161,90 +215,11 @@ def _thinned(state: MPS, distance: float) -> MPS:
     return state.truncated(state.bond, (0.1 * distance) ** 2 / len(state.sites))
 
 
-def _drawing(
-    state: MPS, problem: Problem, runner: Runner, total: int
-) -> Callable[[int], Int8[np.ndarray, "count sites"]]:
-    rng, work = generator(problem.seed, total), _draw_work(problem.n_sites, state.bond)
-    runner.reserve(total * work, f"{total:,} samples")
-
-    def draw(count: int) -> np.ndarray:
-        runner.spend(count * work)
-        return state.sample(rng, count)
-
-    return draw
-
-
-class _Averages:
-    """Of the functions of the bits, over independent samples."""
-
-    def __init__(self, problem: Problem, tolerances: Tolerances, state: MPS, runner: Runner):
-        self._problem, self._tolerances, self._runner = problem, tolerances, runner
-        self._functions, self._state = _sampled(problem), state
-        width = problem.n_sites + problem.observables.size
-        self._chunk = min(_FIRST_SAMPLES, 1 << (_ENTRIES_PER_CHUNK // width).bit_length())
-        self._count, self._origin, self._sums = 0, np.zeros(0), np.zeros((2, 1))
-        self._extend(_FIRST_SAMPLES)
-
-    def allowed_distance(self) -> float:
-        """A state's error moves a mean by at most twice itself times the spread."""
-        return min(_BIAS_SHARE * self._precision() / 2, _FIRST_DISTANCE)
-
-    def estimates(self, distance: float) -> dict[str, Estimate]:
-        while (needed := 1.2 / self._precision() ** 2) > self._count:
-            self._extend(math.ceil(needed) - self._count)
-        shapes, found = self._problem.observables.shapes, {}
-        for name, (mean, spread) in self._moments().items():
-            error = spread * math.hypot(
-                self._count**-0.5, 2 * min(distance, self.allowed_distance())
-            )
-            found[name] = Estimate.shaped(mean, error, shapes[name])
-        return found
-
-    def _precision(self) -> float:
-        """The least allowed error, in units of the spread."""
-        ratios = [
-            self._tolerances[name].at(mean) / spread.max()
-            for name, (mean, spread) in self._moments().items()
-            if name in self._tolerances
-        ]
-        return max(min(ratios, default=1), 1e-9)
-
-    def _moments(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        shift, squares = self._sums / self._count
-        means, variances, found = self._origin + shift, np.maximum(squares - shift**2, 0), {}
-        for name in self._functions:
-            size = math.prod(self._problem.observables.shapes[name])
-            # An entry that has never changed may yet do so, once in so many samples.
-            unseen = (np.abs(means[:size]).max() + np.sqrt(variances[:size].max()) or 1) ** 2
-            found[name] = means[:size], np.sqrt(variances[:size] + unseen / self._count)
-            means, variances = means[size:], variances[size:]
-        return found
-
-    def _extend(self, count: int) -> None:
-        chunks = -(-count // self._chunk)
-        draw = _drawing(
-            self._state, self._problem, self._runner, chunks * self._chunk + self._count
-        )
-        functions = partial(_evaluate, tuple(self._functions.values()))
-        for _ in range(chunks):
-            values = np.asarray(functions(draw(self._chunk).T), float)
-            self._check(values)
-            self._origin = self._origin if self._count else values.mean(axis=1)
-            values = values - self._origin[:, None]
-            self._sums = self._sums + np.stack([values.sum(axis=1), (values**2).sum(axis=1)])
-            self._count += self._chunk
-
-    def _check(self, values: Float[np.ndarray, "entries samples"]) -> None:
-        for name in self._functions:
-            size = math.prod(self._problem.observables.shapes[name])
-            if not np.isfinite(values[:size]).all():
-                raise InvalidInput(f"observable {name!r} is NaN or infinite on a possible state")
-            values = values[size:]
-
-
-@program(static=(0,))
-@jax.default_matmul_precision("highest")
-def _evaluate(
-    functions: tuple[Function, ...], bits: Int8[np.ndarray, "sites samples"]
-) -> Float[jax.Array, "entries samples"]:
-    return evaluate(functions, bits)
+def _source(state: MPS, problem: Problem, distance: float) -> Source:
+    work = _draw_work(problem.n_sites, state.bond)
+    return Source(
+        lambda seed, count: state.sample(generator(seed), count),
+        lambda count: count * work,
+        state.bond,
+        distance,
+    )

@@ -15,7 +15,6 @@ from stoqjax.mps.dmrg.search import Search
 from stoqjax.mps.model import Model
 from stoqjax.mps.symmetries import FLIP, ONES
 from stoqjax.quantum.observables import ENERGY
-from stoqjax.quantum.scales import site_scales
 from stoqjax.runtime.random import generator
 from stoqjax.runtime.runner import Runner
 from stoqjax.stats import Estimate
@@ -53,9 +52,7 @@ class _Excited(Search):
 
     def __init__(self, model: Model, goal: Goal, runner: Runner, ground: Chain) -> None:
         super().__init__(model, goal, runner)
-        scales, sites = site_scales(model.stoquastic), model.order.sites
-        # Above the energy of any change to two sites, and so above the gap.
-        weight = 4 * float(np.max(scales.rate + scales.swing)) / model.operators[0].scale
+        weight, sites = model.ceiling / model.operators[0].scale, model.order.sites
         first, *rest = ground.dense(sites, model.symmetry._replace(basis=np.eye(2))).along(sites)
         self._penalty, self._ground = [math.sqrt(weight) * first, *rest], ground.total
 
