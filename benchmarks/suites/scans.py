@@ -26,7 +26,7 @@ def critical_field(kind: str, seed: int) -> dict[str, Any]:
         lambda L, h: sx.tfim(sx.lattice(L, L, periodic=True, kind=kind), h),
         {"L": sizes, "h": np.linspace(low, high, 7)},
         lambda n_sites: {"binder": sx.observables.binder(np.ones(n_sites))},
-        beta=lambda L: L / 2,
+        beta=lambda L: L / 4,
         crossing="binder",
     ).crossing()
     figures = {"field": found.value, "error": found.error, "miss": found.value - known}

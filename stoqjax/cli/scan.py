@@ -63,7 +63,7 @@ def scan(model: str, seed: int, as_json: bool, **options: Any) -> None:
     longest side is L. N is the number of sites.
 
     \b
-    stoqjax scan tfim --lattice 8x8,12x12,16x16 --periodic --field 2.9:3.2 --beta L/2 \\
+    stoqjax scan tfim --lattice 8x8,12x12,16x16 --periodic --field 2.9:3.2 --beta L/4 \\
         --crossing binder --plot binder.png
     """
     outputs = {name: options.pop(name) for name in ("table", "figure", "out")}

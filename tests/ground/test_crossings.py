@@ -52,7 +52,7 @@ def test_the_error_covers_a_coarse_grid(x):
 @pytest.mark.parametrize("x", [(2.9, 3.2, 7), (2, 4, 7), (2.9, 3.2, 2)])
 def test_further_points_reach_the_tolerance(x):
     found = [Cumulants(seed, np.linspace(*x), 0.005).refined() for seed in range(15)]
-    assert max(np.hypot(one.noise, one.interpolation) for one in found) < 1e-3 * 3.06
+    assert max(np.hypot(one.noise, one.interpolation) for one in found) < 7e-4 * 3.06
     assert np.sqrt(np.mean([((one.value - CRITICAL) / one.error) ** 2 for one in found])) < 1.4
 
 

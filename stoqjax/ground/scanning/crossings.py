@@ -15,9 +15,9 @@ from stoqjax.stats import Estimate
 from stoqjax.stats.resampling import beyond_noise
 from stoqjax.storage import storable
 
-_REPLICAS, _NEWTON_STEPS, _DEGREE = 2000, 12, 3
+_REPLICAS, _NEWTON_STEPS, _DEGREE = 2000, 12, 4
 # Two curves are apart where they differ by so many errors. A second crossing needs more.
-_APART, _CLEARLY_APART = 3.0, 4.0
+_APART, _CLEARLY_APART, _DISTINCT = 3.0, 4.0, 5.0
 # Crossings approach their limit as L**-(1/nu + omega). Four sizes can show a slower approach.
 _POWERS = np.linspace(2, 0.25, 36)
 
@@ -146,14 +146,18 @@ def _pair(x: np.ndarray, both: Float[np.ndarray, "2 x replicas"], names: str, al
     width, weights = x[right] - x[left], 1 / np.hypot(errors, 1e-6 * np.abs(difference[:, 0]).max())
     t = (x - x[left]) / width
 
+    # Points so close that noise hides the slope between them pin down no more than one does.
+    spacing = _DISTINCT * errors[[left, right]].mean() / np.ptp(difference[[left, right], 0])
+    first, last = _widened(t, left, right, spacing)
+    outer = _widened(t, first, last, spacing)
+
     def fit(first: int, last: int, degree: int) -> Float[np.ndarray, "powers 2 replicas"]:
-        own = slice(max(first, 0), last + 1)
-        design = polynomial.polyvander(t[own], min(degree, len(t[own]) - 1))
+        own = slice(first, last + 1)
+        design = polynomial.polyvander(t[own], min(degree, _places(t[own], spacing) - 1))
         inverse = np.linalg.pinv(design * weights[own, None]) * weights[None, own]
         return np.einsum("px,cxr->pcr", inverse, both[:, own])
 
-    first, last = max(left - 1, 0), min(right + 1, len(x) - 1)
-    fitted = fit(first, last, _DEGREE + (right - left > 1))
+    fitted = fit(first, last, _DEGREE)
     gap, degree = fitted[:, 1] - fitted[:, 0], len(fitted) - 1
     places = np.linspace(0, 1, 257)
     roots = np.full(gap.shape[1], places[np.abs(polynomial.polyval(places, gap[:, 0])).argmin()])
@@ -162,14 +166,12 @@ def _pair(x: np.ndarray, both: Float[np.ndarray, "2 x replicas"], names: str, al
         steps = polynomial.polyval(roots, gap, tensor=False) / np.where(slopes, slopes, np.inf)
         roots = np.clip(roots - steps, -0.5, 1.5)
     # Each curve is judged alone. On a coarse grid their difference can look smooth by chance.
-    others = [fit(left - 2, right + 2, degree + 2)] * (left > 1 or right < len(x) - 2)
-    if last - first > degree:
+    others = [fit(*outer, degree + 2)] * (outer != (first, last))
+    if _places(t[first : last + 1], spacing) > degree + 1:
         others.append(fit(first, last, degree + 1))
     elif degree > 1:
-        ends = [(first + 1, last), (first, last - 1)]
-        others += [
-            fit(a, b, degree - 1) for a, b in ends if t[a] <= np.clip(roots[0], 0, 1) <= t[b]
-        ]
+        ends = [(left, last)] * (first < left) + [(first, right)] * (right < last)
+        others += [fit(a, b, degree - 1) for a, b in ends or [(first, last)]]
     changes = [
         polynomial.polyval(roots[0], o) - polynomial.polyval(roots[0], fitted) for o in others
     ]
@@ -184,6 +186,18 @@ def _pair(x: np.ndarray, both: Float[np.ndarray, "2 x replicas"], names: str, al
         float(polynomial.polyval(roots[0], polynomial.polyder(mean[:, 0])) / width),
         float(width * interpolation),
     )
+
+
+def _widened(t: np.ndarray, first: int, last: int, spacing: float) -> tuple[int, int]:
+    """By one more place on each side."""
+    before = np.searchsorted(t, t[first] - spacing) - 1
+    return int(max(before, 0)), int(min(np.searchsorted(t, t[last] + spacing, "right"), len(t) - 1))
+
+
+def _places(t: np.ndarray, spacing: float) -> int:
+    """How many of the points lie `spacing` apart."""
+    kept = itertools.accumulate(t, lambda latest, own: own if own - latest >= spacing else latest)
+    return len(set(kept))
 
 
 def _bracket(

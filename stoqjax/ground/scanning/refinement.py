@@ -7,11 +7,12 @@ import numpy as np
 
 from stoqjax.errors import NotConverged
 from stoqjax.ground.scanning.crossings import Curves, Unresolved, pairs_of
-from stoqjax.quantum.observables import DEFAULT_RTOL, Tolerance
+from stoqjax.quantum.observables import Tolerance
 
+_USUAL = Tolerance(7e-4, 0.0)
 _MOST_ROUNDS, _MOST_SEARCHES = 12, 3
 # A round aims at this share of the tolerance, and divides the error by this factor at most.
-_AIM, _LONGEST_STEP = 0.8, 4.0
+_AIM, _LONGEST_STEP = 0.85, 4.0
 # Points cannot reduce the scatter of disorder samples, so they stop at this share of it.
 _SHARE_OF_SCATTER = 0.5
 
@@ -20,7 +21,7 @@ def refine(
     curves: Curves, add: Callable[[list[float], float | None], Curves], asked: Tolerance | None
 ) -> None:
     """`add(values, atol)` measures every size at more values, and gives all the curves so far."""
-    tolerance, searches = asked or Tolerance(DEFAULT_RTOL, 0.0), 0
+    tolerance, searches = asked or _USUAL, 0
     has_samples = bool(curves.shares.size)
     for _ in range(_MOST_ROUNDS):
         try:
@@ -46,7 +47,7 @@ def refine(
             raise NotConverged(f"the crossing is {last.estimate}; it needs about {needed} samples")
         pair = rough[-1] if rough else last
         aim = max(_AIM * allowed, pair.estimate.error / _LONGEST_STEP)
-        missing = aim**-2 - min(pair.estimate.error**-2, aim**-2 / 2)
+        missing = aim**-2 - min(pair.estimate.error**-2, 0.75 * aim**-2)
         atol = None if has_samples else pair.slope / math.sqrt(2 * missing)
         curves = add([_rounded(pair.estimate.value, aim, curves.x)], atol)
     raise NotConverged(

@@ -59,7 +59,7 @@ def scan(
     With `samples`, results are averages over so many disorder samples, which `build` draws from an
     argument called `rng`, a NumPy generator, or `key`. With `crossing`, the name of an observable,
     points are added where its curves for different sizes cross, until noise and interpolation meet
-    the tolerance named "crossing", by default an `rtol` of 1e-3.
+    the tolerance named "crossing", by default an `rtol` of 7e-4.
 
     A point that fails gives NaN and a warning, and its cause is in `.failures`. If all do, the
     error of one is raised. With `checkpoint`, a path, the same call skips the finished points.
