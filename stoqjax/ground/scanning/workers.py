@@ -135,7 +135,7 @@ class Workers:
     def _measure(
         self, watch: Callable[[], None], rtol: Any, atol: Any, max_updates: float, **given: Any
     ) -> Measurement:
-        limit, problem = positive_number(max_updates, "max_updates"), _problem(**given)
+        limit, problem = positive_number(max_updates, "max_updates"), _problem("scan", **given)
         tolerances = problem.observables.tolerances(rtol, atol)
         ranked = _ranked(_able(problem), problem.method, lambda m: m.forecast(problem, tolerances))
 
