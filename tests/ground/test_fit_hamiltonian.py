@@ -35,7 +35,7 @@ def flat(tree):
 @pytest.mark.parametrize(
     "optimizer", [None, pytest.param(optax.adam(0.1), marks=pytest.mark.slow)], ids=["own", "adam"]
 )
-def test_exact_data_give_the_parameters_back(optimizer):
+def test_exact_data_give_the_parameters_back(optimizer, users_promotion):
     fit = sx.fit_hamiltonian(
         KEY, model, START, OBSERVABLES, data_at(0.8), optimizer, beta=0.8, steps=8
     )
@@ -64,6 +64,7 @@ def test_a_ground_state_does_not_determine_its_scale():
     assert np.ptp(flat(fit.parameters) / flat(TRUE)) < 1e-5
 
 
+@pytest.mark.slow
 def test_world_lines_fit_within_their_errors():
     fit = sx.fit_hamiltonian(
         KEY,

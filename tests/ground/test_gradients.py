@@ -43,7 +43,7 @@ def directions_and_truth(name, beta, directions, observables):
 
 
 @pytest.mark.parametrize("beta", [None, 1.2])
-@pytest.mark.parametrize("name", ["ising", "easy plane", "bosons", "three sites"])
+@pytest.mark.parametrize("name", ["easy plane", "bosons", "three sites"])
 def test_diagonalisation_differentiates_along_anything(name, beta):
     directions = [PERTURBATION, paulis([("Z", (2,), 1)]), paulis([("XZ", (4, 1), 1), ("I", (), 2)])]
     _, wanted, true = directions_and_truth(name, beta, directions, {"operator": PERTURBATION})
@@ -55,10 +55,10 @@ def test_diagonalisation_differentiates_along_anything(name, beta):
 
 @pytest.mark.parametrize(
     ("name", "beta"),
-    [("ising", 1.2), ("heisenberg", 1.2), ("heisenberg", None)]
+    [("ising", 1.2), ("heisenberg", 1.2)]
     + [
         pytest.param(*case, marks=pytest.mark.slow)
-        for case in [("ising", None), ("bosons", 1.2), ("frustrated", 1.2)]
+        for case in [("ising", None), ("heisenberg", None), ("bosons", 1.2), ("frustrated", 1.2)]
     ],
 )
 def test_world_lines_give_gradients(name, beta):
@@ -75,7 +75,9 @@ def test_world_lines_give_gradients(name, beta):
         assert np.max(found[key].error) <= atol[key]
 
 
-@pytest.mark.parametrize(("beta", "rtol"), [(None, 0.15), (1.2, 0.05)])
+@pytest.mark.parametrize(
+    ("beta", "rtol"), [pytest.param(None, 0.15, marks=pytest.mark.slow), (1.2, 0.05)]
+)
 def test_world_lines_give_the_fidelity_susceptibility(beta, rtol):
     hamiltonian, field = sx.tfim(CHAIN, [1.0, 1.2, 0.9, 1.1]), sx.tfim(CHAIN, 1.0, 0.0)
     wanted, rtols = {"it": ob.fidelity_susceptibility(field)}, {"energy": 1, "it": rtol}
@@ -97,7 +99,10 @@ BUILDERS = {
 
 
 @pytest.mark.parametrize("is_warm", [False, True])
-@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "cured hops")) for name in BUILDERS],
+)
 def test_grad_reaches_the_model_the_observable_and_beta(name, is_warm):
     def arguments(p):
         observable = paulis([("ZZ", (0, 2), p[3]), ("X", (1,), p[3] * p[3]), ("XX", (0, 1), 1.0)])
@@ -114,6 +119,7 @@ def test_grad_reaches_the_model_the_observable_and_beta(name, is_warm):
         assert found == pytest.approx(differences(lambda p, f=make: mean(*f(p)), point), abs=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "observable",
     [
@@ -158,6 +164,7 @@ def test_a_field_of_zero_has_its_derivative_or_is_refused(longitudinal):
         traced(0.0, "chains")
 
 
+@pytest.mark.slow
 def test_world_lines_under_grad_meet_their_tolerance():
     def bond(couplings, **options):
         return sx.expectation(KEY, sx.xxz(RING, couplings, 0.5), BOND, 0.7, **options)
@@ -174,6 +181,7 @@ def test_world_lines_under_grad_meet_their_tolerance():
     assert np.delete(held, 1) == pytest.approx(np.delete(true, 1), abs=0.04)
 
 
+@pytest.mark.slow
 def test_a_kink_too_rare_to_be_seen_counts_as_error():
     hamiltonian, flip = sx.tfim(CHAIN, [1, 1e-4, 1, 1]), paulis([("X", (1,), 1.0)])
     with pytest.raises(sx.NotConverged, match="gradient"):

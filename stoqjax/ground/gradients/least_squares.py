@@ -35,7 +35,7 @@ class Family:
         self._form: Any = jax.tree.structure(start)
         leaves = jax.tree.leaves(start)
         self.model, self.beta, self._shapes = model, beta, [np.shape(leaf) for leaf in leaves]
-        self.start = self.flat(start)
+        self.start, self._slopes = self.flat(start), jax.jit(jax.jacfwd(self._terms, has_aux=True))
         if not len(self.start) or not np.isfinite(self.start).all():
             raise InvalidInput("start must hold one finite number or more")
 
@@ -55,16 +55,15 @@ class Family:
             raise InvalidInput(f"model must return a Hamiltonian, not {type(found).__name__}")
         return found
 
+    def _terms(self, point: jax.Array) -> tuple[Any, Hamiltonian]:
+        hamiltonian = with_ones(self.at(point), None)[0]
+        return tuple(map(jax.numpy.asarray, hamiltonian.matrices)), hamiltonian
+
     def tangents(self, point: Vector) -> tuple[Operators, Vector, float]:
         """dH for each parameter, in units of its largest entry; those units; and H's own scale."""
-
-        def terms(point: jax.Array) -> tuple[Any, Hamiltonian]:
-            hamiltonian = with_ones(self.at(point), None)[0]
-            return tuple(map(jax.numpy.asarray, hamiltonian.matrices)), hamiltonian
-
         try:
             with jax.enable_x64(True):
-                slopes, here = jax.device_get(jax.jit(jax.jacfwd(terms, has_aux=True))(point))
+                slopes, here = jax.device_get(self._slopes(point))
         except jax.errors.JAXTypeError as error:
             raise InvalidInput(
                 "model cannot be traced by JAX: compute its coefficients with jax.numpy, without "
