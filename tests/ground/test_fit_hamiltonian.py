@@ -37,7 +37,7 @@ def flat(tree):
 )
 def test_exact_data_give_the_parameters_back(optimizer, users_promotion):
     fit = sx.fit_hamiltonian(
-        KEY, model, START, OBSERVABLES, data_at(0.8), optimizer, beta=0.8, steps=8
+        KEY, model, START, OBSERVABLES, data_at(0.8), optimizer, beta=0.8, steps=3
     )
     assert flat(fit.parameters) == pytest.approx(flat(TRUE), abs=1e-6)
     assert flat(fit.errors).max() < 1e-5
