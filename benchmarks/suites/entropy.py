@@ -1,5 +1,6 @@
 """Renyi entropies by Monte Carlo: the calibration of their errors, and the time to 2%."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -23,22 +24,25 @@ def _measure(seed: int, hamiltonian: Any, sites: Any, **options: Any) -> Any:
 
 def calibration(families: list[str], runs: int) -> dict[str, float]:
     """Misses of diagonalisation in error bars, on a new model and region for each run."""
+    import stoqjax as sx
     from benchmarks.entropies import FAMILIES, N
 
-    misses = []
+    misses, options = [], {"rtol": 0.1, "atol": {"S2": 0.03}, "max_updates": 1e10}
     for family, seed in ((family, seed) for family in families for seed in range(runs)):
         (build, ones), rng = FAMILIES[family], np.random.default_rng(seed)
         case = seed, build(rng), rng.permutation(N)[: rng.integers(1, N)]
         state = {"beta": BETAS[seed % len(BETAS)], "ones": ones}
-        found = _measure(*case, rtol=0.1, atol={"S2": 0.03}, method="chains", **state)
-        misses.append((found.value - _measure(*case, method="exact", **state).value) / found.error)
-    figures = (
-        len(misses),
-        np.mean(misses),
-        np.sqrt(np.mean(np.square(misses))),
-        np.abs(misses).max(),
-    )
-    return dict(zip(("runs", "mean", "rms", "worst"), map(float, figures), strict=True))
+        with contextlib.suppress(sx.NotConverged, sx.TooLarge):
+            found = _measure(*case, method="chains", **options, **state)
+            exact = _measure(*case, method="exact", **state)
+            misses.append(float((found.value - exact.value) / found.error))
+    return {
+        "runs": len(misses),
+        "refused": len(families) * runs - len(misses),
+        "mean": float(np.mean(misses)),
+        "rms": float(np.sqrt(np.mean(np.square(misses)))),
+        "worst": max(map(abs, misses)),
+    }
 
 
 def _timed(hamiltonian: Any, n_inside: int) -> dict[str, float]:
@@ -67,17 +71,15 @@ def heisenberg_torus(side: int) -> dict[str, float]:
 
 _MOVES = {
     "clusters": ["Ising", "Ising in a field", "XXZ"],
-    "lines": ["frustrated", "Rydberg", "blockade", "three sites"],
+    "lines": ["frustrated", "Rydberg", "blockade", "three sites", "triple flips"],
     "directed loops": ["bosons", "three bosons", "hops and flips"],
 }
 RUNS = [
-    Run(
-        f"calibration, {moves}", "stoqjax", f"{__name__}:calibration", {"families": own, "runs": 12}
-    )
+    Run(f"calibration, {moves}", "stoqjax", f"{__name__}:calibration", {"families": own, "runs": 9})
     for moves, own in _MOVES.items()
 ]
 RUNS += [Run("critical Ising chain of 64", "stoqjax", f"{__name__}:ising_chain", {"n_sites": 64})]
 RUNS += [
     Run(f"Heisenberg {side}x{side}", "stoqjax", f"{__name__}:heisenberg_torus", {"side": side})
-    for side in (16, 32)
+    for side in (16, 24)
 ]

@@ -33,10 +33,8 @@ class ReplicaChains:
         plan, self._chances, self.n_tallies = replicas.plan, chances(len(region)), 2 * len(region)
         self._plan, self._needed, self.n_chains = plan, needed, team_size(needed)
         n_states = 2 * len(self._chances) * self.n_chains
-        self._model, self._moves = (
-            replicas.whole.model,
-            GluedMoves(replicas, region, is_ordered, n_states),
-        )
+        self._model = replicas.whole.model
+        self._moves = GluedMoves(replicas, region, is_ordered, n_states)
         # How often the paths are yet to be doubled, or None once they suit the time and the ladder.
         self._doublings: int | None = None
         self._time, self._steps, self._is_tempered = math.inf, 0, False
@@ -83,13 +81,8 @@ class ReplicaChains:
         time, stages, window, repeats, _ = self._moves.at(self._time)
         hot = self._hot_times(time) if self._is_tempered else np.empty(0)
         times = np.append(hot, np.full(len(self._chances), time))
-        fixed = (
-            repeats,
-            self._plan.has_labels,
-            len(hot),
-            np.pad(self._chances, (len(hot), 0), "edge"),
-            times,
-        )
+        padded = np.pad(self._chances, (len(hot), 0), "edge")
+        fixed = repeats, self._plan.has_labels, len(hot), padded, times
 
         def work(ladder: Ladder, totals: np.ndarray, first: int, count: int) -> Ladder:
             if self._doublings is not None and not first:

@@ -24,8 +24,8 @@ from stoqjax.qmc.world_lines.replicas.windows import BRAS, KETS, OTHER_BRAS, OTH
 
 # Passes over the region take about this share of a cluster move, and soon see nothing new in it.
 _PASS_SHARE, _MOST_PASSES = 0.3, 8
-# The window's time on each side of the seam is the geometric mean of the path's and of this many
-# periods. Its repeats take so many times the work of the whole path's sweep.
+# The window's time on each side of the seam is the geometric mean of the path's and this much over
+# the typical frequency. Its repeats take so many times the work of the whole path's sweep.
 _WINDOW_TIME, _WINDOW_WORK = 0.5, 1.5
 _FEWEST_REPEATS = 3
 
