@@ -24,8 +24,8 @@ def cost(side: int, field: float, beta: float | None, rtol: float = 0.03) -> dic
     hamiltonian, m2 = model(couplings), ob.order(np.ones(side * side))
     along = Coefficients(hamiltonian, [True, True], False).operators
     figures = {"derivatives": along.shape[0]}
-    for name, wanted, share in [("value", m2, 1 / 15), ("gradient", ob.gradient(m2, along), 1)]:
-        for tolerance in (1.0, share * rtol):  # The first call loads the compiled moves.
+    for name, wanted, fine in [("value", m2, 0.002), ("gradient", ob.gradient(m2, along), rtol)]:
+        for tolerance in (1.0, fine):  # The first call loads the compiled moves.
             began, rtols = time.process_time(), {name: tolerance, "energy": 1.0}
             both = {"value": m2, name: wanted}
             found = sx.measure(jax.random.key(0), hamiltonian, both, rtols, beta, method="chains")
