@@ -22,6 +22,7 @@ run()
     "command",
     [
         "ground-state tfim --lattice 40x40 --field 3 --rtol 1e-4 --checkpoint run.stoq",
+        "scan tfim --lattice 12,13 --field 0:2:0.002 --csv out.txt --checkpoint run.stoq",
         "logz model.stoq",
         "sample model.stoq -n 5000000 --method chains -o out.txt --checkpoint run.stoq",
         "convert terms.txt out.txt --epsilon 1e-4",
