@@ -196,8 +196,11 @@ def _widened(t: np.ndarray, first: int, last: int, spacing: float) -> tuple[int,
 
 def _places(t: np.ndarray, spacing: float) -> int:
     """How many of the points lie `spacing` apart."""
-    kept = itertools.accumulate(t, lambda latest, own: own if own - latest >= spacing else latest)
-    return len(set(kept))
+    count, latest = 0, -math.inf
+    for own in t:
+        if own - latest >= spacing:
+            count, latest = count + 1, own
+    return count
 
 
 def _bracket(
