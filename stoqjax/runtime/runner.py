@@ -109,6 +109,10 @@ class Runner:
         """The checkpoint's log for a new run. `inputs` are pytrees of what fixes its results."""
         return self.checkpoint.open(*inputs) if self.checkpoint else Log()
 
+    def room(self, kind: Any, needed: tuple[int, ...]) -> tuple[int, ...]:
+        """Lengths for arrays of this kind. A scan hands out longer ones, which its points share."""
+        return needed
+
     def reserve(self, work: float, purpose: str) -> None:
         """Refuse now the work that would overrun the budget."""
         if self.spent + work > self.limit:

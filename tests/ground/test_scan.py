@@ -15,7 +15,8 @@ from scipy.optimize import brentq
 import stoqjax as sx
 from stoqjax.ground.scanning.result import ScanPoint
 from stoqjax.observables import binder, correlation, derived, order
-from stoqjax.runtime.runner import Runner
+from stoqjax.runtime.programs import Program
+from stoqjax.runtime.runner import Runner, run_block
 from tests.oracles import all_bits, dense_paulis
 from tests.runtime.hosts import run_alone
 
@@ -272,3 +273,18 @@ def test_a_crossing_is_refined_and_resumed(tmp_path):
 def test_bad_input(build, values, options, message):
     with pytest.raises(sx.InvalidInput, match=message):
         sx.scan(KEY, build, values, **options)
+
+
+@pytest.mark.slow
+def test_a_scan_over_a_field_compiles_once_on_an_accelerator(monkeypatch):
+    compiled, new = [], Program._new
+    monkeypatch.setenv("STOQJAX_HARDWARE", "accelerator")
+    monkeypatch.setattr(Program, "_new", lambda p, *a: compiled.append(p) or new(p, *a))
+    fields, options = (0.8, 1.0, 1.2), {"beta": 3.0, "method": "chains", "rtol": 0.01}
+    found = sx.scan(KEY, lambda h: ring(7, h), fields, **options)["energy"]
+    assert (abs(found.value - [moments(7, h, 3)[0] for h in fields]) < 4 * found.error).all()
+    assert found.error.max() < 0.11
+    # Steps are queued in blocks and one by one.
+    assert 0 < sum(program.function is run_block for program in compiled) <= 2
+    alone = sx.scan(KEY, lambda h: ring(7, h), fields[:1], **options)["energy"]
+    assert alone.value[0] == found.value[0]

@@ -24,6 +24,8 @@ from stoqjax.runtime.runner import Runner
 # A point that fills a device by itself leaves gaps while the host decides, which others fill.
 _HEAVY_ON_CPU, _HEAVY_ON_CARD = 2, 4
 _POLL_SECONDS = 0.2
+# Arrays start so much longer than a point needs, and serve others for which they are not too long.
+_HEADROOM, _LOOSEST = 1.25, 2.0
 # A new thread would not see what the caller has set with these.
 _SETTINGS = (
     "debug_nans",
@@ -44,12 +46,30 @@ class _Stopped(BaseException):
     """Ends a point's run, and is no failure of that point."""
 
 
+class _Rooms:
+    """Lengths of arrays that like points share, so that they share a compiled program too."""
+
+    def __init__(self) -> None:
+        self._given, self._lock = dict[Any, list[tuple[int, ...]]](), threading.Lock()
+
+    def __call__(self, kind: Any, needed: tuple[int, ...]) -> tuple[int, ...]:
+        with self._lock:
+            for room in (given := self._given.setdefault(kind, [])):
+                if all(n <= r <= _LOOSEST * n for n, r in zip(needed, room, strict=True)):
+                    return room
+            given.append(tuple(int(_HEADROOM * length) for length in needed))
+            return given[-1]
+
+
 class _Watched(Runner):
     """Calls `watch` between two chunks."""
 
-    def __init__(self, limit: float, watch: Callable[[], None]) -> None:
+    def __init__(self, limit: float, watch: Callable[[], None], rooms: _Rooms) -> None:
         super().__init__(limit)
-        self._watch = watch
+        self._watch, self._rooms = watch, rooms
+
+    def room(self, kind: Any, needed: tuple[int, ...]) -> tuple[int, ...]:
+        return self._rooms(kind, needed)
 
     def spend(self, work: float) -> None:
         super().spend(work)
@@ -71,7 +91,7 @@ class Workers:
         heavy *= 1 if hardware().is_cpu else len(self._devices)
         usual = max(hardware().cores, 1 if hardware().is_cpu else heavy)
         self._count = 1 if is_joint else min(most or usual, n_points)
-        self._heavy = threading.Semaphore(heavy)
+        self._heavy, self._rooms = threading.Semaphore(heavy), _Rooms()
         self._attend, self._stop = attend, threading.Event()
 
     def run(self, jobs: Iterable[Job]) -> None:
@@ -145,7 +165,7 @@ class Workers:
                 self._check()
                 return run_and_derive(method, runner, problem, tolerances)
 
-        return _first_to_succeed(ranked, run, lambda: _Watched(limit, watch))
+        return _first_to_succeed(ranked, run, lambda: _Watched(limit, watch, self._rooms))
 
 
 @contextmanager

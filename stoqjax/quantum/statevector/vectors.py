@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ _CARD_VECTORS = 8 + BLOCK
 
 Vector = Float[Array, " states"]
 HostVector = Float[np.ndarray, " states"]
+_is_limited = ContextVar("is_limited", default=False)
 _Tree = TypeVar("_Tree")
 
 
@@ -79,5 +81,12 @@ def one_thread() -> Iterator[None]:
     # SciPy has a BLAS of its own, which JAX also calls. It must be loaded to be limited.
     import scipy.linalg  # noqa: F401
 
-    with threadpool_limits(1, user_api="blas"):
+    if _is_limited.get():  # Finding the libraries takes longer than a small problem does.
         yield
+        return
+    with threadpool_limits(1, user_api="blas"):
+        token = _is_limited.set(True)
+        try:
+            yield
+        finally:
+            _is_limited.reset(token)

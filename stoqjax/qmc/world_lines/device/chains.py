@@ -106,7 +106,9 @@ class DeviceChains:
         self._time = time
         if time > self._longest:
             self._longest = self._roomy(time)
-            self._limits = Limits(*map(max, self._limits, Limits.of(self._plan, self._longest)))
+            kind = self._plan.model.n_sites, self.n_chains
+            limits = self._runner.room(kind, Limits.of(self._plan, self._longest))
+            self._limits = Limits(*map(max, self._limits, limits))
 
     def advance(self, sweeps: int) -> None:
         self._current().advance(sweeps)
