@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from stoqjax.sampling.race import check_sample_size
 __all__ = ["MAX_UPDATES", "Choices", "Measurement", "measure", "shots"]
 
 MAX_UPDATES = 1e11
+_AT_ONCE = nullcontext()
 
 _Method = TypeVar("_Method", bound=Method)
 _Result = TypeVar("_Result")
@@ -66,13 +68,28 @@ def measure(
     Raises `NotConverged` if chains do not mix, or would need more than `max_updates` node updates.
     """
     limit = positive_number(max_updates, "max_updates")
-    problem = _problem("measure", key, hamiltonian, observables, beta, ones, method, start, guided)
-    tolerances = problem.observables.tolerances(rtol, atol)
-    return _first_to_succeed(
-        _ranked(_able(problem), problem.method, lambda known: known.forecast(problem, tolerances)),
-        lambda known, runner: run_and_derive(known, runner, problem, tolerances),
-        lambda: Runner(limit, progress, "measure", checkpoint),
+    problem = problem_of(
+        "measure", key, hamiltonian, observables, beta, ones, method, start, guided
     )
+    return measured(problem, rtol, atol, lambda: Runner(limit, progress, "measure", checkpoint))
+
+
+def measured(
+    problem: Problem,
+    rtol: Any,
+    atol: Any,
+    new_runner: Callable[[], Runner],
+    turn: AbstractContextManager = _AT_ONCE,
+) -> Measurement:
+    """By the first method to succeed. One that takes every core or much memory waits its `turn`."""
+    tolerances = problem.observables.tolerances(rtol, atol)
+    ranked = _ranked(_able(problem), problem.method, lambda m: m.forecast(problem, tolerances))
+
+    def run(method: Method, runner: Runner) -> Measurement:
+        with _AT_ONCE if ranked[0][0] == 0 or method.name == "mps" else turn:
+            return run_and_derive(method, runner, problem, tolerances)
+
+    return _first_to_succeed(ranked, run, new_runner)
 
 
 def shots(
@@ -93,7 +110,7 @@ def shots(
     Bit 0 is `Z = +1`. The state and the other arguments are those of `measure`.
     """
     n, limit = whole_number(n, "n", 1), positive_number(max_updates, "max_updates")
-    problem = _problem("shots", key, hamiltonian, None, beta, ones, method, start, None)
+    problem = problem_of("shots", key, hamiltonian, None, beta, ones, method, start, None)
     check_sample_size(n, problem.n_sites)
     shooting = [known for known in METHODS if isinstance(known, Shooting)]
     return _first_to_succeed(
@@ -103,7 +120,7 @@ def shots(
     )
 
 
-def _problem(
+def problem_of(
     caller: str,
     key: Key,
     hamiltonian: Hamiltonian | Sector,

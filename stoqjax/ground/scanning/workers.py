@@ -5,16 +5,14 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import jax
 
 from stoqjax.arrays import positive_number
 from stoqjax.errors import NotSaved
-from stoqjax.ground.deriving import run_and_derive
-from stoqjax.ground.measurement import _able, _first_to_succeed, _problem, _ranked
-from stoqjax.ground.methods.protocol import Method
+from stoqjax.ground.measurement import measured, problem_of
 from stoqjax.ground.result import Measurement
 from stoqjax.quantum.statevector import one_thread
 from stoqjax.runtime import devices
@@ -155,17 +153,10 @@ class Workers:
     def _measure(
         self, watch: Callable[[], None], rtol: Any, atol: Any, max_updates: float, **given: Any
     ) -> Measurement:
-        limit, problem = positive_number(max_updates, "max_updates"), _problem("scan", **given)
-        tolerances = problem.observables.tolerances(rtol, atol)
-        ranked = _ranked(_able(problem), problem.method, lambda m: m.forecast(problem, tolerances))
-
-        def run(method: Method, runner: Runner) -> Measurement:
-            # Chains take every core, and a large state vector much of the memory.
-            with nullcontext() if ranked[0][0] == 0 or method.name == "mps" else self._heavy:
-                self._check()
-                return run_and_derive(method, runner, problem, tolerances)
-
-        return _first_to_succeed(ranked, run, lambda: _Watched(limit, watch, self._rooms))
+        limit, problem = positive_number(max_updates, "max_updates"), problem_of("scan", **given)
+        return measured(
+            problem, rtol, atol, lambda: _Watched(limit, watch, self._rooms), self._heavy
+        )
 
 
 @contextmanager
