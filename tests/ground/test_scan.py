@@ -172,7 +172,7 @@ def test_a_failure_keeps_the_other_points_and_biases_no_average():
 @pytest.mark.parametrize("workers", [1, 2])
 def test_ctrl_c_loses_no_finished_point(workers, tmp_path, monkeypatch):
     measured, stops, spend = [], [2], Runner.spend
-    solve = sx.ground.scanning.workers.run_and_derive
+    solve = sx.ground.measurement.run_and_derive
 
     def interrupting(runner, work):
         spend(runner, work)
@@ -186,7 +186,7 @@ def test_ctrl_c_loses_no_finished_point(workers, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Runner, "spend", interrupting)
     monkeypatch.setattr(
-        sx.ground.scanning.workers, "run_and_derive", lambda *a: measured.append(a) or solve(*a)
+        sx.ground.measurement, "run_and_derive", lambda *a: measured.append(a) or solve(*a)
     )
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=tmp_path / "run.stoq")

@@ -114,7 +114,7 @@ def test_weak_links_and_far_clusters_that_both_starts_could_miss(power, number):
 def test_a_ring_of_heisenberg_spins_is_left_to_world_lines_and_a_ladder_is_not():
     def first(graph):
         wanted = {"m2": order(np.ones(64))}
-        problem = measurement._problem(KEY, sx.xxz(graph), wanted, None, None, None, None, None)
+        problem = measurement.problem_of("measure", KEY, sx.xxz(graph), wanted, *[None] * 5)
         tolerances = problem.observables.tolerances(1e-3, None)
         return min(METHODS, key=lambda method: method.forecast(problem, tolerances)).name
 
