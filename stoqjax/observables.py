@@ -113,11 +113,11 @@ def structure_factor(
     phases = q @ points.T
     waves = np.stack([np.cos(phases), np.sin(phases)])
     if np.array_equal(_pair_matrices(paulis)[0], _pair_matrices("ZZ")[0]):
-        return Derived(partial(_summed, n_sites), {"waves": Order(waves, 2)})
+        return Derived(partial(_summed, n_sites), {"waves": Order(waves, 2)}, n_sites)
     if n_sites**2 >= MAX_COMPONENTS:
         raise TooLarge(f"a structure factor of {paulis} takes up to 255 sites, not {n_sites:,}")
     pairs = np.moveaxis(np.indices((n_sites, n_sites)), 0, -1)
-    return Derived(partial(_transformed, waves), {"pairs": correlation(paulis, pairs)})
+    return Derived(partial(_transformed, waves), {"pairs": correlation(paulis, pairs)}, n_sites)
 
 
 def susceptibility(pattern: ArrayLike) -> Susceptibility:

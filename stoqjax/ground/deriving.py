@@ -9,7 +9,7 @@ from stoqjax.ground.methods.protocol import Method, Problem, Tolerances
 from stoqjax.ground.result import Measurement
 from stoqjax.quantum.observables import Observables, Tolerance
 from stoqjax.runtime.runner import Runner
-from stoqjax.stats.resampling import Point, derive
+from stoqjax.stats.resampling import Point, derive, point_at
 
 # A further run aims at this share of the tolerance, and divides errors by this factor at most.
 _AIM, _LONGEST_STEP = 0.7, 100.0
@@ -22,6 +22,7 @@ def run_and_derive(
     wanted, asked = problem.observables, dict(tolerances)
     if not wanted.derived:
         return method.run(runner, problem, tolerances)
+    _rehearse(wanted)
     while True:
         try:
             found = _completed(method.run(runner, problem, asked), wanted)
@@ -41,6 +42,18 @@ def run_and_derive(
                 "in a division by 0; change it, or give those values tolerances"
             )
     return _shown(found, wanted)
+
+
+def _rehearse(wanted: Observables) -> None:
+    """Find a misspelt name before the run, and not after it."""
+    values = {name: np.full(shape, 0.5) for name, shape in wanted.shapes.items()}
+    for name, formula in wanted.derived.items():
+        try:
+            values[name] = Point(formula, values).value
+        except InvalidInput:
+            raise
+        except Exception:  # These values are made up, and may be the cause.
+            return
 
 
 def _completed(found: Measurement, wanted: Observables) -> Measurement:
@@ -72,7 +85,7 @@ def _tighter(
         if name in tolerances and not error <= (allowed := tolerances[name].at(values[name])):
             factor = np.fmax(_AIM * allowed / error, 1 / _LONGEST_STEP)
             factors[name] = min(factors.get(name, 1), factor)
-        for used in Point(wanted.derived[name], values).used if name in factors else ():
+        for used in point_at(wanted.derived[name], found).used if name in factors else ():
             factors[used] = min(factors.get(used, 1), factors[name])
     errors = {name: float(np.max(found[name].error)) for name in factors if name in wanted.shapes}
     # An error that is past its own tolerance is rounding, which no run reduces.

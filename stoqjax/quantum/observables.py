@@ -136,10 +136,14 @@ class Operators:
 
 @dataclass(frozen=True, eq=False)
 class Derived:
-    """A formula of its own `parts` by name, or without any, of the observables before it."""
+    """A formula of its own `parts` by name, or without any, of the observables before it.
+
+    With `n_sites`, it means something only on a Hamiltonian of that size.
+    """
 
     formula: Formula
     parts: Mapping[str, "Observable"]
+    n_sites: int | None = None
 
 
 Observable = Hamiltonian | Sector | Operators | Function | Property | Derived
@@ -210,8 +214,10 @@ class Observables(NamedTuple):
                 if isinstance(observable, Order):
                     context.check_pattern(observable.pattern)
                 functions[name] = observable
-            elif name not in derived:
+            elif not isinstance(observable, Derived):
                 raise context.refuse("is neither a Hamiltonian nor a function")
+            elif observable.n_sites is not None:
+                context.check_size(observable.n_sites, f"has {observable.n_sites} positions")
         shapes: dict[str, tuple[int, ...]] = {ENERGY: ()}
         shapes |= {name: array.shape for name, array in operators.items()}
         shapes |= {name: _shape(name, function, n_sites) for name, function in functions.items()}

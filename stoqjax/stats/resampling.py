@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -18,23 +20,44 @@ Runs = tuple[Series, ...]
 
 # Past so many entries, several are shifted at once.
 _MOST_SHIFTS = 256
+# A formula that raises is tried at so many points, about so many errors away.
+_TRIES, _REACH = 32, 3.0
 # A part of an error below this share of the whole is not worth a shift.
 NEGLIGIBLE = 0.03
 
 
 class Point(Mapping[str, Any]):
-    """A formula's `value` at some values, and the names that it has `used`."""
+    """A formula's `value` at some values, and the names that it has `used`.
 
-    def __init__(self, formula: Formula, values: Mapping[str, Any]) -> None:
+    The value is NaN if the formula raises, as `math.log` may, yet does not within their `errors`.
+    `rounding` is the error of a result that has less than double precision.
+    """
+
+    value: np.ndarray
+
+    def __init__(
+        self, formula: Formula, values: Mapping[str, Any], errors: Mapping[str, Any] | None = None
+    ) -> None:
         self._formula, self._values = formula, values
         self.used: dict[str, np.ndarray] = {}
-        with np.errstate(all="ignore"):
-            found = np.asarray(given := formula(self))
+        if not callable(formula):
+            raise InvalidInput("derive takes a function of the values, such as lambda v: v['m2']")
+        try:
+            found = _evaluated(formula, self)
+        except InvalidInput:
+            raise
+        except (ArithmeticError, ValueError):
+            if not errors or (nearby := _nearby(formula, values, errors)) is None:
+                raise
+            found, self.used = nearby.value * np.nan, {n: self[n] for n in nearby.used}
         if found.dtype.kind not in "biuf" or not found.size:
             raise InvalidInput(
-                f"a derived value must be a real number or an array of them, not {given!r:.80}"
+                "a derived value must be a real number or an array of them, not "
+                f"{found.tolist()!r:.80}"
             )
-        self.value = found.astype(float)
+        self.value = np.asarray(found, float)
+        is_narrow = found.dtype.kind == "f" and found.itemsize < self.value.itemsize
+        self.rounding = np.abs(np.spacing(found), dtype=float) if is_narrow else 0.0
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
@@ -57,7 +80,7 @@ class Point(Mapping[str, Any]):
         """What these shifts of the values add to the formula, or NaN outside its domain."""
         moved = {name: own + shifts.get(name, 0) for name, own in self.used.items()}
         try:
-            return np.asarray(self._formula({**self._values, **moved}), float) - self.value
+            return _evaluated(self._formula, {**self._values, **moved}).astype(float) - self.value
         except (ArithmeticError, ValueError):
             return self.value * np.nan
 
@@ -77,18 +100,52 @@ class Point(Mapping[str, Any]):
             return self.value[None, None] + scale * (changes - changes.mean((0, 1), keepdims=True))
 
     def worst_change(self, errors: Mapping[str, np.ndarray]) -> np.ndarray:
-        """The effect of errors whose correlations are unknown, if they all pull one way."""
-        total = np.zeros(self.value.shape)
+        """The effect of errors whose correlations are unknown, if they all pull one way.
+
+        Entries that are shifted at once could cancel, as in a Fourier sum, so they also take
+        random signs.
+        """
+        total, rng = np.zeros(self.value.shape), np.random.default_rng(0)
         for name in (name for name in self.used if name in errors):
             error = np.broadcast_to(errors[name], self.used[name].shape)
             places = np.flatnonzero(error)
             for start in range(min(len(places), _MOST_SHIFTS)):
                 shift, own = np.zeros(error.shape), places[start::_MOST_SHIFTS]
                 shift.flat[own] = error.flat[own]
+                shifts = [shift, -shift]
+                if len(own) > 1:
+                    shifts.append(shift.copy())
+                    shifts[-1].flat[own] *= rng.choice([-1, 1], len(own))
                 with np.errstate(all="ignore"):
-                    ends = [np.abs(self.change({name: sign * shift})) for sign in (1, -1)]
-                total += np.fmax(*ends)
+                    total += np.fmax.reduce([np.abs(self.change({name: s})) for s in shifts])
         return total
+
+
+def _evaluated(formula: Formula, values: Mapping[str, Any]) -> np.ndarray:
+    """In single precision, `jax.numpy` would lose both small errors and the digits they claim."""
+    with np.errstate(all="ignore"), jax.enable_x64(True):
+        given = formula(values)
+    try:
+        return np.asarray(given)
+    except ValueError:
+        raise InvalidInput("the parts of a derived value must have one shape") from None
+
+
+def _nearby(formula: Formula, values: Mapping[str, Any], errors: Mapping[str, Any]) -> Point | None:
+    rng = np.random.default_rng(0)
+    for _ in range(_TRIES):
+        moved = {
+            name: value + _REACH * errors[name] * rng.normal(size=np.shape(value))
+            for name, value in values.items()
+        }
+        with suppress(ArithmeticError, ValueError):
+            return Point(formula, moved)
+    return None
+
+
+def point_at(formula: Formula, estimates: Mapping[str, Estimate]) -> Point:
+    values = {name: estimate.value for name, estimate in estimates.items()}
+    return Point(formula, values, {name: estimate.error for name, estimate in estimates.items()})
 
 
 def beyond_noise(gap: np.ndarray, noise: np.ndarray, log_size: Any) -> np.ndarray:
@@ -106,7 +163,7 @@ def derive(
 
     What the bins do not explain of an estimate's error is taken as systematic.
     """
-    point = Point(formula, {name: estimate.value for name, estimate in estimates.items()})
+    point = point_at(formula, estimates)
     binned, runs = [name for name in point.used if name in bins], []
     for series in zip(*(bins[name] for name in binned), strict=True):
         by_name = dict(zip(binned, series, strict=True))
@@ -117,7 +174,9 @@ def derive(
     for name in binned:
         rest = np.sqrt(np.maximum(rests[name] ** 2 - _error_of(bins[name]) ** 2, 0))
         rests[name] = np.where(rest >= NEGLIGIBLE * rests[name], rest, 0)
-    error = np.hypot(point.worst_change(rests), _error_of(tuple(runs)) if runs else 0)
+    error = np.hypot(
+        point.worst_change(rests) + point.rounding, _error_of(tuple(runs)) if runs else 0
+    )
     error = np.where(np.isfinite(point.value + error), error, np.inf)
     return Estimate.shaped(point.value, error, point.value.shape), tuple(runs)
 

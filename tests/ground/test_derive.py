@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import signal
@@ -44,6 +45,10 @@ def test_errors_without_bins_are_taken_to_pull_one_way():
     assert found.derive(lambda v: math.log(v["a"][0] - 0.999)).error > 1
     with pytest.raises(sx.InvalidInput, match="'b', which is not among"):
         found.derive(lambda v: v["b"])
+    with pytest.raises(sx.InvalidInput, match="one shape"):
+        found.derive(lambda v: (1.0, v["a"]))
+    with pytest.raises(sx.InvalidInput, match="takes a function"):
+        found.derive("a")
 
 
 @pytest.mark.parametrize("beta", [None, 2.0])
@@ -82,3 +87,43 @@ def test_an_array_of_correlations_can_be_combined():
 def test_a_derived_value_that_is_not_finite_is_refused():
     with pytest.raises(sx.InvalidInput, match="NaN or infinite"):
         sx.measure(KEY, RING, MOMENTS | {"bad": ob.derived(lambda v: np.log(-v["m2"]))})
+
+
+def test_one_that_is_not_finite_is_refused_beside_a_tolerance_too():
+    wanted = {"bad": ob.derived(lambda v: np.log(-v["m2"])), "r": ob.derived(ratio)}
+    with pytest.raises(sx.InvalidInput, match="'bad' is NaN or infinite"):
+        sx.measure(KEY, RING, MOMENTS | wanted, {"r": 0.1, "energy": 0.1}, 2.0, method="chains")
+
+
+def test_a_misspelt_name_is_found_before_the_run():
+    wanted = MOMENTS | {"r": ob.derived(lambda v: v["m22"])}
+    with pytest.raises(sx.InvalidInput, match="'m22', which is not among"):
+        sx.measure(KEY, RING, wanted, method="chains", max_updates=1)
+
+
+@pytest.mark.parametrize("log", [jnp.log, lambda x: np.log(np.float32(x))], ids=["jax", "single"])
+def test_the_error_covers_a_formula_s_rounding(log):
+    found = sx.Measurement({"a": sx.Estimate(0.6, 6e-12)}, "exact", {}, 0)
+    with jax.enable_x64(False):
+        derived = found.derive(lambda v: log(v["a"]))
+    assert abs(derived.value - math.log(0.6)) <= derived.error
+    assert 0.99e-11 < derived.error < (1e-10 if log is jnp.log else 1e-7)
+
+
+def test_the_errors_of_a_large_array_do_not_cancel_in_a_fourier_sum():
+    found = sx.Measurement({"a": sx.Estimate(np.ones(1024), np.full(1024, 0.01))}, "mps", {}, 0)
+    wave = np.cos(2 * np.pi * np.arange(1024) / 1024)
+    error = found.derive(lambda v: v["a"] @ wave).error
+    assert 0.3 < error / (0.01 * np.abs(wave).sum()) <= 1
+
+
+def test_a_formula_may_raise_while_noise_takes_it_out_of_its_domain():
+    found = sx.Measurement({"a": sx.Estimate(-0.1, 0.3)}, "chains", {}, 0)
+    assert found.derive(lambda v: math.sqrt(v["a"])).error == math.inf
+    with pytest.raises(ValueError, match="reshape"):
+        found.derive(lambda v: v["a"].reshape(2))
+    heisenberg = sx.xxz(sx.lattice(8, periodic=True))
+    wanted = {"heat": ob.specific_heat(), "root": ob.derived(lambda v: math.sqrt(v["heat"]))}
+    root = sx.measure(KEY, heisenberg, wanted, {"root": 0.2}, 2.0, method="chains")["root"]
+    true = sx.measure(KEY, heisenberg, wanted, beta=2.0)["root"].value
+    assert abs(root.value - true) < 4 * root.error < 0.4

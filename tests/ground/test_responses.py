@@ -137,6 +137,18 @@ def test_a_weak_slow_mode_is_waited_for():
     assert abs(found["chi"].value - true) < 4 * found["chi"].error < 0.3 * true
 
 
+def test_a_reversal_of_all_spins_that_is_too_rare_to_see_counts_as_error():
+    """It has a chance of 7e-5, and gives a third of the susceptibility."""
+    hamiltonian, ones = sx.tfim(EVEN_RING, 0.3, longitudinal=0.2), np.ones(8)
+    wanted = {"chi": ob.susceptibility(ones), "C(t)": ob.time_correlation(ones, 1.5)}
+    dense = Dense(hamiltonian, 3.0)
+    true = {"chi": dense.susceptibility(ones), "C(t)": dense.time_correlation(ones, [1.5])[0]}
+    for key in jax.random.split(KEY, 4):
+        found = sx.measure(key, hamiltonian, wanted, beta=3.0, method="chains")
+        for name, value in true.items():
+            assert abs(found[name].value - value) < 3 * found[name].error < 0.3
+
+
 @pytest.mark.parametrize(
     ("hamiltonian", "method"),
     [(sx.tfim(CHAIN, 0.0), "exact"), (sx.tfim(sx.lattice(8, 8), 1.0), None)],
@@ -162,6 +174,7 @@ def test_a_susceptibility_that_diverges_says_so(hamiltonian, method):
         (lambda: ob.stiffness(RING), "ising", 1, "conserved number"),
         (lambda: ob.stiffness(sx.lattice(2, 4, periodic=True)), "heisenberg", 1, "half a period"),
         (lambda: ob.structure_factor(sx.lattice(2, 4), [1, 2, 3]), "heisenberg", 1, "2 components"),
+        (lambda: ob.structure_factor(RING, WAVES, "XX"), "heisenberg", 1, "has 7 positions"),
         (lambda: ob.fidelity_susceptibility(PATTERN), "ising", 1, "must be a Hamiltonian"),
     ],
 )

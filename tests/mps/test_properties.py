@@ -48,6 +48,12 @@ def test_the_gaps_of_the_smallest_multiplets(n_sites, method):
     assert found.value == pytest.approx(0 if n_sites > 1 else 2, abs=1e-8)
 
 
+@pytest.mark.parametrize("method", ["exact", "mps"])
+@pytest.mark.parametrize("ones", [0, 8])
+def test_a_single_state_has_an_infinite_gap(ones, method):
+    assert sx.measure(KEY, BOSONS, {"gap": gap()}, ones=ones, method=method)["gap"].value == np.inf
+
+
 @pytest.mark.slow
 def test_a_long_chain():
     chain = np.ones(39), np.linspace(1.0, 1.3, 40)

@@ -11,6 +11,7 @@ from stoqjax.errors import TooLarge, Unfinished
 from stoqjax.ground.methods.protocol import Problem, Tolerances
 from stoqjax.ground.result import Choices, Measurement
 from stoqjax.observables import correlation, order
+from stoqjax.qmc.world_lines.ensembles import UNKNOWN
 from stoqjax.qmc.world_lines.gap import GapSearch
 from stoqjax.qmc.world_lines.plan import Plan
 from stoqjax.qmc.world_lines.replicas.search import EntropySearch
@@ -147,6 +148,9 @@ def _watching(plan: Plan) -> Plan:
 def _measurement(search: Search, found: Finding, runner: Runner) -> Measurement:
     estimates, choices, bins = {}, {}, search.bins
     for name, own in search.entries.items():
+        if name in search.ensembles[0].derived and found.noise[own].max() > UNKNOWN / 4:
+            del bins[name]  # They only stand in for a value that is not finite.
+            continue
         estimates[name] = Estimate.shaped(
             found.mean[own], found.error[own], bins[name][0].shape[2:]
         )

@@ -27,6 +27,8 @@ def find_gap(
     model: Model, allowed: Callable[[float], float], runner: Runner, identity: Any
 ) -> Estimate[float]:
     """`allowed` gives the error allowed for a gap."""
+    if model.ones in (0, model.n_sites):  # There is one state.
+        return Estimate(math.inf, 0.0)
     accuracy = _FIRST_SHARE * model.operators[0].scale
     while True:
         goal = Goal(partial(_constant, accuracy), identity=(identity, accuracy))

@@ -34,7 +34,7 @@ _SINGLE_PRECISION = 2e-7
 # A spin whose correlation with itself is below this belongs to no slow mode.
 _MEMORY = 0.02
 # The error of a formula that is not finite within the errors so far.
-_UNKNOWN = 1e100
+UNKNOWN = 1e100
 # The name of the raw averages, which no observable can have.
 _RAW: Any = object()
 
@@ -64,7 +64,7 @@ class Ensemble:
     def __init__(
         self, plan: Plan, chains: Observed, runner: Runner, derived: Mapping[str, Formula]
     ) -> None:
-        self.chains, self._plan, self._runner, self._derived = chains, plan, runner, derived
+        self.chains, self._plan, self._runner, self.derived = chains, plan, runner, derived
         self.tails: dict[str, Float[np.ndarray, "2 ..."]] = {}
         self.is_mixed, self._fewest = False, _FIRST_DRAWS * (1 if plan.has_labels else _LOCAL_MOVES)
         probes = 1 + plan.n_operators + np.arange(plan.n_probes)
@@ -170,14 +170,19 @@ class Ensemble:
         formulas: dict[str, Formula] = {
             n: partial(_of_raw, read, self._time) for n, read in responses.readers.items()
         }
-        for name, formula in {**formulas, **self._derived}.items():
-            known = (own for own in series if (own is _RAW) == (name in formulas))
-            point = Point(formula, {own: series[own].mean(axis=(0, 1)) for own in known})
+        for name, formula in {**formulas, **self.derived}.items():
+            known = [own for own in series if (own is _RAW) == (name in formulas)]
+            point = Point(
+                formula,
+                {own: series[own].mean(axis=(0, 1)) for own in known},
+                {own: series[own].std(axis=(0, 1)) + rests[own] for own in known},
+            )
             bins, rest = point.resampled(series), point.worst_change(rests)
             jumps = responses.kink_jumps(name, found.mean[raw], self._time)
-            rest = np.asarray(rest + 3 * jumps / found.draws)
+            unseen = responses.reversals(name, found.mean[raw], self._time, found.draws)
+            rest = np.asarray(rest + 3 * jumps / found.draws + unseen)
             if not np.isfinite(bins + rest[None, None]).all():
-                bins, rest = np.zeros(bins.shape), np.full(rest.shape, _UNKNOWN)
+                bins, rest = np.zeros(bins.shape), np.full(rest.shape, UNKNOWN)
             series[name], rests[name] = bins, rest
             error = np.hypot(binned_error(bins)[0], rest).ravel()
             spread = (

@@ -41,6 +41,10 @@ _ROUGH, _LONGEST_STRIDE = 0.1, 8.0
 _LEAST_VARIANCE, _SLOW_SHARE = 0.02, 0.4
 # The events of a run to the default tolerance, in those of a sweep of one step's time.
 _RUN_LENGTH = 3e5
+_REMEDY = (
+    "method='exact' serves up to 26 sites, and method='mps' chains and strips whose flips join "
+    "all states"
+)
 _ANY, _MATRICES = Tolerance(0.0, math.inf), "the correlations"
 
 _Matrices = Float[np.ndarray, "4 classes classes"]
@@ -71,13 +75,13 @@ class GapSearch:
         ):
             raise TooLarge(
                 "world lines find the gap of unfrustrated Ising models in a transverse field, and "
-                "of Heisenberg antiferromagnets on two equal sublattices; try method='mps'"
+                "of Heisenberg antiferromagnets on two equal sublattices; " + _REMEDY
             )
         self._plan = plan
         if self._classes.max() >= MAX_CLASSES:
             raise TooLarge(
                 f"world lines find a gap where at most {MAX_CLASSES} sites differ by more than a "
-                f"symmetry, and here {self._classes.max() + 1:,} do; try method='mps'"
+                f"symmetry, and here {self._classes.max() + 1:,} do; {_REMEDY}"
             )
 
     @cached_property

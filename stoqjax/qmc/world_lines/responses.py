@@ -104,16 +104,23 @@ class Responses:
         n_sites, self._model, self._is_open = model.n_sites, model, is_open
         fields = {n: w.pattern[:, None] for n, w in wanted.items() if isinstance(w, Susceptibility)}
         hops = {n: _hops(n, model, w) for n, w in wanted.items() if isinstance(w, Stiffness)}
+        is_connected = any(isinstance(w, Susceptibility | TimeCorrelation) for w in wanted.values())
+        may_reverse = not is_open and (model.ones is None or 2 * model.ones == n_sites)
+        is_biased = is_connected and may_reverse and model.bonds.fields.any()
+        bias = model.bonds.fields[:, None][:, : int(is_biased)]
         self.integrals = Integrals(
-            np.hstack([np.empty((n_sites, 0)), *fields.values()]),
+            np.hstack([*fields.values(), bias]),
             np.hstack([np.empty((len(model.groups.highest), 0)), *hops.values()]),
         )
         self.jumps = np.zeros(N_MOMENTS * bool(wanted))
         readers: dict[str, Reader] = dict.fromkeys(wanted, partial(_specific_heat, n_sites))
+        self._products: dict[str, slice] = {}
         for name, pattern in fields.items():
             step = 2 * np.abs(pattern).max()
             own = self._reserve([step, step, step**2])
             readers[name] = partial(_susceptibility, n_sites, own)
+            self._products[name] = slice(own.stop - 1, own.stop)
+        self._bias = self._reserve([0.0] * PER_INTEGRAL) if is_biased else None
         for name, steps in hops.items():
             lap = np.linalg.norm(wanted[name].periods, axis=1).min()  # type: ignore[attr-defined]
             own = self._reserve([0, 0, lap**2] * steps.shape[1])
@@ -128,6 +135,7 @@ class Responses:
                 )
                 own = self._reserve([step] * size + [step**2] * (len(matrix.times) * size**2))
                 self.matrices.append((matrix, own))
+                self._products[name] = slice(own.start + size, own.stop)
                 readers[name] = partial(_correlations, matrix, one.shape, own)
         self.covariances, self._last = covariances, self._reserve([0.0] * covariances.size)
         self.tails: dict[str, Reader] = {}
@@ -150,6 +158,22 @@ class Responses:
             return 0.0
         member, own = self.covariances.members[name]
         return member.jumps(raw[self._last][own], time)
+
+    def reversals(self, name: str, raw: np.ndarray, time: float, draws: int) -> np.ndarray | float:
+        """What the opposite of an ordered state would add, as far as it is too rare to be seen.
+
+        Flipping a whole path changes its weight by the longitudinal fields alone. Two cumulants of
+        their energy give that chance, which is near 1 where the opposite is no separate valley.
+        """
+        if self._bias is None or name not in self._products:
+            return 0.0
+        mean, _, square = raw[self._bias]
+        chance = np.exp(min(2 * time * mean + 2 * time**2 * (square - mean**2), 0))
+        means = raw.copy()
+        means[self._products[name]] = 0
+        return (
+            4 * np.abs(self.readers[name](means, time)) * chance / (1 + (chance * draws / 3) ** 2)
+        )
 
     def _reserve(self, jumps: list[float]) -> slice:
         self.jumps = np.append(self.jumps, jumps)

@@ -271,7 +271,7 @@ class Search:
             raise NotConverged(f"a second, longer imaginary time is out of reach; {remedy} beta=")
         if is_growing:
             raise NotConverged(
-                f"{self._name(worst)} diverges, as far as can be seen: correlations have not "
+                f"{self._name(worst)} diverges, or cannot be shown not to: correlations have not "
                 f"decayed in an imaginary time of {found.time:.3g}. The ground state is ordered or "
                 f"degenerate, or its gap is tiny; {remedy} beta= for a thermal state"
             )
