@@ -9,7 +9,7 @@ from stoqjax.ground.methods.protocol import Method, Problem, Tolerances
 from stoqjax.ground.result import Measurement
 from stoqjax.quantum.observables import Observables, Tolerance
 from stoqjax.runtime.runner import Runner
-from stoqjax.stats.resampling import Point, derive, point_at
+from stoqjax.stats.resampling import Point, UnknownName, derive, point_at
 
 # A further run aims at this share of the tolerance, and divides errors by this factor at most.
 _AIM, _LONGEST_STEP = 0.7, 100.0
@@ -50,7 +50,7 @@ def _rehearse(wanted: Observables) -> None:
     for name, formula in wanted.derived.items():
         try:
             values[name] = Point(formula, values).value
-        except InvalidInput:
+        except UnknownName:
             raise
         except Exception:  # These values are made up, and may be the cause.
             return

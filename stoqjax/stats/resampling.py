@@ -26,6 +26,10 @@ _TRIES, _REACH = 32, 3.0
 NEGLIGIBLE = 0.03
 
 
+class UnknownName(InvalidInput):
+    """A formula has asked for a value that is not there."""
+
+
 class Point(Mapping[str, Any]):
     """A formula's `value` at some values, and the names that it has `used`.
 
@@ -61,7 +65,7 @@ class Point(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
-            raise InvalidInput(
+            raise UnknownName(
                 f"a derived value uses {name!r}, which is not among {list(self._values)}"
             )
         self.used[name] = np.asarray(self._values[name], float)

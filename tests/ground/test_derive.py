@@ -99,6 +99,8 @@ def test_a_misspelt_name_is_found_before_the_run():
     wanted = MOMENTS | {"r": ob.derived(lambda v: v["m22"])}
     with pytest.raises(sx.InvalidInput, match="'m22', which is not among"):
         sx.measure(KEY, RING, wanted, method="chains", max_updates=1)
+    picky = {"e": ob.derived(lambda v: v["energy"] if v["energy"] < 0 else None)}
+    assert sx.measure(KEY, RING, picky)["e"].value < 0
 
 
 @pytest.mark.parametrize("log", [jnp.log, lambda x: np.log(np.float32(x))], ids=["jax", "single"])
