@@ -61,13 +61,14 @@ class Differentiating:
             StringSums(wanted.along, model),
         )
         self._spread = self.sources[0].size * wanted.along.norms.max() / model.ceiling
+        self._floor = float(wanted.negligible(self._spread).max())
 
     def kernel(self, gaps: Float[np.ndarray, " lines"]) -> Float[np.ndarray, "entries lines"]:
         with np.errstate(divide="ignore"):
             return 1 / gaps[None]
 
     def allowed(self, values: Values) -> float:
-        return _allowed(self._tolerance, values, self._spread)
+        return max(_allowed(self._tolerance, values, self._spread), self._floor)
 
     def answer(self, solved: list[Solved], total: Values) -> Float[np.ndarray, "parts entries"]:
         ((transitions, solutions),), along = solved, self._along

@@ -141,10 +141,15 @@ class Gradient(Derivatives):
     A method finds the flat vector of dO/d(entry), symmetrised, for the concatenated and ravelled
     matrices of terms on `sites`, and `read` turns that into the value. Every entry counts, whether
     H has it or not, unless no operator of `along` does. `jax.grad` asks for H's own terms.
+
+    Whatever the tolerance, an error may be the `share` of the fluctuations that an entry is found
+    from, up to `most` for an operator of norm 1. So a gradient of 0 takes finite work.
     """
 
     observable: Hamiltonian | Callable
     along: "Operators"
+    share: float = 0.0
+    most: float = 0.0
     sizes = (1,)
 
     @property
@@ -157,7 +162,10 @@ class Gradient(Derivatives):
 
     def checked(self, context: Context) -> Self:
         (observable,), along = self._conjugated(context)
-        return type(self)(observable, along)
+        return type(self)(observable, along, self.share, self.most)
+
+    def negligible(self, spreads: float | np.ndarray) -> Float[np.ndarray, " entries"]:
+        return np.minimum(self.share * spreads, self.most * self.along.norms)
 
 
 @dataclass(frozen=True, eq=False)

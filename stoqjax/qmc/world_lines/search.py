@@ -20,6 +20,7 @@ from stoqjax.qmc.world_lines.device.chains import DeviceChains
 from stoqjax.qmc.world_lines.ensembles import FEWEST_SWEEPS, Ensemble, Values
 from stoqjax.qmc.world_lines.plan import UPDATES_PER_EVENT, Chains, Plan
 from stoqjax.quantum.observables import ENERGY, Tolerance
+from stoqjax.quantum.properties import Gradient
 from stoqjax.runtime.hardware import hardware
 from stoqjax.runtime.runner import Runner
 from stoqjax.stats import Estimate
@@ -231,6 +232,9 @@ class Search:
         for name, entries in self.entries.items():
             if name in self._tolerances:
                 allowed[entries] = self._tolerances[name].at(found.mean[entries])
+                if isinstance(own := self._plan.observables.properties.get(name), Gradient):
+                    floor = own.negligible(found.spread[entries])
+                    allowed[entries] = np.maximum(allowed[entries], floor)
             elif name in self._plan.observables.derived:
                 allowed[entries] = np.inf
             elif self._share:
