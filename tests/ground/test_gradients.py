@@ -190,6 +190,35 @@ def test_a_kink_too_rare_to_be_seen_counts_as_error():
         )(hamiltonian)
 
 
+@pytest.mark.parametrize("method", ["mps", "chains"])
+def test_a_copy_of_the_hamiltonian_has_the_gradient_of_the_energy(method):
+    def energy(h):
+        return sx.expectation(KEY, ising(h), 2 * ising(h), method=method, max_updates=1e9)
+
+    true = differences(lambda p: 2 * mean(ising(p[0]), ising(p[0])), [1.2])[0]
+    assert jax.grad(energy)(1.2) == pytest.approx(true, rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("method", "beta", "model", "observable"),
+    [
+        ("chains", 1.0, lambda x: sx.Sector(sx.xxz(RING, 1.0, x), 1), ob.order(np.ones(4))),
+        ("chains", 6.0, lambda x: sx.tfim(CHAIN, 4 * x), sx.tfim(CHAIN, 2.0)),
+        (
+            "mps",
+            None,
+            lambda x: sx.tfim(CHAIN, 4 * x),
+            sx.tfim(CHAIN, 2.0) + paulis([("I", (0,), 1)]),
+        ),
+    ],
+)
+def test_a_gradient_of_zero_takes_finite_work(method, beta, model, observable):
+    def value(x):
+        return sx.expectation(KEY, model(x), observable, beta, method=method, max_updates=1e9)
+
+    assert abs(jax.grad(value)(0.5)) < 0.3
+
+
 def test_a_perturbation_that_paths_cannot_read_goes_to_another_method():
     wanted = {"it": ob.fidelity_susceptibility(paulis([("XX", (0, 2), 1.0)]))}
     with pytest.raises(sx.TooLarge, match="does not make"):

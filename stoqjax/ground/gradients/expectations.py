@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,13 +25,18 @@ from stoqjax.quantum.observables import (
     Function,
     Observable,
     Operators,
+    Order,
+    function_range,
     shape_of,
 )
 from stoqjax.quantum.properties import Gradient, Property
+from stoqjax.quantum.scales import site_scales
 from stoqjax.quantum.sectors import with_ones
 from stoqjax.runtime.random import Seed, fork, key_of, seed_of
 
 GRADIENT_RTOL = 0.03
+# Derivatives count as 0 below these shares of an observable's fluctuations, and of a term's norm.
+_OF_FLUCTUATIONS, _OF_NORM = 0.25, 0.1
 _VALUE, _GRADIENT, _MEANS = "the value", "the gradient", "the mean of each term"
 
 
@@ -58,8 +63,8 @@ def expectation(
     `jax.grad` differentiates it with respect to the Hamiltonian, `beta`, and an observable that is
     a `Hamiltonian`. `rtol` and `atol` are the value's tolerances, and the other arguments are those
     of `measure`. The derivative along each term has an error of at most `gradient_rtol` times the
-    largest one, or `gradient_atol`. With `hold_zeros`, entries beside the diagonal that are 0 are
-    taken as fixed.
+    largest one, or `gradient_atol`, whose default follows the observable's fluctuations. With
+    `hold_zeros`, entries beside the diagonal that are 0 are taken as fixed.
     """
     hamiltonian, ones = with_ones(hamiltonian, ones)
     if not isinstance(hamiltonian, Hamiltonian):
@@ -68,6 +73,8 @@ def expectation(
         observable = observable.hamiltonian
     if isinstance(observable, str) and observable != ENERGY:
         raise InvalidInput(f"the only observable with a name is 'energy', not {observable!r}")
+    if isinstance(observable, Mapping | list | tuple):
+        raise InvalidInput("expectation takes one observable; call it once for each")
     settings: dict[str, Any] = {"ones": ones, "method": method, "start": start, "guided": guided}
     settings |= {"max_updates": max_updates, "progress": progress}
     if is_traced(settings, rtol, atol, gradient_rtol, gradient_atol):
@@ -152,8 +159,13 @@ class _Call:
             size = float(cotangent)
 
         def slopes(purpose: int, wanted: Mapping[str, Observable], count: int) -> np.ndarray:
+            rtol, atol = self.gradient_tolerance
+            if atol is None and isinstance(one := wanted[_GRADIENT], Gradient):
+                wanted = {_GRADIENT: _with_floor(one, hamiltonian, rtol)}
+            elif atol is None and isinstance(one, Operators):
+                atol = _OF_NORM * rtol
             try:
-                arguments = hamiltonian, beta, wanted, _GRADIENT, *self.gradient_tolerance
+                arguments = hamiltonian, beta, wanted, _GRADIENT, rtol, atol
                 found = self._measure(fork(seed, purpose), *arguments) if count else None
             except NotConverged as error:
                 cause = str(error).replace("atol in place of rtol", "gradient_atol")
@@ -170,7 +182,10 @@ class _Call:
             if beta_moves:  # It needs the response alone.
                 response = {_GRADIENT: Gradient(observable, Operators.of(hamiltonian))}
                 warming = float(slopes(2, response, 1))
-        matrices = along.gradient(slopes(1, wanted, along.size), size * is_energy)
+        if beta is None and not is_energy and _is_multiple(observable, hamiltonian):
+            matrices = along.gradient(np.zeros(along.size))  # The energy is stationary.
+        else:
+            matrices = along.gradient(slopes(1, wanted, along.size), size * is_energy)
         if beta_moves and not is_energy:  # The state depends on beta H alone.
             pairs = zip(matrices, hamiltonian.matrices, strict=True)
             warming = sum(float(np.sum(gradient * terms)) for gradient, terms in pairs)
@@ -221,6 +236,34 @@ class _Call:
             atol=absolute | ({} if atol is None else {name: atol}),
             **self.settings,
         )
+
+
+def _with_floor(wanted: Gradient, hamiltonian: Hamiltonian, rtol: float) -> Gradient:
+    """A term moves a sum over n sites by about a site's part of its fluctuations, `1 / sqrt(n)`.
+
+    Rare kinks can swell those, so the limit is what one flip changes, over H's largest frequency.
+    """
+    observable, n_sites, share = wanted.observable, hamiltonian.n_sites, _OF_FLUCTUATIONS * rtol
+    if isinstance(observable, Hamiltonian):
+        step = site_scales(observable).frequency.max(initial=0)
+    else:
+        step = function_range(observable, n_sites).max() / n_sites
+        step *= 2 * observable.power if isinstance(observable, Order) else 2
+    most = share * step / (site_scales(hamiltonian).frequency.max() or math.inf)
+    return replace(wanted, share=share / math.sqrt(n_sites), most=float(most))
+
+
+def _is_multiple(observable: Observable, hamiltonian: Hamiltonian) -> bool:
+    if not isinstance(observable, Hamiltonian) or observable.n_sites != hamiltonian.n_sites:
+        return False
+    sites = observable.layout.sites, hamiltonian.layout.sites
+    if len(sites[0]) != len(sites[1]) or not all(map(np.array_equal, *sites)):
+        return False
+    own, terms = (
+        np.concatenate([np.empty(0), *one.matrices], axis=None) for one in (observable, hamiltonian)
+    )
+    # Two copies of a coefficient may have been rounded to single precision apart.
+    return np.allclose(own, own @ terms / (terms @ terms or 1) * terms, 3e-7, 0)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
