@@ -11,6 +11,7 @@ from typing import NoReturn
 import click
 
 from stoqjax.errors import StoqjaxError
+from stoqjax.runtime.release import version
 
 _COMMANDS = ("convert", "fit", "ground-state", "logz", "qpu", "sample", "scan")
 _INTERRUPTED = 130
@@ -35,7 +36,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="stoqjax")
+@click.version_option(version())
 def commands() -> None:
     """Stoquastic ground states as classical Boltzmann machines."""
 
