@@ -78,6 +78,8 @@ def scan(model: str, seed: int, as_json: bool, **options: Any) -> None:
         )
         observed, crossing = observed + [crossing] * (not is_known), name
     family = _Family(model, observed, options)
+    if outputs["figure"] and not family.axes:
+        raise click.UsageError("--plot needs a setting with several values, such as --field 1:2")
     options |= {name: parse_tolerances(options[name], f"--{name}") for name in ("rtol", "atol")}
     found, key, problem = None, jax.random.key(seed), None
     try:

@@ -40,6 +40,11 @@ def test_a_crossing_with_its_table_and_figure(capsys, tmp_path, monkeypatch):
     assert "Crossing at field" in (tmp_path / "t.svg").read_text()
 
 
+def test_a_figure_needs_a_range(capsys, tmp_path):
+    status, out, err = run(capsys, f"scan tfim --lattice 4 --field 1 --plot {tmp_path / 't.svg'}")
+    assert (status, out, "several values" in err) == (2, "", True)
+
+
 def test_disorder_and_sectors(capsys):
     command = "scan xxz --lattice 2,4 --ones N/2 --disorder coupling=0,0.5 --samples 12 --json"
     clean, random, longer, _ = json.loads(run(capsys, command)[1])["points"]

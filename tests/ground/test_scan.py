@@ -3,7 +3,7 @@
 import csv
 import io
 import threading
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +68,7 @@ def test_tables_state_everything_and_survive_saving(table, tmp_path):
     assert float(rows[4]["m2"]) == pytest.approx(moments(4, 1, 2)[1])
     assert rows[0]["'=zz[3]"] == ""
     assert {"m2_error", "rtol", "key", "stoqjax_version"} < rows[0].keys()
+    assert rows[0]["stoqjax_version"][0].isdigit()
     pytest.importorskip("pandas")
     np.testing.assert_array_equal(table.to_dataframe()["=zz[1]"], table["=zz"].value[..., 1].flat)
 
@@ -78,6 +79,22 @@ def test_one_parameter_and_a_temperature():
     np.testing.assert_allclose(found["energy"].value, [moments(3, h, 1)[0] for h in (0.5, 2)])
     found = sx.scan(KEY, ring(3, 0.5), {"beta": [1, 2]})
     np.testing.assert_allclose(found["energy"].value, [moments(3, 0.5, b)[0] for b in (1, 2)])
+
+
+def test_values_in_single_precision_are_found_by_their_decimals():
+    fields = jnp.linspace(0.7, 1.3, 4)
+    found = sx.scan(KEY, partial(sx.tfim, sx.lattice(3, periodic=True)), fields, beta=1.0)
+    assert found.at(field=0.9)["energy"].value == pytest.approx(moments(3, 0.9, 1)[0])
+    for part in (slice(0.9, 1.1), fields[1:3], [0.9, fields[2]]):
+        assert found.select(field=part).parameters["field"] == tuple(fields[1:3].tolist())
+    with pytest.raises(sx.InvalidInput, match="must be among"):
+        found.at(field=0.9001)
+
+
+def test_points_that_can_have_no_crossing_are_not_lost():
+    with pytest.raises(sx.NotConverged, match="several sizes") as caught:
+        sx.scan(KEY, partial(ring, 3), {"beta": [1, 2], "h": [1, 2]}, crossing="energy")
+    assert caught.value.partial["energy"].value[1, 0] == pytest.approx(moments(3, 1, 2)[0])
 
 
 def test_a_point_depends_on_neither_order_nor_workers():
@@ -105,6 +122,24 @@ def test_points_run_side_by_side_with_the_caller_s_settings():
     with jax.enable_x64(True):
         sx.scan(KEY, lambda h: ring(3, h), [1, 2], {"same": derived(formula)}, workers=2)
     assert list(seen.values()) == [True, True]
+
+
+def test_tiny_points_stay_in_the_calling_thread():
+    seen = set()
+    same = derived(lambda values: seen.add(threading.get_ident()) or values["energy"])
+    sx.scan(KEY, lambda h: ring(3, h), [1, 2, 3], {"same": same})
+    assert seen == {threading.get_ident()}
+
+
+def test_values_that_differ_in_a_late_digit_are_different_points():
+    found = sx.scan(KEY, lambda seed: ring(3, seed % 10), [10**17 + 1, 10**17 + 2], beta=1.0)
+    np.testing.assert_allclose(found["energy"].value, [moments(3, h, 1)[0] for h in (1, 2)])
+
+
+def test_what_partial_has_fixed_stays_fixed():
+    found = sx.scan(KEY, partial(ring, L=3), [4, 5], beta=1.0)
+    assert found.parameters == {"h": (4, 5)}
+    np.testing.assert_allclose(found["energy"].value, [moments(3, h, 1)[0] for h in (4, 5)])
 
 
 def dealt_over_devices():
@@ -268,6 +303,9 @@ def test_a_crossing_is_refined_and_resumed(tmp_path):
         (lambda h: ring(3, h), [1, 2], {"observables": {"m": order([1, 1])}}, "pattern of 2"),
         (lambda h: ring(3, h), [1, 2], {"crossing": "energy"}, "several sizes"),
         (ring, {"L": [3, 4], "h": [1, 2]}, {"crossing": "U"}, "not among"),
+        (ring, {"L": [3, 4], "h": [1, 2, 2]}, {"crossing": "energy"}, "distinct numbers"),
+        (partial(sx.xxz, sx.lattice(4), coupling=1.0), [1, 2], {}, "nothing depends on"),
+        (partial(ring, 3), [1, 2], {"observables": order([1, 1, 1])}, "must map names"),
     ],
 )
 def test_bad_input(build, values, options, message):

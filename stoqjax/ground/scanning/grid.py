@@ -11,6 +11,7 @@ import numpy as np
 
 from stoqjax.errors import InvalidInput, TooLarge
 from stoqjax.quantum import Hamiltonian, Sector
+from stoqjax.quantum.observables import Order
 from stoqjax.runtime.checkpoints import fingerprint
 from stoqjax.runtime.random import Seed, fork, generator, key_of
 
@@ -18,7 +19,6 @@ MAX_POINTS = 1 << 20
 # Arguments of `measure` that may be functions of the point, and those that may be parameters.
 _DEPENDENT, _DIRECT = ("observables", "beta", "ones", "rtol", "atol"), ("beta", "ones")
 _OF_SAMPLES = ("key", "rng", "sample")
-_BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _SEVERAL = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -51,6 +51,10 @@ class Grid:
             raise InvalidInput(
                 "build must be a function that gives the Hamiltonian, such as "
                 "lambda h: sx.tfim(graph, h)"
+            )
+        if isinstance(options["observables"], Order):
+            raise InvalidInput(
+                "observables must map names to observables, such as {'m2': order(p)}"
             )
         self._seed, self.samples, self._options = seed, samples, options | {"hamiltonian": build}
         only = None if isinstance(values, Mapping) else _first_name(build)
@@ -120,7 +124,7 @@ class _Call:
         self._function, self._keywords, self._leading = function, dict[str, str](), list[str]()
         for own in _parameters(function):
             is_needed = own.default is own.empty and own.kind not in _SEVERAL
-            is_first = only is not None and only not in self.names and own.kind != own.VAR_KEYWORD
+            is_first = only is not None and only not in self.names and _is_open(own)
             if own.kind == own.VAR_KEYWORD:
                 self._keywords |= {name: name for name in offered if name not in self.names}
             elif own.name in offered or (is_first and own.name not in _OF_SAMPLES):
@@ -151,9 +155,18 @@ def _parameters(function: Callable) -> list[inspect.Parameter]:
         return [inspect.Parameter("value", inspect.Parameter.POSITIONAL_ONLY)]
 
 
+def _is_open(own: inspect.Parameter) -> bool:
+    """Not a keyword with a default, which is what `functools.partial` makes of a fixed one."""
+    return own.kind != own.KEYWORD_ONLY or own.default is own.empty
+
+
 def _first_name(build: Any) -> str:
     listed = _parameters(build) if callable(build) else []
-    names = (p.name for p in listed if p.kind in _BY_POSITION and p.name not in _OF_SAMPLES)
+    names = (
+        p.name
+        for p in listed
+        if _is_open(p) and p.kind not in _SEVERAL and p.name not in _OF_SAMPLES
+    )
     return next(names, "value")
 
 
@@ -171,8 +184,9 @@ def _axis(name: object, values: Any) -> list[Value]:
         recorded = list(range(len(given)))
     seen, axis = Counter[Any](), []
     for pair in zip(given, recorded, strict=True):
-        axis.append(Value(*pair, seen[pair[1]]))
-        seen[pair[1]] += 1
+        # Values that a label cannot tell apart, such as long seeds, count as repeats.
+        axis.append(Value(*pair, seen[like := _comparable(pair[1])]))
+        seen[like] += 1
     return axis
 
 

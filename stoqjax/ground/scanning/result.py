@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SHOWN_FAILURES = 5
+_SINGLE_ROUNDING = 1e-6
 
 
 @storage.storable
@@ -94,8 +95,8 @@ class Scan(Mapping[str, Estimate]):
             raise InvalidInput(f"{unknown.pop()!r} is not among {list(self.parameters)}")
         numbers, parameters = np.arange(len(self.points)).reshape(*self.shape, -1), {}
         for axis, (name, values) in enumerate(self.parameters.items()):
-            wanted = where.get(name, list(values))
-            is_one = not isinstance(wanted, list | range | slice | np.ndarray)
+            wanted = _plain(where.get(name, slice(None)))
+            is_one = not isinstance(wanted, list | range | slice)
             kept = self._matches(name, [wanted] if is_one else wanted)
             numbers, parameters[name] = numbers.take(kept, axis), tuple(values[i] for i in kept)
         return replace(
@@ -124,7 +125,7 @@ class Scan(Mapping[str, Estimate]):
                 f"{varied}; fix others with select(), or name the sizes' parameter with size="
             )
         (along,), (size,) = set(varied) - set(sizes), sizes
-        x, lengths = (self._numbers(name) for name in (along, size))
+        x, lengths = (distinct_numbers(name, self.parameters[name]) for name in (along, size))
         if lengths.min() <= 0:
             raise InvalidInput(f"the sizes in {size} must be positive")
         value, error, shares = self._stacked(what := self.main_name if what is None else what)
@@ -259,28 +260,47 @@ class Scan(Mapping[str, Estimate]):
         value, error, _ = self._stacked(what)
         return Estimate.shaped(value, error, value.shape)
 
-    def _numbers(self, name: str) -> np.ndarray:
-        values = self.parameters[name]
-        if not all(isinstance(v, int | float) for v in values) or len({*values}) < len(values):
-            raise InvalidInput(f"for a crossing, the values of {name} must be distinct numbers")
-        return np.array(values, float)
-
     def _matches(self, name: str, wanted: Any) -> list[int]:
         values = range(self.samples or 0) if name not in self.parameters else self.parameters[name]
         if isinstance(wanted, slice):
-            low, high = (
-                d if e is None else e for e, d in [(wanted.start, -np.inf), (wanted.stop, np.inf)]
-            )
-            wanted = [v for v in values if low <= v <= high or _same(v, low) or _same(v, high)]
-        if not len(wanted) or not all(any(_same(v, w) for v in values) for w in wanted):
+            low, high = _plain(wanted.start), _plain(wanted.stop)
+            try:
+                inside = [
+                    i
+                    for i, v in enumerate(values)
+                    if (low is None or low <= v) and (high is None or v <= high)
+                ]
+            except TypeError:
+                raise InvalidInput(f"the values of {name} are no numbers; give a list") from None
+            ends = [i for end in (low, high) if end is not None for i in _places_of(end, values)]
+            found = [inside + ends]
+        else:
+            found = [_places_of(_plain(one), values) for one in wanted]
+        if not found or not all(found):
             raise InvalidInput(f"{name} must be among {list(values)!s:.200}")
-        return [i for i, value in enumerate(values) if any(_same(value, w) for w in wanted)]
+        return sorted({place for own in found for place in own})
 
 
-def _same(value: Any, wanted: Any) -> bool:
-    if isinstance(value, float) and isinstance(wanted, int | float | np.number):
-        return math.isclose(value, float(wanted), rel_tol=1e-12, abs_tol=1e-15)
-    return bool(value == wanted)
+def distinct_numbers(name: str, values: Sequence[Any]) -> np.ndarray:
+    if not all(isinstance(v, int | float) for v in values) or len({*values}) < len(values):
+        raise InvalidInput(f"for a crossing, the values of {name} must be distinct numbers")
+    return np.array(values, float)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _places_of(wanted: Any, values: Sequence[Any]) -> list[int]:
+    """A number stands for the nearest, if rounding to single precision could part the two."""
+    numbers = [value for value in values if isinstance(value, float) and math.isfinite(value)]
+    if numbers and isinstance(wanted, int | float) and wanted not in values:
+        nearest = min(numbers, key=lambda value: abs(value - wanted))
+        # A range that passes through 0 misses it by the rounding of its ends.
+        scale = abs(wanted) or max(map(abs, numbers))
+        wanted = nearest if abs(nearest - wanted) <= _SINGLE_ROUNDING * scale < math.inf else wanted
+    wanted = tuple(wanted) if isinstance(wanted, list) else wanted
+    return [place for place, value in enumerate(values) if value == wanted]
 
 
 def _described(place: Mapping[str, Any]) -> str:

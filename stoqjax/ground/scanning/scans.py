@@ -5,8 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, partial
-from importlib import metadata
+from functools import partial
 from typing import Any
 
 from stoqjax.arrays import Key, key_words, positive_number, whole_number
@@ -16,12 +15,13 @@ from stoqjax.ground.scanning.crossings import Curves
 from stoqjax.ground.scanning.grid import Grid, Point
 from stoqjax.ground.scanning.identity import identity
 from stoqjax.ground.scanning.refinement import refine
-from stoqjax.ground.scanning.result import Scan, ScanPoint
+from stoqjax.ground.scanning.result import Scan, ScanPoint, distinct_numbers
 from stoqjax.ground.scanning.workers import Job, Outcome, Workers
 from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian, Sector
 from stoqjax.quantum.observables import DEFAULT_RTOL, ENERGY, Observable, Tolerance
 from stoqjax.runtime.random import seed_of
+from stoqjax.runtime.release import version
 from stoqjax.runtime.runner import Runner
 
 # The name that a crossing's tolerance goes by.
@@ -82,7 +82,7 @@ def scan(
         try:
             table.fill()
             if crossing is not None:
-                refine(table.result().curves(crossing), table.add, tolerance)
+                refine(table.curves(), table.add, tolerance)
         except Unfinished as error:
             error.partial = table.result() if table.has_results else error.partial
             raise
@@ -121,7 +121,7 @@ class _Table:
             grid.samples,
             tuple(self._done.get(point.label, missing) for point in grid.points()),
             tuple(key_words(self._key).tolist()),
-            _version(),
+            version(),
         )
 
     def fill(self, atol: float | None = None) -> None:
@@ -146,7 +146,13 @@ class _Table:
         self.fill(atol)
         if failed := [f for f in self.result().failures.items() if f[0] not in before.failures]:
             raise NotConverged("a point near the crossing failed, at {}: {}".format(*failed[0]))
-        return self.result().curves(self._crossing)
+        return self.curves()
+
+    def curves(self) -> Curves:
+        try:
+            return self.result().curves(self._crossing)
+        except InvalidInput as error:  # The points are done, and must reach the caller.
+            raise NotConverged(str(error)) from None
 
     def _check_crossing(self, points: list[Point]) -> None:
         """Refuse before the work what would have no crossing after it."""
@@ -154,6 +160,8 @@ class _Table:
             raise InvalidInput(
                 f"a crossing needs several sizes and one more parameter, but these vary: {varied}"
             )
+        for name in varied:
+            distinct_numbers(name, [value.recorded for value in self._grid.axes[name]])
         names = None
         with suppress(Exception):  # It is recorded when the point is run.
             names = [ENERGY, *(self._grid.arguments(points[0])["observables"] or {})]
@@ -229,11 +237,3 @@ def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
             given = usual | _by_name(arguments[what])
             found |= {what: {str(n): float(x) for n, x in given.items()}} if given else {}
     return found
-
-
-@cache
-def _version() -> str:
-    try:
-        return metadata.version("stoqjax")
-    except metadata.PackageNotFoundError:
-        return "unknown"

@@ -21,6 +21,8 @@ from stoqjax.runtime.runner import Runner
 
 # A point that fills a device by itself leaves gaps while the host decides, which others fill.
 _HEAVY_ON_CPU, _HEAVY_ON_CARD = 2, 4
+# Up to so many sites, diagonalising is mostly Python, and threads would only wait for each other.
+_BRIEF_GROUND, _BRIEF_THERMAL = 14, 7
 _POLL_SECONDS = 0.2
 # Arrays start so much longer than a point needs, and serve others for which they are not too long.
 _HEADROOM, _LOOSEST = 1.25, 2.0
@@ -90,7 +92,7 @@ class Workers:
         usual = max(hardware().cores, 1 if hardware().is_cpu else heavy)
         self._count = 1 if is_joint else min(most or usual, n_points)
         self._heavy, self._rooms = threading.Semaphore(heavy), _Rooms()
-        self._attend, self._stop = attend, threading.Event()
+        self._attend, self._stop, self._is_free = attend, threading.Event(), most is None
 
     def run(self, jobs: Iterable[Job]) -> None:
         if self._count > 1:
@@ -98,10 +100,13 @@ class Workers:
             with one_thread():
                 self._side_by_side(iter(jobs))
             return
-        for arguments, take in jobs:
-            with jax.default_device(self._devices[0]):
-                take(self._outcome(arguments, self._attend))
+        for job in jobs:
+            self._here(*job)
             self._attend()
+
+    def _here(self, arguments: dict[str, Any], take: Callable[[Outcome], None]) -> None:
+        with jax.default_device(self._devices[0]):
+            take(self._outcome(arguments, self._attend))
 
     def _side_by_side(self, jobs: Iterator[Job]) -> None:
         settings = {name: getattr(jax, name).value for name in _SETTINGS}
@@ -119,11 +124,14 @@ class Workers:
         pool = ThreadPoolExecutor(self._count)
         try:
             while True:
-                while len(running) < 2 * self._count and (job := next(jobs, None)):
+                job = next(jobs, None) if len(running) < 2 * self._count else None
+                if job and self._is_free and _is_brief(job[0]):
+                    self._here(*job)
+                elif job:
                     running[pool.submit(contextvars.copy_context().run, work, job[0])] = job[1]
-                if not running:
+                elif not running:
                     return
-                for done in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+                for done in wait(running, 0 if job else _POLL_SECONDS, FIRST_COMPLETED).done:
                     running[done](done.result())
                     del running[done]
                 self._attend()
@@ -157,6 +165,12 @@ class Workers:
         return measured(
             problem, rtol, atol, lambda: _Watched(limit, watch, self._rooms), self._heavy
         )
+
+
+def _is_brief(arguments: dict[str, Any]) -> bool:
+    most = _BRIEF_GROUND if arguments["beta"] is None else _BRIEF_THERMAL
+    is_exact = arguments["method"] in (None, "exact") and not arguments["guided"]
+    return is_exact and arguments["hamiltonian"].n_sites <= most
 
 
 @contextmanager
