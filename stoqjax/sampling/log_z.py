@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from stoqjax import exact
-from stoqjax.arrays import Array, Key, as_bits, positive_number, unique_rows
+from stoqjax.arrays import Array, Key, as_bits, positive_number, real_array, unique_rows
 from stoqjax.errors import InvalidInput, NotConverged, Unfinished
 from stoqjax.exact.queries import Clamp
 from stoqjax.machines import RBM, Machine
@@ -19,6 +19,7 @@ from stoqjax.runtime.random import Seed, fork, seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.ais.annealer import Annealer
 from stoqjax.sampling.ais.bounds import AnnealedLogZ
+from stoqjax.sampling.ais.weighted import WeightedAnnealer
 from stoqjax.sampling.boundary.ladder import Ladder
 from stoqjax.sampling.choice import Contraction, method_with
 from stoqjax.sampling.kernels.choosing import KernelChoice
@@ -86,6 +87,7 @@ def log_likelihood(
     data: Array,
     atol: float = 0.1,
     *,
+    weights: Any = None,
     method: str | None = None,
     max_updates: float | None = None,
     checkpoint: str | os.PathLike | None = None,
@@ -93,14 +95,15 @@ def log_likelihood(
 ) -> Estimate:
     """The mean log-probability of the rows of `data`, bits of shape (..., n_visible).
 
+    With `weights`, one for each row, it is `sum(weights * log p) / sum(weights)`.
     The error is that of log Z, and of the sums over hidden nodes where those too need annealing.
-    The options are those of `estimate_log_z`.
+    The other options are those of `estimate_log_z`.
     """
     seed, target, atol = seed_of(key), Target.of(machine, None), _tolerance(atol)
-    rows = _some_rows(data, target)
+    rows, shares = _weighted_rows(data, weights, target)
     with Runner(_limit(target, max_updates), progress, "likelihood", checkpoint) as runner:
         try:
-            weight = _mean_log_weight(fork(seed, 1), target, rows, atol / 2, method, runner)
+            weight = _mean_log_weight(fork(seed, 1), target, rows, shares, atol / 2, method, runner)
         except NotConverged as error:
             raise NotConverged(f"summing over the hidden nodes of each row: {error}") from None
 
@@ -125,11 +128,42 @@ def visible_rows(data: Array, n_visible: int) -> tuple[np.ndarray, tuple[int, ..
     return bits.reshape(math.prod(bits.shape[:-1]), n_visible), bits.shape[:-1]
 
 
+def row_shares(weights: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    """A user's weights for rows of this shape, as a vector that sums to 1."""
+    masses = np.asarray(real_array(weights, name))
+    if masses.shape != shape:
+        raise InvalidInput(f"{name} must have shape {shape}, one a row, not {masses.shape}")
+    is_known = np.isfinite(masses).all() and not np.ma.is_masked(weights)
+    if not (is_known and np.all(masses >= 0) and masses.any()):
+        raise InvalidInput(f"{name} must be finite, not negative and not all zero")
+    masses = masses.ravel() / masses.max()
+    return masses / masses.sum()
+
+
 def _some_rows(data: Array, target: Target) -> np.ndarray:
-    rows = visible_rows(in_node_order(target.machine, data), target.hbm.n_visible)[0]
+    return _weighted_rows(data, None, target)[0]
+
+
+def _weighted_rows(data: Any, weights: Any, target: Target) -> tuple[np.ndarray, np.ndarray | None]:
+    """The rows that count, and their shares unless those are equal."""
+    rows, shape = visible_rows(in_node_order(target.machine, data), target.hbm.n_visible)
     if not len(rows):
         raise InvalidInput("data must have at least one row")
-    return rows
+    if weights is None:
+        return rows, None
+    indices: list[Any] = [getattr(part, "index", None) for part in (weights, data)]
+    if all(hasattr(index, "equals") for index in indices) and not indices[0].equals(indices[1]):
+        raise InvalidInput(
+            "the index of weights differs from the data's; pass weights.loc[data.index], or "
+            "np.asarray of the weights to take them as they stand"
+        )
+    shares = row_shares(weights, shape, "weights")
+    rows, shares = rows[shares > 0], shares[shares > 0]
+    if not np.ptp(shares):
+        return rows, None
+    # Heavy rows are repeated, so that annealing starts near them and spends its runs on them.
+    copies = np.ceil(shares * len(rows)).astype(int)
+    return rows.repeat(copies, axis=0), (shares / copies).repeat(copies)
 
 
 def _tolerance(atol: float) -> float:
@@ -166,7 +200,13 @@ def _log_z(
 
 
 def _mean_log_weight(
-    seed: Seed, target: Target, rows: np.ndarray, atol: float, method: str | None, runner: Runner
+    seed: Seed,
+    target: Target,
+    rows: np.ndarray,
+    shares: np.ndarray | None,
+    atol: float,
+    method: str | None,
+    runner: Runner,
 ) -> Estimate:
     machine: Any = target.machine
     if target.layers and len(target.layers.sizes) == 2:
@@ -178,12 +218,13 @@ def _mean_log_weight(
         forced = "exact" if method == "exact" else None
         contraction = Contraction(target.hbm, clamp, forced, lambda cost: count * cost.work)
         cases = Target(machine, target.hbm, visible, rows.T)
-        if estimate := Annealer(cases, seed, runner).estimate(atol, contraction):
+        anneal = Annealer if shares is None else partial(WeightedAnnealer, shares=shares)
+        if estimate := anneal(cases, seed, runner).estimate(atol, contraction):
             return estimate
-    total = 0.0
+    logs = []
     with jax.enable_x64(True):
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             part = rows[start : start + _ROWS_AT_ONCE]
-            logs = exact.log_weight(machine, part) if machine.n_hidden else -machine.energy(part)
-            total += np.asarray(logs).sum()
-    return Estimate(float(total / len(rows)), 0.0)
+            some = exact.log_weight(machine, part) if machine.n_hidden else -machine.energy(part)
+            logs.append(np.asarray(some))
+    return Estimate(float(np.average(np.concatenate(logs), weights=shares)), 0.0)

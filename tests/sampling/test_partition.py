@@ -15,6 +15,7 @@ from stoqjax.sampling.ais.annealer import Annealer
 from stoqjax.sampling.ais.annealing import SEGMENTS, Annealing, ScaledPath, Schedule
 from stoqjax.sampling.ais.bounds import LogWeights, Scouts, bracket
 from stoqjax.sampling.ais.rounding import narrowed
+from stoqjax.sampling.ais.weighted import weighted_bracket
 from stoqjax.sampling.choice import Contraction
 from stoqjax.sampling.targets import Target
 from tests.interruptions import Chunks
@@ -232,15 +233,68 @@ def test_log_likelihood_matches_enumeration(machine, method):
     assert_covers(estimate, logs[rows].mean() - logsumexp(logs))
 
 
-def test_hidden_nodes_too_wide_to_contract_are_annealed():
+@pytest.mark.parametrize(
+    ("rows", "weights", "share"),
+    [([[0], [1], [1], [1]], None, 3 / 4), ([[0], [1], [1]], [0.2, 0.0, 0.7], 7 / 9)],
+)
+def test_hidden_nodes_too_wide_to_contract_are_annealed(rows, weights, share):
     # The visible node only shifts the field on the hidden ones.
     zero, one = MeanField(48, 2, 0.3, 0.0), MeanField(48, 2, 0.3, 0.05)
     links = np.stack([np.zeros(48, int), 1 + np.arange(48)], axis=1)
     groups = [(nodes + 1, tables) for nodes, tables in zero.machine.groups]
     groups.append((links, np.hstack([np.zeros((48, 2)), one.machine.tables[0]])))
-    estimate = sx.log_likelihood(KEY, sx.HBM.from_groups(1, 48, groups), [[0], [1], [1], [1]])
-    truth = (zero.log_z + 3 * one.log_z) / 4 - np.logaddexp(zero.log_z, one.log_z)
+    estimate = sx.log_likelihood(KEY, sx.HBM.from_groups(1, 48, groups), rows, weights=weights)
+    truth = (1 - share) * zero.log_z + share * one.log_z - np.logaddexp(zero.log_z, one.log_z)
     assert_covers(estimate, truth)
+
+
+@pytest.mark.parametrize("scale", [1e-300, 1, 1e308])
+def test_weights_give_a_weighted_mean(scale):
+    machine = random_dbm((4, 3))
+    logs, weights = log_output(machine.to_hbm()), np.random.default_rng(0).random(16) ** 4
+    rows = all_bits(4).reshape(2, 8, 4)
+    estimate = sx.log_likelihood(KEY, machine, rows, weights=scale * weights.reshape(2, 8))
+    assert_covers(estimate, weights @ logs / weights.sum() - logsumexp(logs), atol=0)
+
+
+def test_a_row_without_weight_may_be_forbidden():
+    machine = CONSTRAINED["equalities"]
+    logs = log_output(machine.to_hbm())
+    chances = np.exp(logs - logsumexp(logs))
+    estimate = sx.log_likelihood(KEY, machine, all_bits(4), weights=chances)
+    assert_covers(estimate, chances[chances > 0] @ np.log(chances[chances > 0]), atol=0)
+    assert sx.log_likelihood(KEY, machine, all_bits(4), weights=chances + 1e-9).value == -np.inf
+
+
+def test_the_error_of_a_weighted_mean_is_its_scatter():
+    # Gaussian work, for which every case has log Z = its level. One case has half of the weight.
+    rng, levels, shares = np.random.default_rng(0), np.arange(21.0), np.r_[20, np.ones(20)] / 40
+    pulls = []
+    for _ in range(100):
+        noise = rng.normal(0, 0.5, (2, 21, 1, 64)) + levels[:, None, None]
+        runs = LogWeights(noise[0] - 0.125, noise[1] + 0.125)
+        found = weighted_bracket(runs, None, shares)
+        pulls.append((found.value - shares @ levels) / found.error)
+    assert 0.5 < np.sqrt(np.mean(np.square(pulls))) < 1.1
+    scouts = Scouts(levels[:, None] + rng.normal(2, 1, (21, 8)), np.full((21, 8), np.inf))
+    equal, plain = weighted_bracket(runs, scouts, np.full(21, 1 / 21)), bracket(runs, scouts)
+    assert (equal.value, equal.error) == pytest.approx((plain.value, plain.error))
+
+
+@pytest.mark.parametrize("weights", [[1], [[1, 1]], [2, -1], [0, 0], [1, np.nan], ["a", "b"]])
+def test_bad_weights_are_refused(weights):
+    with pytest.raises(sx.InvalidInput, match="weights must"):
+        sx.log_likelihood(KEY, MACHINES["pairs"], np.eye(2, 6), weights=weights)
+
+
+def test_weights_with_another_index_are_refused():
+    pd = pytest.importorskip("pandas")
+    machine, frame = random_dbm((4, 3)), pd.DataFrame(np.eye(2, 4), index=[5, 3])
+    weights = pd.Series([0, 1], index=[3, 5])
+    with pytest.raises(sx.InvalidInput, match="index"):
+        sx.log_likelihood(KEY, machine, frame, weights=weights)
+    found = sx.log_likelihood(KEY, machine, frame, weights=weights.loc[frame.index])
+    assert found.value == sx.log_likelihood(KEY, machine, [1, 0, 0, 0]).value
 
 
 def test_a_forbidden_row_has_no_likelihood():
