@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from stoqjax import dwave as dwave
     from stoqjax import io
     from stoqjax import plot as plot
+    from stoqjax import sklearn as sklearn
     from stoqjax.ground import (
         Crossing,
         GroundState,
@@ -143,11 +144,13 @@ __all__ = [
 
 # These are slow to import, so they wait until they are used.
 _LATE_MODULES = ("dwave", "ground", "io", "plot")
+# `dir` leaves these out, or `help(stoqjax)` would fail where their library is missing.
+_OPTIONAL_MODULES = ("sklearn",)
 _LATE_EXPORTS = ("variational", "ground")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LATE_MODULES:
+    if name in _LATE_MODULES + _OPTIONAL_MODULES:
         return importlib.import_module(f"stoqjax.{name}")
     for package in _LATE_EXPORTS if name in __all__ else ():
         if name in (module := importlib.import_module(f"stoqjax.{package}")).__all__:
