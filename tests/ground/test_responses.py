@@ -137,6 +137,19 @@ def test_a_weak_slow_mode_is_waited_for():
     assert abs(found["chi"].value - true) < 4 * found["chi"].error < 0.3 * true
 
 
+def test_a_domain_wall_that_is_too_rare_to_see_counts_as_error():
+    """The link breaks once in 5,000 draws, and that gives half of the susceptibility."""
+    halves, couplings = np.repeat([1.0, -1.0], 4), np.where(np.arange(7) == 3, 0.7, 2.0)
+    hamiltonian = sx.tfim(sx.lattice(8), 0.2, couplings)
+    wanted = {"chi": ob.susceptibility(halves), "m2": ob.order(halves)}
+    dense = Dense(hamiltonian, 6.0)
+    true = dense.susceptibility(halves), dense.diagonal_mean((dense.spins @ halves / 8) ** 2)
+    for key in jax.random.split(KEY, 6):
+        found = sx.measure(key, hamiltonian, wanted, beta=6.0, method="chains")
+        for name, value in zip(wanted, true, strict=True):
+            assert abs(found[name].value - value) < 3 * found[name].error < 0.3
+
+
 def test_a_reversal_of_all_spins_that_is_too_rare_to_see_counts_as_error():
     """It has a chance of 7e-5, and gives a third of the susceptibility."""
     hamiltonian, ones = sx.tfim(EVEN_RING, 0.3, longitudinal=0.2), np.ones(8)

@@ -141,6 +141,8 @@ class Ensemble:
         is_still = _is_still(mean, variance)
         jumps = scales.kink_jumps / window + scales.jumps * is_still
         rest = np.hypot(3 * jumps / found.draws, _SINGLE_PRECISION * mean)
+        for name in self._plan.observables.functions:
+            rest[self._plan.observables.entries(name)] += self._plan.unseen_walls(name, found.draws)
         error = np.hypot(error, rest)
         spread = np.minimum(np.sqrt(variance) + jumps / 4 * is_still, scales.bounds)
         ess = np.minimum(variance / np.where(error > 0, error, 1) ** 2, found.draws)
@@ -180,6 +182,7 @@ class Ensemble:
             bins, rest = point.resampled(series), point.worst_change(rests)
             jumps = responses.kink_jumps(name, found.mean[raw], self._time)
             unseen = responses.reversals(name, found.mean[raw], self._time, found.draws)
+            unseen += self._plan.unseen_walls(name, found.draws)
             rest = np.asarray(rest + 3 * jumps / found.draws + unseen)
             if not np.isfinite(bins + rest[None, None]).all():
                 bins, rest = np.zeros(bins.shape), np.full(rest.shape, UNKNOWN)

@@ -19,10 +19,11 @@ from stoqjax.qmc.world_lines.estimators import MOST_CLUSTERED, N_NOISES, Estimat
 from stoqjax.qmc.world_lines.model import Model
 from stoqjax.qmc.world_lines.operators import Readout, merged
 from stoqjax.qmc.world_lines.responses import Responses
+from stoqjax.qmc.world_lines.walls import Walls
 from stoqjax.quantum import Hamiltonian
 from stoqjax.quantum.hamiltonian import Flips
 from stoqjax.quantum.observables import Observables, Order, evaluate, function_range
-from stoqjax.quantum.properties import Susceptibility
+from stoqjax.quantum.properties import Susceptibility, TimeCorrelation
 from stoqjax.quantum.scales import bottlenecks, coupling_matrix
 from stoqjax.quantum.symmetry import site_symmetries
 from stoqjax.runtime.random import Seed, generator
@@ -249,6 +250,21 @@ class Plan:
         ]
         names += [n for n, (one, _) in self.responses.covariances.members.items() if one.sees_order]
         return names if self.beta is None else []
+
+    @cached_property
+    def _walls(self) -> Walls | None:
+        return None if self.beta is None else Walls.of(self.model, self.pattern, self.beta)
+
+    def unseen_walls(self, name: str, draws: int) -> Float[np.ndarray, " entries"] | float:
+        """What domain walls might add to a sum over many sites. In open time the ends show them."""
+        wanted, n_sites = self.observables, self.model.n_sites
+        one = wanted.functions.get(name) or wanted.properties.get(name)
+        if not isinstance(one, Order | Susceptibility | TimeCorrelation) or not self._walls:
+            return 0.0
+        if isinstance(one, Order):
+            return self._walls.effect(one.rows / n_sites, one.power, draws)
+        span = self.beta if isinstance(one, Susceptibility) and self.beta else 1.0
+        return span * float(self._walls.effect(one.pattern[None], 2, draws)[0]) / n_sites
 
     @property
     def n_memories(self) -> int:
