@@ -34,7 +34,8 @@ from stoqjax.quantum.scales import site_scales
 from stoqjax.quantum.sectors import with_ones
 from stoqjax.runtime.random import Seed, fork, key_of, seed_of
 
-GRADIENT_RTOL = 0.03
+# By default the mean of all derivatives has this error, and each one an error within the range.
+_RTOL_OF_MEAN, _RTOL_RANGE = 0.005, (0.03, 0.1)
 # Derivatives count as 0 below these shares of an observable's fluctuations, and of a term's norm.
 _OF_FLUCTUATIONS, _OF_NORM = 0.25, 0.1
 _VALUE, _GRADIENT, _MEANS = "the value", "the gradient", "the mean of each term"
@@ -48,7 +49,7 @@ def expectation(
     rtol: float | None = None,
     *,
     atol: float | None = None,
-    gradient_rtol: float = GRADIENT_RTOL,
+    gradient_rtol: float | None = None,
     gradient_atol: float | None = None,
     hold_zeros: bool = False,
     ones: int | None = None,
@@ -63,8 +64,9 @@ def expectation(
     `jax.grad` differentiates it with respect to the Hamiltonian, `beta`, and an observable that is
     a `Hamiltonian`. `rtol` and `atol` are the value's tolerances, and the other arguments are those
     of `measure`. The derivative along each term has an error of at most `gradient_rtol` times the
-    largest one, or `gradient_atol`, whose default follows the observable's fluctuations. With
-    `hold_zeros`, entries beside the diagonal that are 0 are taken as fixed.
+    largest one (3% for a few terms, up to 10% for hundreds), or `gradient_atol`, whose default
+    follows the observable's fluctuations. With `hold_zeros`, entries beside the diagonal that are 0
+    are taken as fixed.
     """
     hamiltonian, ones = with_ones(hamiltonian, ones)
     if not isinstance(hamiltonian, Hamiltonian):
@@ -82,6 +84,8 @@ def expectation(
             "expectation traces only its key, Hamiltonian, observable and beta; give the other "
             "arguments as fixed values"
         )
+    if gradient_rtol is not None:
+        gradient_rtol = positive_number(gradient_rtol, "gradient_rtol")
     own = observable if isinstance(observable, Hamiltonian) else None
     leaves, tree = jax.tree.flatten((seed_of(key), hamiltonian, own, beta))
     if own is hamiltonian:
@@ -92,7 +96,7 @@ def expectation(
         None if isinstance(observable, Hamiltonian) else observable,
         hamiltonian.n_sites,
         (rtol, atol),
-        (positive_number(gradient_rtol, "gradient_rtol"), gradient_atol),
+        (gradient_rtol, gradient_atol),
         hold_zeros,
         settings,
     )
@@ -110,7 +114,7 @@ class _Call:
     observable: Any
     n_sites: int
     tolerance: tuple[float | None, float | None]
-    gradient_tolerance: tuple[float, float | None]
+    gradient_tolerance: tuple[float | None, float | None]
     hold_zeros: bool
     settings: Mapping[str, Any]
 
@@ -160,6 +164,7 @@ class _Call:
 
         def slopes(purpose: int, wanted: Mapping[str, Observable], count: int) -> np.ndarray:
             rtol, atol = self.gradient_tolerance
+            rtol = rtol or float(np.clip(_RTOL_OF_MEAN * math.sqrt(count), *_RTOL_RANGE))
             if atol is None and isinstance(one := wanted[_GRADIENT], Gradient):
                 wanted = {_GRADIENT: _with_floor(one, hamiltonian, rtol)}
             elif atol is None and isinstance(one, Operators):
