@@ -19,7 +19,6 @@ from stoqjax.runtime.random import Seed, fork, seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.ais.annealer import Annealer
 from stoqjax.sampling.ais.bounds import AnnealedLogZ
-from stoqjax.sampling.ais.weighted import WeightedAnnealer
 from stoqjax.sampling.boundary.ladder import Ladder
 from stoqjax.sampling.choice import Contraction, method_with
 from stoqjax.sampling.kernels.choosing import KernelChoice
@@ -218,8 +217,7 @@ def _mean_log_weight(
         forced = "exact" if method == "exact" else None
         contraction = Contraction(target.hbm, clamp, forced, lambda cost: count * cost.work)
         cases = Target(machine, target.hbm, visible, rows.T)
-        anneal = Annealer if shares is None else partial(WeightedAnnealer, shares=shares)
-        if estimate := anneal(cases, seed, runner).estimate(atol, contraction):
+        if estimate := Annealer(cases, seed, runner, shares=shares).estimate(atol, contraction):
             return estimate
     logs = []
     with jax.enable_x64(True):

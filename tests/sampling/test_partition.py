@@ -15,7 +15,6 @@ from stoqjax.sampling.ais.annealer import Annealer
 from stoqjax.sampling.ais.annealing import SEGMENTS, Annealing, ScaledPath, Schedule
 from stoqjax.sampling.ais.bounds import LogWeights, Scouts, bracket
 from stoqjax.sampling.ais.rounding import narrowed
-from stoqjax.sampling.ais.weighted import weighted_bracket
 from stoqjax.sampling.choice import Contraction
 from stoqjax.sampling.targets import Target
 from tests.interruptions import Chunks
@@ -273,12 +272,9 @@ def test_the_error_of_a_weighted_mean_is_its_scatter():
     for _ in range(100):
         noise = rng.normal(0, 0.5, (2, 21, 1, 64)) + levels[:, None, None]
         runs = LogWeights(noise[0] - 0.125, noise[1] + 0.125)
-        found = weighted_bracket(runs, None, shares)
+        found = bracket(runs, shares=shares)
         pulls.append((found.value - shares @ levels) / found.error)
     assert 0.5 < np.sqrt(np.mean(np.square(pulls))) < 1.1
-    scouts = Scouts(levels[:, None] + rng.normal(2, 1, (21, 8)), np.full((21, 8), np.inf))
-    equal, plain = weighted_bracket(runs, scouts, np.full(21, 1 / 21)), bracket(runs, scouts)
-    assert (equal.value, equal.error) == pytest.approx((plain.value, plain.error))
 
 
 @pytest.mark.parametrize("weights", [[1], [[1, 1]], [2, -1], [0, 0], [1, np.nan], ["a", "b"]])

@@ -44,7 +44,10 @@ class _ContractionWins(Exception):
 
 
 class Annealer:
-    """Estimates the mean log Z of a target's cases. `rows` are visible states of high weight."""
+    """Estimates the mean log Z of a target's cases, which may have unequal `shares`.
+
+    `rows` are visible states of high weight.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,9 @@ class Annealer:
         runner: Runner,
         rows: np.ndarray | None = None,
         kernel: KernelChoice | None = None,
+        shares: np.ndarray | None = None,
     ) -> None:
+        self.shares = shares
         self.target, self.runner, self.rows, self._spent_before = target, runner, rows, runner.spent
         self.batches, self._is_chosen = Batches(target, seed, runner, kernel), kernel is not None
         self.heavy, self.known = HeavyStates(target, self.batches.layers), Known()
@@ -241,7 +246,7 @@ class Annealer:
 
     def _bracket(self, stage: Stage) -> Estimate:
         _, known, edge = self.known
-        estimate, doubt = bracket(stage.runs, stage.scouts, known), 0.0
+        estimate, doubt = bracket(stage.runs, stage.scouts, known, self.shares), 0.0
         if math.isfinite(value := estimate.value):
             # States next to the known ones, or as likely as one run, may be beyond the runs' reach.
             doubt = math.exp(edge - value) + math.exp(known - value) / stage.runs.size

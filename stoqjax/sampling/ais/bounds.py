@@ -54,26 +54,33 @@ class Scouts(NamedTuple):
     ceilings: Float[np.ndarray, "cases runs"]
 
 
-def bracket(runs: LogWeights, scouts: Scouts | None = None, known: float = -math.inf) -> Estimate:
+def bracket(
+    runs: LogWeights,
+    scouts: Scouts | None = None,
+    known: float = -math.inf,
+    shares: Float[np.ndarray, " cases"] | None = None,
+) -> Estimate:
     """The mean over cases of log Z, where `known` is the logarithm of a part left out of the runs.
 
     The forward estimate is one end of a bracket, and Bennett's two-way estimate is its middle. The
     error joins half its width to the noise. A scout that outweighs every forward run shows a mode
     that those miss, and widens the bracket as if it were one more of them.
+    Cases count by their `shares`, which sum to 1 and are by default equal.
     """
+    shares = np.full(len(runs.forward), 1 / len(runs.forward)) if shares is None else shares
     forward = runs.forward.reshape(len(runs.forward), -1)
     heaviest, below = forward.max(axis=1, keepdims=True), _log_mean(forward)
     low = np.logaddexp(known, below)
     if not np.isfinite(low).all():
         return Estimate(-math.inf, math.inf)
     middle = np.logaddexp(known, _bennett(runs)) if np.isfinite(below).all() else low
-    ends = [low.mean(), 2 * middle.mean() - low.mean()]
+    ends = [shares @ low, shares @ (2 * middle - low)]
     if scouts is not None:
         excess = _log_difference(np.maximum(scouts.reverse, heaviest), heaviest)
         missed = np.minimum(excess - math.log(runs.size), scouts.ceilings)
-        ends.append(np.logaddexp(low, missed.max(axis=1)).mean())
+        ends.append(shares @ np.logaddexp(low, missed.max(axis=1)))
     # Reverse runs inherit any error in the weights of modes, so they cannot cut the noise.
-    noise = np.exp(forward - low[:, None]).var(axis=1, ddof=1).mean() / forward.size
+    noise = shares**2 @ np.exp(forward - low[:, None]).var(axis=1, ddof=1) / runs.size
     return Estimate(float(min(ends) + max(ends)) / 2, math.sqrt(noise + np.ptp(ends) ** 2 / 4))
 
 
