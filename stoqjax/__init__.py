@@ -35,10 +35,12 @@ from stoqjax.quantum import (
     xxz,
 )
 from stoqjax.sampling import (
+    Minimum,
     Samples,
     anneal_log_z,
     estimate_log_z,
     log_likelihood,
+    minimize,
     run_chains,
     sample,
     temper,
@@ -85,6 +87,7 @@ __all__ = [
     "InvalidInput",
     "Ising",
     "Measurement",
+    "Minimum",
     "NotConverged",
     "NotSaved",
     "NotStoquastic",
@@ -115,6 +118,7 @@ __all__ = [
     "log_likelihood",
     "lower_bound",
     "measure",
+    "minimize",
     "observables",
     "parent_hamiltonian",
     "positions",

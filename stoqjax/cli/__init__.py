@@ -13,7 +13,7 @@ import click
 from stoqjax.errors import StoqjaxError
 from stoqjax.runtime.release import version
 
-_COMMANDS = ("convert", "fit", "ground-state", "logz", "qpu", "sample", "scan")
+_COMMANDS = ("convert", "fit", "ground-state", "logz", "minimize", "qpu", "sample", "scan")
 _INTERRUPTED = 130
 # The readers' keywords, as their messages name them. Each is also an option.
 _KEYWORD = re.compile(

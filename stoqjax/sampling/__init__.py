@@ -10,12 +10,14 @@ from stoqjax.sampling.kernels.choosing import compose
 from stoqjax.sampling.kernels.planning import Plan, plan_kernel
 from stoqjax.sampling.kernels.protocol import Kernel
 from stoqjax.sampling.log_z import anneal_log_z, estimate_log_z, log_likelihood
+from stoqjax.sampling.minima.minimum import Minimum, minimize
 from stoqjax.sampling.parallel_tempering import temper
 from stoqjax.sampling.samples import Samples
 
 __all__ = [
     "Hardware",
     "Kernel",
+    "Minimum",
     "Plan",
     "Samples",
     "Stream",
@@ -24,6 +26,7 @@ __all__ = [
     "compose",
     "estimate_log_z",
     "log_likelihood",
+    "minimize",
     "plan_kernel",
     "run_chains",
     "sample",

@@ -1,0 +1,1 @@
+"""The search for a state of lowest energy, by simulated annealing."""
