@@ -1,11 +1,13 @@
 """Problems for `minimize` and its peers, and the CPU time that it takes to reach an energy."""
 
 import time
+from functools import cache
 
 import networkx as nx
 import numpy as np
 
 
+@cache
 def problem(name: str) -> tuple[int, np.ndarray, np.ndarray]:
     """The nodes, edges and couplings of an Ising model without fields."""
     rng = np.random.default_rng(0)
@@ -18,9 +20,9 @@ def problem(name: str) -> tuple[int, np.ndarray, np.ndarray]:
     elif name == "sparse":
         graph = nx.gnm_random_graph(1000, 5000, 0)
     else:
-        graph = nx.gnp_random_graph(800, 0.5, 0)
+        graph = nx.gnp_random_graph({"dense": 800, "large dense": 2000}[name], 0.5, 0)
     edges = np.array(nx.convert_node_labels_to_integers(graph).edges)
-    is_cut = name in ("sparse", "dense")
+    is_cut = name not in ("glass", "pegasus")
     return len(graph), edges, np.ones(len(edges)) if is_cut else rng.choice([-1.0, 1.0], len(edges))
 
 

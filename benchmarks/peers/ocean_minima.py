@@ -1,6 +1,6 @@
 """Ocean's annealer and tabu search: the mean CPU time to an energy, with restarts.
 
-That is the time of all reads over the number that got there. Setting up a call is not counted.
+That is the time of all reads over the number that got there. A call is set up only once.
 """
 
 import time
@@ -23,11 +23,11 @@ def _timed(sampler, model: dimod.BQM, **options) -> tuple[float, np.ndarray]:
     return time.process_time() - start, energies
 
 
-def _figures(spent: float, energies: list[float], target: float) -> dict[str, float]:
+def _figures(setup: float, spent: float, energies: list[float], target: float) -> dict[str, float]:
     """Without any hit, the time is a lower bound."""
     hits = int((np.array(energies) <= target).sum())
     counts = {"hits": hits, "reads": len(energies), "lowest": float(min(energies))}
-    return {"CPU s": spent / max(hits, 1)} | counts
+    return {"CPU s": setup + spent / max(hits, 1), "setup": setup} | counts
 
 
 def annealer(
@@ -44,7 +44,7 @@ def annealer(
         taken, found = _timed(sampler, model, **options, **schedule)
         spent, energies = spent + max(taken - setup, 0), [*energies, *found]
         reads = int(np.clip((seconds - spent) * len(energies) / (spent + 1e-3), 1, 8 * reads))
-    return _figures(spent, energies, target)
+    return _figures(setup, spent, energies, target)
 
 
 def tabu(
@@ -61,4 +61,4 @@ def tabu(
             sampler, model, timeout=milliseconds, seed=seed + len(energies), **options
         )
         spent, energies = spent + max(taken - setup, 1e-3), [*energies, *found]
-    return _figures(spent, energies, target)
+    return _figures(setup, spent, energies, target)

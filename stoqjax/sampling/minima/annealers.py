@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 from typing import Protocol
 
 import jax
@@ -20,7 +21,15 @@ from stoqjax.runtime.random import Seed, Stream, fork, generator, random_bits
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.kernels.protocol import Bits, Chains, Kernel, Total
 from stoqjax.sampling.minima.landscape import KNOTS, Landscape
-from stoqjax.sampling.minima.sweeps import sweep_dense, sweep_sparse
+from stoqjax.sampling.minima.sweeps import (
+    Energies,
+    Words,
+    are_multiples,
+    chosen,
+    fill,
+    sweep_dense,
+    sweep_sparse,
+)
 from stoqjax.sampling.minima.terms import CHAINS, Terms, packed, row_sums
 from stoqjax.sampling.targets import Target
 
@@ -28,8 +37,13 @@ from stoqjax.sampling.targets import Target
 RUNS = 2
 # Nodes are visited out of order within blocks that fit the cache.
 _BLOCK = 2048
-# A round of less work than this is not worth threads.
-_THREADED = 1e6
+# A round of up to so many sweeps is one run, which may be all that a target needs.
+_BRIEF = 512
+# Between the stages of a round's first run, copies of the lowest chains replace the highest. That
+# favours wide basins, so the second run goes without.
+_STAGES, _SHORTEST_STAGE, _SURVIVORS = 8, 8, 24
+# Past so many nodes, chains that stay different give more by their parts than selection does.
+_SELECTIVE = 8192
 
 Runs = UInt32[np.ndarray, "runs nodes"]
 Starts = Int8[np.ndarray, "nodes runs*32"] | None
@@ -41,7 +55,7 @@ class Annealer(Protocol):
     cost: float
 
     def anneal(self, seed: Seed, temperatures: np.ndarray, sweeps: int, starts: Starts) -> Runs:
-        """The last states of chains that begin at random, or in `starts`."""
+        """The last states of chains that begin at random, or in `starts`; the lowest first."""
 
 
 def annealer_for(landscape: Landscape, runner: Runner) -> Annealer:
@@ -61,37 +75,50 @@ class PackedAnnealer:
 
     def anneal(self, seed: Seed, temperatures: np.ndarray, sweeps: int, starts: Starts) -> Runs:
         rng, log = generator(seed), self._runner.log(seed, self._terms, temperatures, sweeps)
-        shape = RUNS, len(self._terms.biases)
-        runs = rng.integers(0, 2**32, shape, np.uint32) if starts is None else packed(starts)
+        count = 1 if starts is None and sweeps <= _BRIEF else RUNS
+        size = len(self._terms.biases)
+        runs = (
+            rng.integers(0, 2**32, (count, size), np.uint32) if starts is None else packed(starts)
+        )
 
-        def advance(numbers: np.ndarray, counters: np.ndarray) -> Runs:
+        def advance(numbers: np.ndarray, counters: np.ndarray, ranks: np.ndarray) -> Runs:
             nonlocal runs
             logs = np.interp((numbers + 1) / sweeps, KNOTS, np.log(temperatures / self._unit))
-            # The checkpoint may yet need the old words.
-            moved, schedules = runs.copy(), [np.exp(logs).astype(np.float32)] * RUNS
-            if hardware().cores > 1 and len(numbers) * self.cost > _THREADED:
-                with ThreadPoolExecutor(RUNS) as pool:
-                    list(pool.map(self._sweep, moved, schedules, counters))
-            else:
-                list(map(self._sweep, moved, schedules, counters))
-            return (runs := moved)
+            move = partial(self._move, np.exp(logs).astype(np.float32))
+            if min(count, hardware().cores) > 1:
+                with ThreadPoolExecutor(count) as pool:
+                    return (runs := np.stack(list(pool.map(move, ranks, runs, counters))))
+            return (runs := np.stack(list(map(move, ranks, runs, counters))))
 
         def restore(saved: Runs) -> None:
             nonlocal runs
             runs = np.array(saved)
 
         longest = max(int(hardware().chunk / self.cost), 1)
-        for first in range(0, sweeps, longest):
-            numbers = np.arange(first, min(first + longest, sweeps))
-            counters = rng.integers(0, 2**64, RUNS, np.uint64)
-            log.work(first, partial(advance, numbers, counters), restore)
-            self._runner.spend(len(numbers) * self.cost)
+        stages = _STAGES if size <= _SELECTIVE and sweeps >= _STAGES * _SHORTEST_STAGE else 1
+        for begin, end in pairwise(sweeps * stage // stages for stage in range(stages + 1)):
+            for first in range(begin, end, longest):
+                numbers = np.arange(first, last := min(first + longest, end))
+                counters = rng.integers(0, 2**64, count, np.uint64)
+                survivors = [_SURVIVORS if last == end < sweeps else CHAINS] + [CHAINS] * (
+                    count - 1
+                )
+                ranks = np.arange(CHAINS) % np.array(survivors)[:, None]
+                log.work(first, partial(advance, numbers, counters, ranks), restore)
+                self._runner.spend(len(numbers) * self.cost * count / RUNS)
         result = log.result(lambda: runs)
         log.close()
         return np.array(result)
 
+    def _move(
+        self, temperatures: np.ndarray, ranks: np.ndarray, words: Words, counter: np.uint64
+    ) -> Words:
+        """Sweep a copy, for the checkpoint's sake, and keep the chains of these ranks."""
+        energies = self._sweep(words := words.copy(), temperatures, counter)
+        return chosen(words, np.argsort(energies, kind="stable")[ranks].astype(np.uint32))
 
-def _sparse(terms: Terms, scale: float) -> tuple[Callable[..., None], float]:
+
+def _sparse(terms: Terms, scale: float) -> tuple[Callable[..., Energies], float]:
     """A sweep, and its unit of energy.
 
     Neighbours in turn would wait for each other, and degrees that vary would be mispredicted.
@@ -106,19 +133,16 @@ def _sparse(terms: Terms, scale: float) -> tuple[Callable[..., None], float]:
     return partial(sweep_sparse, narrow, order), scale
 
 
-def _dense(terms: Terms, scale: float) -> tuple[Callable[..., None], float]:
+def _dense(terms: Terms, scale: float) -> tuple[Callable[..., Energies], float]:
     """Small multiples of one weight are summed as short integers, twice as many at a time."""
     size, sizes = len(terms.biases), np.abs(terms.weights)
-    unit, kind = scale, "float32"
+    unit, kind, largest = scale, "float32", max(row_sums(terms, sizes).max(), scale)
     for step in (float(sizes.min()), 1.0):
-        fits = max(row_sums(terms, sizes).max(), scale) < step * (2**15 - 1)
-        if fits and np.array_equal(np.rint(multiples := sizes / step), multiples):
+        if largest < step * (2**15 - 1) and are_multiples(terms.weights, step):
             unit, kind = step, "int16"
             break
     matrix = np.zeros((size, size + -size % 64), kind)
-    matrix[np.repeat(np.arange(size), np.diff(terms.starts)), terms.neighbours] = (
-        terms.weights / unit
-    )
+    fill(matrix, terms, unit)
     return partial(sweep_dense, (terms.biases / unit).astype(np.float32), matrix), unit
 
 

@@ -6,37 +6,14 @@ transcription", 1999).
 """
 
 import numpy as np
-from jaxtyping import Float, Int8, UInt32
+from jaxtyping import Float, Int8
 
 from stoqjax.runtime.sequential import compiled, in_place
-from stoqjax.sampling.minima.terms import CHAINS, Terms
+from stoqjax.sampling.minima.terms import Terms
 
 State = Int8[np.ndarray, " nodes"]
 # A sum counts as 0 if it is within this share of the sum of its terms' sizes.
 ROUNDING = 1e-14
-
-
-@compiled
-def chain_energies(terms: Terms, words: UInt32[np.ndarray, " nodes"]) -> Float[np.ndarray, " 32"]:
-    """Less the offset."""
-    totals, own = np.zeros(CHAINS), np.empty(CHAINS)
-    for node in range(len(words)):
-        for chain in range(CHAINS):
-            own[chain] = terms.biases[node]
-        for link in range(terms.starts[node], terms.starts[node + 1]):
-            if terms.neighbours[link] < node:
-                word, weight = np.int64(words[terms.neighbours[link]]), terms.weights[link]
-                for chain in range(len(own)):
-                    own[chain] += weight if word >> chain & 1 else 0.0
-        for chain in range(CHAINS):
-            totals[chain] += own[chain] * (words[node] >> chain & 1)
-    for factor in range(len(terms.table_starts) - 1):
-        for chain in range(CHAINS):
-            place = 0
-            for at in range(terms.member_starts[factor], terms.member_starts[factor + 1]):
-                place = 2 * place + (words[terms.members[at]] >> chain & 1)
-            totals[chain] += terms.entries[terms.table_starts[factor] + place]
-    return totals
 
 
 @compiled

@@ -9,7 +9,6 @@ from stoqjax.machines import HBM
 from stoqjax.sampling.minima.descent import (
     ROUNDING,
     State,
-    chain_energies,
     descend,
     energy_of,
     transcribe,
@@ -63,10 +62,9 @@ class Landscape:
         return np.array([self.scale / 2, hot, cold, min(cold / 4, costs.min() / 8)])
 
     def best_of(self, words: UInt32[np.ndarray, " nodes"]) -> Found:
-        """The lowest of a run's chains, with the better parts of the others."""
-        order = np.argsort(chain_energies(self.terms, words), kind="stable").astype(np.uint32)
-        states = (words >> order[: CHAINS if self.has_parts else 1, None] & 1).astype(np.int8)
-        return self.merged(*states)
+        """The first and lowest of a run's chains, with the better parts of the others."""
+        chains = np.arange(CHAINS if self.has_parts else 1, dtype=np.uint32)
+        return self.merged(*(words >> chains[:, None] & 1).astype(np.int8))
 
     def merged(self, first: State, *others: State) -> Found:
         bits = first.copy()

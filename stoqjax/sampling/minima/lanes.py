@@ -64,6 +64,18 @@ def load(_: Any, array: Any) -> Any:
 
 
 @_operation
+def store(_: Any, array: Any, lanes: Any) -> Any:
+    """The inverse of `load`."""
+
+    def build(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        data = context.make_array(array)(context, builder, given[0]).data
+        builder.store(given[1], builder.bitcast(data, _FLOATS.as_pointer()), align=4)
+        return context.get_dummy_value()
+
+    return types.none(array, _LANES), build
+
+
+@_operation
 def add_where(_: Any, lanes: Any, word: Any, value: Any) -> Any:
     """Add `value` in the lanes whose bit of `word` is 1."""
 

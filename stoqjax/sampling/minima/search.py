@@ -6,7 +6,6 @@ import numpy as np
 
 from stoqjax.machines import HBM, soften
 from stoqjax.machines.finite import FORBIDDEN, finite_tables
-from stoqjax.machines.tables import on_host
 from stoqjax.runtime.random import Seed, fork, generator
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.energies import energies
@@ -17,7 +16,7 @@ from stoqjax.sampling.minima.terms import CHAINS
 from stoqjax.sampling.starts import dispersed_starts
 from stoqjax.sampling.targets import Target
 
-_FIRST_SWEEPS, _QUENCH_SWEEPS = 64, 16
+_FIRST_SWEEPS, _QUENCH_SWEEPS = 128, 16
 # The first penalty for a forbidden state, over the most that one flip nearby can gain.
 _FIRST_PENALTY = 1.25
 
@@ -31,9 +30,10 @@ class Search:
         self.sweeps, self.has_quenched = 0, False
         self._latest: Found | None = None
         self._energies: list[float] = []
-        hbm, self._rounds = on_host(target.hbm), 0
+        hbm, self._rounds = target.hbm, 0
+        tables = tuple(np.asarray(table, float) for table in hbm.tables)
         # A large constant would round the differences away.
-        self._hbm, self._offset = HBM(hbm.topology, hbm.tables, np.zeros(())), float(hbm.offset)
+        self._hbm, self._offset = HBM(hbm.topology, tables, np.zeros(())), float(hbm.offset)
         self._hard = [
             (nodes[rows], np.where(mask[rows], 1.0, 0.0))
             for nodes, tables in self._hbm.groups

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Int, Shaped, UInt32, UInt64
 
-from stoqjax.runtime.sequential import compiled, in_place, word_at
+from stoqjax.runtime.sequential import compiled, in_place, inner, word_at
 from stoqjax.sampling.minima.lanes import (
     add_entries,
     add_where,
@@ -12,10 +12,13 @@ from stoqjax.sampling.minima.lanes import (
     metropolis,
     next_random,
     spread,
+    store,
 )
 from stoqjax.sampling.minima.terms import CHAINS, Terms
 
 Words = UInt32[np.ndarray, " nodes"]
+# Of the chains after the sweeps, less the constant.
+Energies = Float[np.ndarray, " chains"]
 _SEEDS = CHAINS // 2
 
 
@@ -26,7 +29,7 @@ def sweep_sparse(
     words: Words,
     temperatures: Float[np.ndarray, " sweeps"],
     counter: np.uint64,
-) -> None:
+) -> Energies:
     """Each node's field is summed afresh, in all chains at once."""
     seeds, has_factors = np.empty(_SEEDS, np.uint64), len(terms.uses) > 0
     starts, neighbours, weights = terms.starts, terms.neighbours, terms.weights
@@ -52,6 +55,37 @@ def sweep_sparse(
                     fields = add_entries(fields, terms.entries, start, places, -1)
             random = next_random(random)
             words[node] ^= metropolis(fields, words[node], random, temperature)
+    return _energies(terms, words)
+
+
+@inner
+def _energies(terms: Terms, words: Words) -> Energies:
+    totals, own = np.zeros(CHAINS), np.empty(CHAINS, np.float32)
+    for node in range(len(words)):
+        fields = spread(terms.biases[node])
+        for link in range(terms.starts[node], terms.starts[node + 1]):
+            fields = add_where(fields, words[terms.neighbours[link]], terms.weights[link] / 2)
+        store(own, fields)
+        for chain in range(len(own)):
+            totals[chain] += own[chain] * np.float32(words[node] >> chain & 1)
+    for factor in range(len(terms.table_starts) - 1):
+        places, end = spread(0), terms.member_starts[factor + 1]
+        for at in range(terms.member_starts[factor], end):
+            places = add_where(places, words[terms.members[at]], 1 << (end - 1 - at))
+        store(own, add_entries(spread(0), terms.entries, terms.table_starts[factor], places, 1))
+        for chain in range(len(own)):
+            totals[chain] += own[chain]
+    return totals
+
+
+@compiled
+def chosen(words: Words, chains: UInt32[np.ndarray, " chains"]) -> Words:
+    """The words of these chains, in this order."""
+    found = np.zeros(len(words), np.uint32)
+    for place, chain in enumerate(chains):
+        for node in range(len(words)):
+            found[node] |= (words[node] >> chain & 1) << place
+    return found
 
 
 @compiled
@@ -61,7 +95,7 @@ def sweep_dense(
     words: Words,
     temperatures: Float[np.ndarray, " sweeps"],
     counter: np.uint64,
-) -> None:
+) -> Energies:
     """Each chain keeps its fields, and adds a row of the matrix to them only when a node flips."""
     seeds, width = np.empty(_SEEDS, np.uint64), matrix.shape[1]
     # Vectors that straddle two lines of the cache take twice as long.
@@ -83,6 +117,28 @@ def sweep_dense(
             if flips:
                 words[node] ^= flips
                 _add_rows(kept, matrix, node, flips, words[node])
+    totals = np.zeros(CHAINS)
+    for chain in range(CHAINS):
+        for node in range(len(words)):
+            totals[chain] += (words[node] >> chain & 1) * (
+                biases[node] + kept[chain * width + node] / 2
+            )
+    return totals
+
+
+@compiled
+def are_multiples(weights: Float[np.ndarray, " links"], unit: float) -> bool:
+    misses = 0
+    for index in range(len(weights)):
+        misses += np.rint(weights[index] / unit) != weights[index] / unit
+    return not misses
+
+
+@compiled
+def fill(matrix: Shaped[np.ndarray, "nodes width"], terms: Terms, unit: float) -> None:
+    for node in range(len(matrix)):
+        for link in range(np.uint64(terms.starts[node]), np.uint64(terms.starts[node + 1])):
+            matrix[node, terms.neighbours[link]] = terms.weights[link] / unit
 
 
 @in_place
@@ -97,13 +153,9 @@ def _add_rows(
     while flips:
         chain = lowest_one(flips)
         flips = np.uint32(flips & (flips - 1))
-        fields = kept[chain * len(row) :]
-        if word >> chain & 1:
-            for other in range(len(row)):
-                fields[other] += row[other]
-        else:
-            for other in range(len(row)):
-                fields[other] -= row[other]
+        fields, sign = kept[chain * len(row) :], np.int8(2 * (word >> chain & 1) - 1)
+        for other in range(len(row)):
+            fields[other] += sign * row[other]
 
 
 @in_place
