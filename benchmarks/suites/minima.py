@@ -19,8 +19,8 @@ def _race(case: str) -> list[Run]:
     goal, peers = {"name": name, "target": target}, "benchmarks.peers.ocean_minima"
     is_large = name == "large dense"
     ours, given = (
-        goal | {"calls": 12 if is_large else 60},
-        goal | {"seconds": 24 if is_large else 8},
+        goal | {"calls": 24 if is_large else 60},
+        goal | {"seconds": 24 if is_large else 6},
     )
     annealer = given | {"sweeps": sweeps, "temperatures": temperatures}
     tabu = given | {"tenure": tenure, "milliseconds": milliseconds}

@@ -10,6 +10,8 @@ from stoqjax.runtime.random import seed_of
 from stoqjax.runtime.runner import Runner
 from stoqjax.sampling.ais.annealing import SEGMENTS, Schedule
 from stoqjax.sampling.ais.runs import Batches
+from stoqjax.sampling.minima.annealers import GibbsAnnealer
+from stoqjax.sampling.minima.landscape import Landscape
 from stoqjax.sampling.targets import Target
 from tests.sampling.models import torus
 from tests.sampling.own_kernel import Metropolis
@@ -55,3 +57,14 @@ def test_the_walk(literal):
     counts = h100.count(lambda: sx.walk(KEY, parent, 100, literal=literal))
     assert counts.waits == 0
     assert counts.memory < 2**20
+
+
+@pytest.mark.parametrize("machine", [TORUS, RBM], ids=["sparse", "dense"])
+def test_cooling_for_minimize(machine):
+    def cool():
+        annealer = GibbsAnnealer(Landscape(machine.to_hbm()), Runner())
+        annealer.anneal(seed_of(KEY), np.geomspace(1, 0.1, 4), 128, None)
+
+    counts = h100.count(cool)
+    assert counts.waits == 0
+    assert counts.launches <= 128 * 20

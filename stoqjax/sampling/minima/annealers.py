@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -37,16 +37,27 @@ from stoqjax.sampling.targets import Target
 RUNS = 2
 # Nodes are visited out of order within blocks that fit the cache.
 _BLOCK = 2048
-# A round of up to so many sweeps is one run, which may be all that a target needs.
-_BRIEF = 512
-# Between the stages of a round's first run, copies of the lowest chains replace the highest. That
-# favours wide basins, so the second run goes without.
-_STAGES, _SHORTEST_STAGE, _SURVIVORS = 8, 8, 24
+_SHORTEST_STAGE = 8
 # Past so many nodes, chains that stay different give more by their parts than selection does.
 _SELECTIVE = 8192
 
 Runs = UInt32[np.ndarray, "runs nodes"]
 Starts = Int8[np.ndarray, "nodes runs*32"] | None
+
+
+class _Selection(NamedTuple):
+    """Between the `stages` of a round's first run, copies replace all chains but the `survivors`.
+
+    That favours wide basins, so rounds of more than `brief` sweeps add a run that goes without.
+    """
+
+    stages: int
+    survivors: int
+    brief: int
+
+
+# Where chains have no parts to combine, selection is the only way in which they help each other.
+_MILD, _STRONG = _Selection(8, 24, 512), _Selection(16, 20, 4096)
 
 
 class Annealer(Protocol):
@@ -65,6 +76,7 @@ def annealer_for(landscape: Landscape, runner: Runner) -> Annealer:
 class PackedAnnealer:
     def __init__(self, landscape: Landscape, runner: Runner) -> None:
         self._terms, self._runner = (terms := landscape.terms), runner
+        self._selection = _MILD if landscape.has_parts else _STRONG
         size, links = len(terms.biases), len(terms.weights)
         sparse = 2 * size + links / 2 + 25 * len(terms.uses)
         # About three of a node's chains flip in a sweep, and each adds a row of the matrix.
@@ -75,7 +87,8 @@ class PackedAnnealer:
 
     def anneal(self, seed: Seed, temperatures: np.ndarray, sweeps: int, starts: Starts) -> Runs:
         rng, log = generator(seed), self._runner.log(seed, self._terms, temperatures, sweeps)
-        count = 1 if starts is None and sweeps <= _BRIEF else RUNS
+        stages, kept, brief = self._selection
+        count = 1 if starts is None and sweeps <= brief else RUNS
         size = len(self._terms.biases)
         runs = (
             rng.integers(0, 2**32, (count, size), np.uint32) if starts is None else packed(starts)
@@ -95,14 +108,12 @@ class PackedAnnealer:
             runs = np.array(saved)
 
         longest = max(int(hardware().chunk / self.cost), 1)
-        stages = _STAGES if size <= _SELECTIVE and sweeps >= _STAGES * _SHORTEST_STAGE else 1
+        stages = stages if size <= _SELECTIVE and sweeps >= stages * _SHORTEST_STAGE else 1
         for begin, end in pairwise(sweeps * stage // stages for stage in range(stages + 1)):
             for first in range(begin, end, longest):
                 numbers = np.arange(first, last := min(first + longest, end))
                 counters = rng.integers(0, 2**64, count, np.uint64)
-                survivors = [_SURVIVORS if last == end < sweeps else CHAINS] + [CHAINS] * (
-                    count - 1
-                )
+                survivors = [kept if last == end < sweeps else CHAINS] + [CHAINS] * (count - 1)
                 ranks = np.arange(CHAINS) % np.array(survivors)[:, None]
                 log.work(first, partial(advance, numbers, counters, ranks), restore)
                 self._runner.spend(len(numbers) * self.cost * count / RUNS)

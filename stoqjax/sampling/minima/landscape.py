@@ -51,15 +51,17 @@ class Landscape:
     def temperatures(self, found: Found | None) -> Float[np.ndarray, " 4"]:
         """Those at the `KNOTS`. Most of an anneal lies between the middle two.
 
-        That part begins near a glass's transition, which in mean field is half a flip's cost in
+        That part begins below a glass's transition, which in mean field is half a flip's cost in
         random states. It ends where the cheap flips out of a known minimum have frozen.
         """
-        hot = np.quantile(self._scales, 0.9) / 3
+        # On a dense graph a sweep's time goes into its flips, so heat is dear.
+        share = 1 / 3 if self.has_parts else 1 / 4
+        hottest, hot = 1.5 * share * self.scale, share * np.quantile(self._scales, 0.9)
         costs = np.zeros(0) if found is None else found.costs[found.costs > 0]
         if not len(costs):
-            return np.array([self.scale / 2, hot, hot / 5, hot / 50])
+            return np.array([hottest, hot, hot / 5, hot / 50])
         cold = min(np.quantile(costs, 0.1) / 8, hot / 3)
-        return np.array([self.scale / 2, hot, cold, min(cold / 4, costs.min() / 8)])
+        return np.array([hottest, hot, cold, min(cold / 4, costs.min() / 8)])
 
     def best_of(self, words: UInt32[np.ndarray, " nodes"]) -> Found:
         """The first and lowest of a run's chains, with the better parts of the others."""
