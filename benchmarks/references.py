@@ -11,6 +11,8 @@ HEISENBERG_OPEN_10X10_ENERGY = -251.46248
 # VarBench again: a torus, and an open chain.
 HEISENBERG_6X8_ENERGY = -129.7894394912
 HEISENBERG_OPEN_200_ENERGY = -353.766222278
+# For H = sum S.S, before the factor 3/2, with its error: Sandvik, arXiv:1101.3281.
+HEISENBERG_32X32_STIFFNESS = 0.12606, 5e-5
 # Heisenberg tori by their side, with errors, for H = sum S.S. -E/N is from a transcription of
 # Sandvik, arXiv:2601.20189; S(pi, pi) and C(L/2, L/2) are from Sandvik, PRB 56, 11678 (1997).
 HEISENBERG_ENERGIES = {

@@ -50,6 +50,15 @@ def heisenberg(shape: list[int], periodic: bool, energy: float) -> dict[str, flo
     return _compare(hamiltonian, {}, {"energy": 1e-4}, {"energy": (energy, 0, 1)})
 
 
+def stiffness() -> dict[str, float]:
+    import stoqjax as sx
+
+    torus = sx.lattice(32, 32, periodic=True)
+    wanted = {"rho": sx.observables.stiffness(torus)}
+    published = {"rho": (*references.HEISENBERG_32X32_STIFFNESS, 1 / 4)}
+    return _compare(sx.xxz(torus), wanted, {"rho": 0.02}, published)
+
+
 def rydberg(side: int) -> dict[str, float]:
     published = {"energy": (references.RYDBERG_ENERGIES[side], 0, 1 / side**2)}
     return _compare(qmc.hamiltonian("Rydberg", side), {}, {"energy": 1e-3}, published)
@@ -70,3 +79,4 @@ RUNS += [
     Run(f"Rydberg {side}x{side}", "stoqjax", f"{__name__}:rydberg", {"side": side})
     for side in references.RYDBERG_ENERGIES
 ]
+RUNS += [Run("Heisenberg 32x32, stiffness", "stoqjax", f"{__name__}:stiffness")]
