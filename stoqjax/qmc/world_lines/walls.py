@@ -13,6 +13,8 @@ from stoqjax.qmc.world_lines.model import Model
 
 # A cut counts if it costs at most so many times what flipping a typical spin does.
 _CHEAP = 1.5
+# A wall outlives a cluster move with a chance of a half, so this many draws count as one.
+_LIFETIME = 3
 
 
 class Walls(NamedTuple):
@@ -67,10 +69,10 @@ class Walls(NamedTuple):
     ) -> Float[np.ndarray, " rows"]:
         """What unseen walls might add to the mean of a power of each row's sum over the spins."""
         sums = np.cumsum((rows * self.spins[None])[:, self.orders], axis=2).reshape(len(rows), -1)
-        whole = sums[:, -1:]
+        whole, trials = sums[:, -1:], draws / _LIFETIME
         sizes = np.abs(np.abs(whole - 2 * sums[:, self.places]) ** power - np.abs(whole) ** power)
-        sizes = sizes / (1 + (self.lowest * draws / 3) ** 2)[None]
-        return np.minimum(sizes @ self.highest, 3 * sizes.max(axis=1, initial=0) / draws)
+        sizes = sizes / (1 + (self.lowest * trials / 3) ** 2)[None]
+        return np.minimum(sizes @ self.highest, 3 * sizes.max(axis=1, initial=0) / trials)
 
 
 def _orders(model: Model) -> Int[np.ndarray, "2 sites"]:
