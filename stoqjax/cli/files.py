@@ -17,6 +17,7 @@ from stoqjax.variational import FittedState
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 POSITIVE = click.FloatRange(min=0, min_open=True)
+FIGURE_SUFFIXES = ".png", ".pdf", ".svg"
 SEED = click.option(
     "--seed",
     type=click.IntRange(0, 2**31 - 1),

@@ -14,6 +14,7 @@ from click.core import ParameterSource
 
 from stoqjax import io, storage
 from stoqjax.cli.files import (
+    FIGURE_SUFFIXES,
     FILE,
     MATCH,
     POSITIVE,
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 
     from stoqjax.dwave import Comparison
 
-_PICTURES = ".png", ".pdf", ".svg"
 _QUANTUM = "freeze_out", "schedule", "millikelvin", "scale"
 _FOR_RECORDS = "model", "record", "vartype", "match", "as_json", "picture", "seed", *_QUANTUM
 
@@ -174,8 +174,8 @@ def _taken(sample: Callable[[], Samples], model: Path, out: Path | None) -> Samp
 def _check_outputs(out: Path | None, picture: Path | None, *sources: Path | None) -> None:
     if out and out.suffix != ".stoq":
         raise click.UsageError("--out must end in .stoq")
-    if picture and picture.suffix.lower() not in _PICTURES:
-        raise click.UsageError(f"--plot must end in one of {', '.join(_PICTURES)}")
+    if picture and picture.suffix.lower() not in FIGURE_SUFFIXES:
+        raise click.UsageError(f"--plot must end in one of {', '.join(FIGURE_SUFFIXES)}")
     for path in filter(None, (out, picture)):
         check_output(path, *sources)
 

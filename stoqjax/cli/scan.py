@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from stoqjax import ground, storage
-from stoqjax.cli.files import FILE, check_output
+from stoqjax.cli.files import FIGURE_SUFFIXES, FILE, check_output
 from stoqjax.cli.models import DISORDERED, NUMBERS, SHAPE_OPTIONS, Disorder, take_settings
 from stoqjax.cli.observables import parse_tolerances, split_name
 from stoqjax.cli.problems import measure_options, state_problem
@@ -22,7 +22,6 @@ from stoqjax.errors import NotConverged, Unfinished
 from stoqjax.ground import Crossing, Scan
 from stoqjax.quantum.observables import ENERGY
 
-_FIGURES = (".png", ".pdf", ".svg")
 _MOST_PANELS = 8
 _WIDTH = "_disorder"
 
@@ -225,8 +224,10 @@ def _check_outputs(paths: list[Any], figure: Path | None, sources: list[Any]) ->
     listed = [Path(path) for path in paths if path]
     if len({path.resolve() for path in listed}) < len(listed):
         raise click.UsageError("--csv, --plot, --out and --checkpoint must be different files")
-    if figure and figure.suffix.lower() not in _FIGURES:
-        raise click.UsageError(f"--plot needs a name that ends in one of {', '.join(_FIGURES)}")
+    if figure and figure.suffix.lower() not in FIGURE_SUFFIXES:
+        raise click.UsageError(
+            f"--plot needs a name that ends in one of {', '.join(FIGURE_SUFFIXES)}"
+        )
     for path in listed:
         check_output(
             path, *(Path(source) for source in sources if source and len(str(source)) < 256)

@@ -158,6 +158,11 @@ class Tolerance(NamedTuple):
         return max(self.rtol * float(np.abs(value).max()), self.atol)
 
 
+def tolerances_by_name(given: Any) -> dict[Any, Any]:
+    """An `rtol` or `atol` as a new dict. A bare number is the energy's."""
+    return dict(given) if isinstance(given, Mapping) else {} if given is None else {ENERGY: given}
+
+
 class Observables(NamedTuple):
     """Quantities are numbered: the energy, then the operators, the functions and the properties.
 
@@ -261,7 +266,7 @@ class Observables(NamedTuple):
         }
 
     def _by_name(self, given: Any, what: str) -> dict[str, float]:
-        named = given if isinstance(given, Mapping) else {} if given is None else {ENERGY: given}
+        named = tolerances_by_name(given)
         for name in named:
             if name not in self.names:
                 raise InvalidInput(f"{what} names {name!r}, which is not among {self.names}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -184,7 +185,7 @@ class Jacobian(Derivatives):
         return type(self)(*self._conjugated(context), self.sizes)
 
 
-class Response(Property):
+class Response(Property, ABC):
     """A sum over transitions, for each site: Lehmann's form of a correlation in imaginary time.
 
     Take each of the `sources` A less its mean. A pair of levels m and n, a gap w apart, adds
@@ -192,16 +193,16 @@ class Response(Property):
     mean of the `contact` operator is added. A ground state has an infinite `beta`.
     """
 
-    def sources(self, stoquastic: Hamiltonian) -> list[Hamiltonian]:
-        raise NotImplementedError
+    @abstractmethod
+    def sources(self, stoquastic: Hamiltonian) -> list[Hamiltonian]: ...
 
     def contact(self, stoquastic: Hamiltonian) -> Hamiltonian | None:
         return None
 
+    @abstractmethod
     def kernel(
         self, gaps: Float[np.ndarray, " gaps"], beta: float
-    ) -> Float[np.ndarray, "... gaps"]:
-        raise NotImplementedError
+    ) -> Float[np.ndarray, "... gaps"]: ...
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,13 @@ from stoqjax.ground.scanning.result import Scan, ScanPoint, distinct_numbers
 from stoqjax.ground.scanning.workers import Job, Outcome, Workers
 from stoqjax.machines import Machine
 from stoqjax.quantum import Hamiltonian, Sector
-from stoqjax.quantum.observables import DEFAULT_RTOL, ENERGY, Observable, Tolerance
+from stoqjax.quantum.observables import (
+    DEFAULT_RTOL,
+    ENERGY,
+    Observable,
+    Tolerance,
+    tolerances_by_name,
+)
 from stoqjax.runtime.random import seed_of
 from stoqjax.runtime.release import version
 from stoqjax.runtime.runner import Runner
@@ -171,7 +177,7 @@ class _Table:
     def _arguments(self, point: Point, atol: float | None) -> dict[str, Any]:
         arguments = self._grid.arguments(point)
         if atol is not None:
-            relative, absolute = (_by_name(arguments[name]) for name in ("rtol", "atol"))
+            relative, absolute = (tolerances_by_name(arguments[name]) for name in ("rtol", "atol"))
             relative.pop(str(self._crossing), None)
             arguments |= {"rtol": relative, "atol": absolute | {self._crossing: atol}}
         return arguments
@@ -220,10 +226,6 @@ def _taken(given: Any, what: str) -> tuple[Any, float]:
     return others, positive_number(given[CROSSING], what)
 
 
-def _by_name(given: Any) -> dict[Any, Any]:
-    return dict(given) if isinstance(given, Mapping) else {} if given is None else {ENERGY: given}
-
-
 def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """What the table records of a call."""
     built, beta, ones = arguments["hamiltonian"], arguments["beta"], arguments["ones"]
@@ -234,6 +236,6 @@ def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
         found |= {} if beta is None else {"beta": float(beta)}
         found |= {"ones": int(ones)} if isinstance(ones, numbers.Integral) else {}
         for what, usual in (("rtol", {ENERGY: DEFAULT_RTOL}), ("atol", {})):
-            given = usual | _by_name(arguments[what])
+            given = usual | tolerances_by_name(arguments[what])
             found |= {what: {str(n): float(x) for n, x in given.items()}} if given else {}
     return found
